@@ -1,0 +1,1 @@
+"""Checkpoint files: writing portable ones, and reading anyone's."""

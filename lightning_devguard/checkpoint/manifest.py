@@ -1,0 +1,53 @@
+"""The plain data that the guard adds to a checkpoint, under one top-level key."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+MANIFEST_KEY = "lightning_devguard"
+FORMAT_VERSION = 1
+# Validation samples and the live model's results lie beside a checkpoint, under its name plus this suffix.
+COMPANION_SUFFIX = ".parity"
+
+
+class CheckpointError(ValueError):
+    """A file cannot be used. The message names the cause and the fix in a line or two."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Who wrote a portable checkpoint, when and on what. Every value is one that `weights_only=True` accepts."""
+
+    run_id: str
+    created_ns: int
+    epoch: int
+    step: int
+    model_class: str
+    device: str
+    precision: str
+    world_size: int
+    versions: dict[str, str]
+    resume: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    @classmethod
+    def of(cls, checkpoint: Any) -> "Manifest | None":
+        """The manifest of a loaded checkpoint, or None if the guard did not write it."""
+        data = checkpoint.get(MANIFEST_KEY) if isinstance(checkpoint, Mapping) else None
+        if not isinstance(data, Mapping):
+            return None
+        version = data.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"The checkpoint has format version {version}, newer than this lightning-devguard reads "
+                f"({FORMAT_VERSION}). Upgrade lightning-devguard."
+            )
+        try:
+            return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls)})
+        except KeyError as error:
+            raise CheckpointError(f"The checkpoint's manifest is damaged: it has no {error}.") from None

@@ -1,0 +1,90 @@
+"""What the guard has to say, and the one place that says it."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["note", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing the guard noticed. `path` is the culprit in the user's own names; `str()` is the full text."""
+
+    severity: Severity
+    kind: str
+    path: str
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  Fix: {self.fix}" if self.fix else self.message
+
+
+class FindingError(RuntimeError):
+    """The guard stops the run on purpose."""
+
+
+def say(text: str) -> None:
+    """Print to stderr without tearing a progress bar. Unlike a Python warning, no filter can hide or raise it."""
+    from tqdm import tqdm
+
+    tqdm.write(text, file=sys.stderr)
+
+
+class FindingLog:
+    """Collects the findings of one Trainer call from any thread, each once, and prints all but notes as they come."""
+
+    def __init__(self, findings: list[Finding] | None = None, prefix: str = "DeviceGuard") -> None:
+        self.findings: list[Finding] = []
+        self._all = [] if findings is None else findings
+        self._prefix = prefix
+        self._seen: set[object] = set()
+        self._lock = threading.Lock()
+
+    def add(self, finding: Finding, *, key: object = None, quiet: bool = False) -> bool:
+        """Record `finding` and return whether it was new.
+
+        Args:
+            finding: What to record.
+            key: Tells apart findings of one severity, kind and path, such as one field in two loaders.
+            quiet: Do not print it, because it reaches the user another way, such as on an exception.
+        """
+        identity = (finding.severity, finding.kind, finding.path, key)
+        with self._lock:
+            if identity in self._seen:
+                return False
+            self._seen.add(identity)
+            self.findings.append(finding)
+            if finding not in self._all:
+                self._all.append(finding)
+        if finding.severity != "note" and not quiet:
+            say(f"{self._prefix} {finding.severity}: {finding}")
+        return True
+
+    @contextlib.contextmanager
+    def contained(self, activity: str) -> Iterator[None]:
+        """Turn a fault in the guard's own `activity` into a warning, so that it never ends a run."""
+        try:
+            yield
+        except FindingError:
+            raise
+        except Exception as error:
+            self.add(
+                Finding(
+                    "warning",
+                    "guard-fault",
+                    activity,
+                    f"The guard could not finish {activity}: {describe(error)}. Training is not affected.",
+                    "report this to lightning-devguard, with the model that caused it.",
+                )
+            )
+
+
+def describe(error: BaseException) -> str:
+    """The exception's type and first line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0].rstrip('.:')}" if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Are batches and model state on the right device, in the right dtype?"""

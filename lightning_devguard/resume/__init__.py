@@ -1,0 +1,1 @@
+"""Resuming: exactly on the same hardware, and with a report of what changes on other hardware."""

@@ -1,0 +1,48 @@
+"""The guard's arguments, checked."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `DeviceGuard`, which documents them."""
+
+    dirpath: str | os.PathLike[str] | None
+    on_mismatch: Literal["warn", "raise", "repair"]
+    on_divergence: Literal["warn", "raise"]
+    every_n_epochs: int
+    keep_last: int
+    parity_batches: Literal["auto", "all"] | int
+    load_fn: Callable[[str], Any] | None
+    rebuild_data: bool
+    timeout_s: float
+    ignore: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        self._expect("dirpath", "a path, an fsspec URL or None", (str, os.PathLike, type(None)), lambda v: v != "")
+        self._expect("on_mismatch", '"warn", "raise" or "repair"', str, lambda v: v in ("warn", "raise", "repair"))
+        self._expect("on_divergence", '"warn" or "raise"', str, lambda v: v in ("warn", "raise"))
+        self._expect("every_n_epochs", "a whole number, 0 (save nothing) or more", int, lambda v: v >= 0)
+        self._expect("keep_last", "a whole number from 1, or -1 (keep all)", int, lambda v: v >= 1 or v == -1)
+        self._expect(
+            "parity_batches",
+            '"auto", "all" or a whole number, 0 (no check) or more',
+            (str, int),
+            lambda v: v in ("auto", "all") if isinstance(v, str) else v >= 0,
+        )
+        self._expect("load_fn", "a function from a checkpoint's path to a model, or None", (Callable, type(None)))
+        self._expect("rebuild_data", "True or False", bool)
+        self._expect("timeout_s", "a number of seconds above 0", (int, float), lambda v: v > 0)
+        self._expect(
+            "ignore", 'a list of globs, such as ["batch.meta*"]', tuple, lambda v: all(isinstance(g, str) for g in v)
+        )
+
+    def _expect(self, name: str, expected: str, types: Any, valid: Callable[[Any], bool] = lambda v: True) -> None:
+        value = getattr(self, name)
+        right_type = isinstance(value, types) and (types is bool or not isinstance(value, bool))
+        if not (right_type and valid(value)):
+            error = ValueError if right_type else TypeError
+            raise error(f"DeviceGuard expected `{name}` to be {expected}, but got {value!r}.")

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+from lightning_devguard import rehearsal
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["simulated", "cuda"])
+def accelerator(request):
+    """Trainer arguments for a second device. A process has one or the other, since the simulation displaces CUDA."""
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs CUDA")
+        return {"accelerator": "cuda", "devices": 1}
+    if torch.cuda.is_available():
+        pytest.skip("hide the GPU with CUDA_VISIBLE_DEVICES= to run on the simulated device")
+    try:
+        return rehearsal()
+    except RuntimeError as refusal:
+        pytest.skip(str(refusal))
+
+
+@pytest.fixture
+def device(accelerator):
+    return accelerator["strategy"].root_device if "strategy" in accelerator else torch.device("cuda", 0)
