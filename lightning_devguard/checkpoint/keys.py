@@ -1,0 +1,98 @@
+"""Match saved keys to a model's own, across the names that `DataParallel` and `torch.compile` insert."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+COMPILED = "_orig_mod"
+PARALLEL = "module"
+
+
+def _without(key: str, names: tuple[str, ...]) -> str:
+    """`key` less these module names. Its last part names a tensor, so it stays."""
+    *modules, leaf = key.split(".")
+    return ".".join([*(name for name in modules if name not in names), leaf])
+
+
+def unwrapped(key: str) -> str:
+    """`key` as it would be with no wrapper at any depth."""
+    return _without(key, (COMPILED, PARALLEL))
+
+
+def _is_within(short: str, long: str) -> bool:
+    parts = iter(long.split("."))
+    return all(part in parts for part in short.split("."))
+
+
+def _pair(saved: list[str], expected: list[str]) -> dict[str, str]:
+    """Pair keys that differ only in wrappers. There are several when a real submodule is called `module`."""
+    if len(saved) == len(expected) == 1:
+        return {saved[0]: expected[0]}
+    plain = {_without(key, (COMPILED,)): key for key in expected}
+    same = {key: plain[name] for key in saved if (name := _without(key, (COMPILED,))) in plain}
+    if len(set(same.values())) < len(same):
+        return {key: key for key in saved if key in expected}
+    if len(same) == len(saved) or len(saved) != len(expected):
+        return same
+    # A wrapper deepens `weight` and `module.weight` alike, so they keep their order. Equal names would mislead here:
+    # the saved `module.weight` is then the model's `weight`.
+    ours, theirs = (sorted((_without(key, (COMPILED,)) for key in keys), key=_depths) for keys in (saved, expected))
+    pairs = dict(zip(ours, theirs, strict=True))
+    if all(_is_within(a, b) for a, b in pairs.items()) or all(_is_within(b, a) for a, b in pairs.items()):
+        return {key: plain[pairs[_without(key, (COMPILED,))]] for key in saved}
+    return same
+
+
+def _depths(key: str) -> list[int]:
+    """How many times `module` stands before each other part of `key`."""
+    depths = [0]
+    for part in key.split(".")[:-1]:
+        if part == PARALLEL:
+            depths[-1] += 1
+        else:
+            depths.append(0)
+    return depths
+
+
+def match_keys(saved: Iterable[str], expected: Iterable[str]) -> dict[str, str]:
+    """Map each saved key that can be matched to the model's real key. No two keys map to the same one."""
+    saved = list(saved)
+    groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, keys in enumerate((saved, expected)):
+        for key in keys:
+            groups[unwrapped(key)][side].append(key)
+    found = {old: new for group in groups.values() for old, new in _pair(*group).items()}
+    return {key: found[key] for key in saved if key in found}
+
+
+def strip_wrappers(keys: Iterable[str]) -> dict[str, str]:
+    """With no model to ask: drop `_orig_mod.` anywhere, and `module.` while it leads every key."""
+    mapping = {key: _without(key, (COMPILED,)) for key in keys}
+    if len(set(mapping.values())) < len(mapping):
+        return {key: key for key in mapping}
+    while mapping and all(name.startswith(f"{PARALLEL}.") for name in mapping.values()):
+        mapping = {key: name.removeprefix(f"{PARALLEL}.") for key, name in mapping.items()}
+    return mapping
+
+
+def _owners(key: str) -> dict[str, str]:
+    """The modules above `key`, by their unwrapped names. Of a wrapper and what it wraps, the inner one is kept."""
+    parts = key.split(".")[:-1]
+    paths = (parts[:length] for length in range(len(parts) + 1))
+    return {".".join(p for p in path if p not in (COMPILED, PARALLEL)): ".".join(path) for path in paths}
+
+
+def rename_state(state: Mapping[str, Any], mapping: Mapping[str, str]) -> "OrderedDict[str, Any]":
+    """`state` under its new keys. `_metadata` follows, since layers read their format version from it."""
+    renamed = OrderedDict((mapping.get(key, key), value) for key, value in state.items())
+    metadata = getattr(state, "_metadata", None)
+    if metadata is not None:
+        moved = {}
+        for old, new in mapping.items():
+            if old != new:
+                owners = _owners(new)
+                moved.update({path: owners[name] for name, path in _owners(old).items() if name in owners})
+        versions = OrderedDict((path, value) for path, value in metadata.items() if path not in moved)
+        versions.update((new, metadata[old]) for old, new in moved.items() if old in metadata)
+        renamed._metadata = versions  # type: ignore[attr-defined]
+    return renamed
