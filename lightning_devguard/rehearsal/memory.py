@@ -1,0 +1,61 @@
+"""Tensors of the simulated device: host memory under another device's label.
+
+Torch has no public way to relabel memory or to give a Python backend an allocator, hence the private names.
+"""
+
+from typing import Any
+
+import torch
+from torch import _C, Tensor, UntypedStorage
+
+NAME = "simgpu"
+CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)
+NESTED_LAYOUT = ("_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets")
+
+
+def _device_storage(host: UntypedStorage) -> UntypedStorage:
+    storage = _C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), host.nbytes())
+    vars(storage)["_host"] = host  # owns the memory; torch keeps the attribute for as long as the storage lives
+    return storage
+
+
+def new_storage(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
+    """Stand in for the native allocator, which `torch.load` and `deepcopy` need and a Python backend lacks."""
+    if torch.device(kwargs.get("device") or "cpu").type == NAME:
+        return _device_storage(UntypedStorage(*args))
+    return _C.StorageBase.__new__(cls, *args, **kwargs)
+
+
+def set_storage(tensor: Tensor, storage: UntypedStorage, *layout: Any) -> Tensor:
+    """`Tensor.set_` for a device tensor."""
+    layout = layout or (0, (storage.nbytes() // tensor.element_size(),))
+    return torch.ops.aten.set_.source_Storage_storage_offset.redispatch(CPU_KEYS, tensor, storage, *layout)
+
+
+def _nested_like(like: Tensor, buffer: Tensor) -> Tensor:
+    return torch._nested_view_from_buffer(buffer, *(getattr(like, name)() for name in NESTED_LAYOUT))
+
+
+def as_host(tensor: Tensor) -> Tensor:
+    """Return a CPU tensor over the memory of a device tensor."""
+    host, storage = torch.empty(0, dtype=tensor.dtype, device="cpu"), tensor.untyped_storage()
+    if (memory := getattr(storage, "_host", None)) is None:  # pickling builds tensors from raw pointers
+        memory = _C._construct_storage_from_data_pointer(storage.data_ptr(), host.device, storage.nbytes())
+    if tensor.is_nested:
+        return _nested_like(tensor, host.set_(memory))
+    host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    _C._set_conj(host, tensor.is_conj())
+    _C._set_neg(host, tensor.is_neg())
+    return host
+
+
+def as_device(host: Tensor, into: Tensor | None = None) -> Tensor:
+    """Return a device tensor over the memory of a CPU tensor, re-pointing `into` if given."""
+    if host.is_nested:
+        return _nested_like(host, as_device(host.values().view(-1)))
+    into = _C._acc.create_empty_tensor((0,), host.dtype) if into is None else into
+    memory, storage = host.untyped_storage(), into.untyped_storage()
+    if getattr(storage, "_host", None) is not memory or storage.nbytes() != memory.nbytes():
+        storage = _device_storage(memory)
+    _C._set_conj(into, host.is_conj())
+    return set_storage(into, storage, host.storage_offset(), host.shape, host.stride())
