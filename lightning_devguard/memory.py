@@ -7,11 +7,19 @@ import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
+_STATUS = Path("/proc/self/status")
 
 
 def available_bytes() -> int:
     """The host memory that can be used without swapping, and without passing the limit of any enclosing cgroup."""
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups()]))
+
+
+def below_peak_bytes() -> int:
+    """How much more this process has held than it holds now, and so may well need again. Known on Linux only."""
+    rows = (row.split() for row in _read(_STATUS).splitlines() if row.startswith("Vm"))
+    kibibytes = {name: int(amount) for name, amount, *_ in rows}
+    return 1024 * max(0, kibibytes.get("VmHWM:", 0) - kibibytes.get("VmRSS:", 0))
 
 
 def _room_in_cgroups() -> Iterator[int]:
