@@ -41,3 +41,10 @@ def test_usage_over_the_limit_leaves_nothing(cgroups):
 def test_without_a_limit_the_machine_decides(cgroups, limited):
     cgroups({**limited, "memory/memory.usage_in_bytes": 900})
     assert 0 < memory.available_bytes() <= psutil.virtual_memory().total
+
+
+def test_memory_given_back_since_the_peak(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_STATUS", tmp_path / "status")
+    assert memory.below_peak_bytes() == 0
+    (tmp_path / "status").write_text("Name:\tpython\nVmHWM:\t  900 kB\nVmRSS:\t  600 kB\nThreads:\t1\n")
+    assert memory.below_peak_bytes() == 300 * 1024

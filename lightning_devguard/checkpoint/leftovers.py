@@ -1,4 +1,4 @@
-"""Names of temporary files. Each says who is writing it, so that a later run can tell a dead run's from a live one's."""
+"""Names of temporary files. Each says who writes it, so that a later run can tell a dead run's from a live one's."""
 
 import hashlib
 import os

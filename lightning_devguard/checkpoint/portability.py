@@ -17,7 +17,7 @@ from lightning_devguard.findings import Finding
 from lightning_devguard.tree import children
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
-_ALWAYS_ACCEPTED = (str, float, bool, type(None), torch.Tensor)
+_ALWAYS_ACCEPTED = (str, int, float, bool, type(None), torch.Tensor)
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _MOST_NOTES = 100
 
@@ -65,7 +65,7 @@ def _values(checkpoint: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     while stack:
         path, value = stack.pop()
         if type(value) not in _CONTAINERS:
-            if type(value) not in _ALWAYS_ACCEPTED and not (type(value) is int and value.bit_length() <= 1024):
+            if type(value) not in _ALWAYS_ACCEPTED:
                 yield path, value
         elif id(value) not in seen:
             seen.add(id(value))
