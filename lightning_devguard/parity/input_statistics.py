@@ -44,6 +44,7 @@ class Field:
     centre: list[float] = dataclasses.field(default_factory=list)
     whitening: list[list[float]] = dataclasses.field(default_factory=list)
     radius: float = 0.0
+    farthest: float = 0.0  # the greatest such norm, or zero when only a subset of the rows was kept
 
 
 def measure(samples: Tensor, channel_axis: int | None) -> Tensor:
@@ -188,8 +189,7 @@ class _Tally:
         rounding = {"bfloat16": 2**-7, "float16": 2**-10}.get(self._dtype, 2**-18)
         slack = rounding * np.abs(extremes).max(0)
         slack[:CHANNELS] = rounding * max(-low, high)
-        rare = min(max(1, len(rows) // 100), MIN_SAMPLES // 2 - 1)
-        usual = np.sort(rows, 0)[[rare, -1 - rare]]
+        usual = np.sort(rows, 0)[[_rare(len(rows)), -1 - _rare(len(rows))]]
         # One outlier can hold the extreme of every column, so those are blurred on both sides of the middle.
         middle = usual.mean(0)
         reach = np.array([_power_of_two(distance) for distance in np.abs(extremes - middle).max(0)])
@@ -240,5 +240,16 @@ def _with_correlations(field: Field, table: np.ndarray, slack: np.ndarray) -> Fi
     squares = (((table - centre) @ whitening) ** 2).sum(1)
     # A row lies closer to a fit that it took part in; this is its distance had it been left out.
     left_out = squares / np.maximum(1 - (squares + 1) / count, 0.01)
-    radius = math.sqrt(np.sort(left_out)[-1 - min(count // 100, MIN_SAMPLES // 2 - 1)])
-    return dataclasses.replace(field, centre=centre.tolist(), whitening=whitening.tolist(), radius=radius)
+    distances = np.sqrt(np.sort(left_out))
+    return dataclasses.replace(
+        field,
+        centre=centre.tolist(),
+        whitening=whitening.tolist(),
+        radius=float(distances[-1 - _rare(count)]),
+        farthest=float(distances[-1]) if count == field.samples else 0.0,
+    )
+
+
+def _rare(count: int) -> int:
+    """How many of `count` samples count as unusual: too few to make up half of a batch."""
+    return min(max(1, count // 100), MIN_SAMPLES // 2 - 1)
