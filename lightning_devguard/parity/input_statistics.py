@@ -152,7 +152,7 @@ class _Tally:
             self._kept, self._extremes = self._kept[:, :CHANNELS], self._extremes[:, :CHANNELS]
         self._pending.append(measure(samples, self._channel_axis))
         if tensor.is_floating_point():
-            self._finite = self._finite & (samples.float() * 0).sum().eq(0).to(self._finite.device)
+            self._finite = self._finite & samples.sum(dtype=torch.float32).isfinite().to(self._finite.device)
         self._independent &= independent
         self._batches += 1
         self._samples += len(samples)

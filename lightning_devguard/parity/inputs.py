@@ -1,6 +1,7 @@
 """`check_inputs`: do these inputs look like those that a checkpoint was validated on?"""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -135,7 +136,7 @@ def _against_loader(
         placed = [] if alone else [field for field in fields if _same_place(path, field)]
         if not like_batch and any(field.layer == "" and line_up(tensor, field).misfit < 2 for field in placed):
             placed = [field for field in placed if field.layer == ""]
-        candidates = placed + _stand_ins(tensor, placed, fields, alone)
+        candidates = _meant_by_lone(tensor, fields) if alone else placed + _stand_ins(tensor, placed, fields)
         match = min((_compare(path, tensor, field, forward, table_rows) for field in candidates), key=_distance)
         if placed or match.misfit < 2:
             matches.append(match)
@@ -145,21 +146,27 @@ def _against_loader(
     return matches or [min(strangers, key=_distance)]
 
 
-def _stand_ins(tensor: Tensor, placed: Sequence[Field], fields: Sequence[Field], alone: bool) -> list[Field]:
-    """The fields that `tensor` could be by its shape rather than by its place in the container."""
-    forward = [field for field in fields if field.layer == ""]
-    if alone:
+def _meant_by_lone(tensor: Tensor, fields: Sequence[Field]) -> list[Field]:
+    """The fields that a tensor given on its own could stand for."""
+    if forward := [field for field in fields if field.layer == ""]:
         first = [field for field in forward if field.path.startswith("args[0]")]
-        if first and not any(line_up(tensor, field).misfit == 0 for field in forward if field not in first):
-            return first
-        fitting = [field for field in first if line_up(tensor, field).misfit < 2]
-        # Any vector would pass for a batch of labels.
-        return fitting or forward or [field for field in fields if len(field.shape) > 1] or list(fields)
+        return [field for field in first if line_up(tensor, field).misfit < 2] or forward
+    # Any vector would pass for a batch of labels, and any grey image for a mask of class ids.
+    inputs = [field for field in fields if len(field.shape) > 1] or list(fields)
+    images = [field for field in inputs if len(field.shape) > 2 and holds_quantities(field.dtype)]
+    if images and tensor.is_floating_point():
+        return [field for field in inputs if holds_quantities(field.dtype)]
+    return inputs
+
+
+def _stand_ins(tensor: Tensor, placed: Sequence[Field], fields: Sequence[Field]) -> list[Field]:
+    """The fields that a tensor in a container could be by its shape, beyond the `placed` ones that its path names."""
+    forward = any(field.layer == "" for field in fields)
     if any(field.layer == "" or _suits(tensor, field) for field in placed):
-        return [field for field in fields if field.layer and not forward]
-    others = [field for field in fields if not forward or field.layer == "" or len(field.shape) == 1]
-    others = [field for field in others if len(field.shape) > 1 or field.layer is not None or _suits(tensor, field)]
-    return others or list(fields)
+        return [] if forward else [field for field in fields if field.layer]
+    labels = [field for field in fields if field.layer is None and len(field.shape) == 1]
+    inputs = [field for field in fields if (field.layer == "" if forward else field not in labels)]
+    return inputs + [field for field in labels if not inputs or _suits(tensor, field)]
 
 
 def _suits(tensor: Tensor, field: Field) -> bool:
@@ -179,11 +186,11 @@ def _compare(path: str, tensor: Tensor, field: Field, forward: Sequence[Field], 
 
 
 def _prepared_from(field: Field, argument: Field) -> bool:
-    """Whether `argument` is the model's main input, has the field's sizes, and yet is not the field."""
-    same_sizes = sorted(filter(None, field.shape)) == sorted(filter(None, argument.shape))
+    """Whether `argument` is the model's main input, has the field's size, and yet is not the field."""
+    same_size = math.prod(filter(None, field.shape)) == math.prod(filter(None, argument.shape))
     changed = any(getattr(field, name) != getattr(argument, name) for name in ("dtype", "shape", "low", "high"))
     quantities = holds_quantities(field.dtype) and len(field.shape) > 2
-    return argument.path == "args[0]" and quantities and same_sizes and changed
+    return argument.path == "args[0]" and quantities and same_size and changed
 
 
 def _warnings(match: _Match) -> int:

@@ -172,6 +172,11 @@ def test_the_batch_or_the_childs_input_will_do_when_the_step_skips_forward():
     assert "the input of backbone" in finding.message
 
 
+def test_a_grey_image_is_not_taken_for_the_segmentation_mask():
+    path = validated_on(batches(PIXELS / 255, torch.randint(3, (128, 16, 20))), call=None)
+    assert kinds(path, PHOTO[:1] / 255) == ["input-shape"]
+
+
 def test_inputs_may_be_like_any_one_loader():
     path = validated_on(batches(PIXELS / 255, LABELS), batches(X, Y))
     assert kinds(path, PHOTO / 255) == kinds(path, X[0]) == []
