@@ -1,0 +1,159 @@
+"""Open `ckpt_path` for the Trainer: never a damaged file, and no code from it unless the user asked."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fsspec.core import url_to_fs
+
+from lightning_devguard.checkpoint.damage import require_intact
+from lightning_devguard.checkpoint.formats import SHARD_INDEX, DamageError
+from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.checkpoint.placeholders import first_placeholder
+from lightning_devguard.checkpoint.reading import NeedsTrustError, read
+from lightning_devguard.findings import Finding
+from lightning_devguard.lightning_internals import NAMESPACES, namespace_of, patched
+from lightning_devguard.tree import children
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type")
+_WEIGHTS = ("state_dict", "current_model_state", "averaging_state", "callbacks", "loops")
+_TRAINING = ("optimizer_states", "lr_schedulers")
+_TRUST = "if you trust the file to run code, pass weights_only=False beside ckpt_path"
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A value that only code from the file could have built."""
+
+    key: Any
+    path: str
+    class_name: str
+
+    def finding(self) -> Finding:
+        message = f"{self.path} was left out: weights_only=True refuses its {self.class_name}, and it is not needed."
+        return Finding("note", "object-left-out", self.path, message)
+
+    def error(self, file: object) -> CheckpointError:
+        return CheckpointError(
+            f"{file} cannot be restored without {self.path}, whose {self.class_name} weights_only=True refuses.\n"
+            f"  Fix: {_TRUST}, or allow the class with torch.serialization.add_safe_globals."
+        )
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A checkpoint on the CPU, and the kind of device that its tensors were saved on, where that is known."""
+
+    checkpoint: dict[str, Any]
+    device: str | None
+    left_out: list[LeftOut]
+
+
+def open_checkpoint(trainer: "Trainer", load: Callable[..., Any], path: Any, weights_only: bool | None) -> Opened:
+    """Load `path` through the strategy's `load`. If that refuses an object, do without the object where possible."""
+    name, io = str(path), trainer.strategy.checkpoint_io
+    io = getattr(io, "checkpoint_io", io)  # AsyncCheckpointIO wraps the one that loads.
+    is_stock = (
+        type(io).load_checkpoint is namespace_of(trainer).plugins.TorchCheckpointIO.load_checkpoint
+        and not trainer.strategy.restore_checkpoint_after_setup
+    )
+    if name.startswith(("http://", "https://")):
+        # Lightning's default for a URL is to run the file's code.
+        weights_only = weights_only is not False
+    else:
+        _require_usable(name, is_stock)
+    if not is_stock:
+        return Opened(load(path, weights_only=weights_only), None, [])
+    locations: set[str] = set()
+
+    def keep_on_cpu(storage: Any, location: str) -> Any:
+        locations.add(location)
+        return storage
+
+    left_out = []
+    try:
+        with patched(io, "load_checkpoint", functools.partial(io.load_checkpoint, map_location=keep_on_cpu)):
+            checkpoint = load(path, weights_only=weights_only)
+    except pickle.UnpicklingError:
+        if weights_only is False:
+            raise
+        checkpoint = _read_with_placeholders(name)
+        left_out = list(_leave_out_placeholders(trainer, checkpoint, name))
+    devices = sorted({location.partition(":")[0] for location in locations}, key=lambda device: device == "cpu")
+    return Opened(checkpoint, next(iter(devices), None), left_out)
+
+
+def _require_usable(path: str, is_stock: bool) -> None:
+    filesystem, inner = url_to_fs(path)
+    if not filesystem.exists(inner):
+        return  # Lightning's FileNotFoundError is clear, and scripts catch it.
+    if is_stock and filesystem.exists(f"{inner}/{SHARD_INDEX}"):
+        raise CheckpointError(
+            f"{path} is a folder of shards, which this strategy does not read.\n"
+            f"  Fix: join them with `lightning-devguard convert {path} joined.ckpt`, and resume from that file."
+        )
+    try:
+        require_intact(path)
+    except CheckpointError as error:
+        # Another CheckpointIO or strategy may have a format of its own.
+        if is_stock or isinstance(error, DamageError):
+            raise
+
+
+def _read_with_placeholders(path: str) -> dict[str, Any]:
+    try:
+        content = read(path).content
+    except NeedsTrustError as error:
+        raise CheckpointError(f"{error.args[0]}\n  Fix: {_TRUST}.") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} is not a Lightning checkpoint.\n  Fix: load its weights with load_model.")
+    return content
+
+
+def _has_own_load_hook(trainer: "Trainer") -> bool:
+    """Whether code other than Lightning's and the guard's gets to read the checkpoint."""
+    homes = (owner.on_load_checkpoint.__module__ for owner in (trainer.lightning_module, *trainer.callbacks))
+    return any(not home.startswith(tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))) for home in homes)
+
+
+def _refused_entries(mapping: dict[Any, Any], name: str) -> Iterator[LeftOut]:
+    for key, (suffix, value) in zip(list(mapping), list(children(mapping) or ()), strict=True):
+        if found := first_placeholder(value, name + suffix) or first_placeholder(key, name):
+            yield LeftOut(key, found[0], found[1].name)
+
+
+def _leave_out_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file: str) -> Iterator[LeftOut]:
+    """Remove every placeholder from `checkpoint`, or raise if the Trainer would miss one."""
+    needed = {*_WEIGHTS, type(trainer.precision_plugin).__qualname__}
+    needed |= {type(getattr(trainer, "datamodule", None)).__qualname__, *(_TRAINING if trainer.training else ())}
+    present = {callback.state_key for callback in trainer.callbacks}
+    for section in (*_HYPERPARAMETERS, "callbacks"):
+        if isinstance(checkpoint.get(section), dict):
+            for entry in _refused_entries(checkpoint[section], f'checkpoint["{section}"]'):
+                if section == "callbacks" and entry.key in present:
+                    raise entry.error(file)
+                del checkpoint[section][entry.key]
+                yield entry
+    for entry in _refused_entries(checkpoint, "checkpoint"):
+        if entry.key in needed or (entry.key not in (*_HYPERPARAMETERS, *_TRAINING) and _has_own_load_hook(trainer)):
+            raise entry.error(file)
+        del checkpoint[entry.key]
+        yield entry
+
+
+@contextlib.contextmanager
+def missed_objects_explained(trainer: "Trainer", left_out: list[LeftOut]) -> Iterator[None]:
+    """Say what to do when the user's `on_load_checkpoint` asks for a value that was left out."""
+    try:
+        yield
+    except KeyError as error:
+        for entry in left_out:
+            if error.args == (entry.key,):
+                raise entry.error(trainer.ckpt_path) from error
+        raise

@@ -1,0 +1,132 @@
+"""The random streams of one process, as plain data: the global ones, and generators that the user's objects own."""
+
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from lightning_devguard.checkpoint.keys import unwrapped
+from lightning_devguard.lightning_internals import fit_loaders
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# A generator sits near the top, as in `loader.dataset.dataset.transform.transforms[0].rng`. Long containers are data.
+_MAX_DEPTH = 8
+_MAX_ITEMS = 64
+_MAX_VALUES = 5_000
+
+
+def _parts(node: Any) -> Iterator[tuple[str, Any]]:
+    """Unlike `tree.children`, this calls no method of the user's: a dataset that is a Mapping would load its data."""
+    if type(node) in (list, tuple, dict):
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        if len(node) <= _MAX_ITEMS:
+            yield from ((f"[{key!r}]", value) for key, value in items if isinstance(key, (str, int)))
+    elif type(node).__dictoffset__ and type(node) not in (type, type(random)) and not isinstance(node, torch.Tensor):
+        yield from ((f".{name}", value) for name, value in vars(node).items() if not name.startswith("__"))
+
+
+def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    queue, budget = deque([(name, root, 0)]), _MAX_VALUES
+    while queue and (budget := budget - 1):
+        path, node, depth = queue.popleft()
+        if issubclass(type(node), _GENERATORS):
+            if not isinstance(node, random.SystemRandom):
+                yield path, node
+        elif id(node) not in seen and depth < _MAX_DEPTH:
+            seen.add(id(node))
+            queue.extend((path + suffix, part, depth + 1) for suffix, part in _parts(node))
+
+
+def own_generators(trainer: "Trainer") -> dict[str, Any]:
+    """The generators held by loaders, samplers, datasets, the DataModule, the model and callbacks, by path."""
+    roots = {f"{hook}[{i}]": one for hook, loaders in fit_loaders(trainer).items() for i, one in enumerate(loaders)}
+    roots["datamodule"] = getattr(trainer, "datamodule", None)
+    for callback in trainer.callbacks:
+        name = type(callback).__name__
+        roots[f"{name}#{sum(key.startswith(f'{name}#') for key in roots)}"] = callback
+    modules = dict(trainer.lightning_module.named_modules(prefix="model"))
+    # Each module is searched under its own name, and a loader's live iterator holds nothing that the loader lacks.
+    skipped = [trainer, *modules.values(), *(getattr(root, "_iterator", None) for root in roots.values())]
+    found: dict[str, Any] = {}
+    for name, root in roots.items():
+        found.update(_generators_under(root, name, set(map(id, skipped))))
+    for name, module in modules.items():
+        owned = ((key, value) for key, value in vars(module).items() if issubclass(type(value), _GENERATORS))
+        for key, value in owned:
+            found.update(_generators_under(value, unwrapped(f"{name}.{key}"), set()))
+    return found
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
+
+
+def _to_text(state: torch.Tensor) -> str:
+    return state.numpy().tobytes().hex()
+
+
+def _from_text(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+
+
+def _kind(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}"
+    if isinstance(generator, np.random.Generator):
+        return f"numpy {type(generator.bit_generator).__name__}"
+    return "python" if isinstance(generator, random.Random) else "numpy"
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return _to_text(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(_from_text(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def capture_streams(trainer: "Trainer") -> dict[str, Any]:
+    """The state of every stream, under its kind or its path and kind. No random number is drawn."""
+    streams = {
+        "python": random.getstate(),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "torch cpu": _to_text(torch.get_rng_state()),
+    }
+    device = trainer.strategy.root_device
+    if device.type != "cpu":
+        streams[f"torch {device.type}"] = _to_text(torch.get_device_module(device).get_rng_state(device))
+    return streams | {f"{path} {_kind(one)}": _state_of(one) for path, one in own_generators(trainer).items()}
+
+
+def restore_streams(trainer: "Trainer", streams: Mapping[str, Any]) -> None:
+    """Set each stream that `streams` knows. One device's state means nothing to another kind of device."""
+    random.setstate(streams["python"])
+    np.random.set_state(streams["numpy"])
+    torch.set_rng_state(_from_text(streams["torch cpu"]))
+    device = trainer.strategy.root_device
+    if device.type != "cpu" and f"torch {device.type}" in streams:
+        torch.get_device_module(device).set_rng_state(_from_text(streams[f"torch {device.type}"]), device)
+    for path, generator in own_generators(trainer).items():
+        if (key := f"{path} {_kind(generator)}") in streams:
+            _set_state(generator, streams[key])

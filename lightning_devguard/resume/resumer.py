@@ -1,0 +1,174 @@
+"""Follows one Trainer call through its resume, and supplies what a later resume of it will need."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from lightning_devguard import lightning_internals as internals
+from lightning_devguard.checkpoint.manifest import Manifest
+from lightning_devguard.checkpoint.reading import manifest_of
+from lightning_devguard.findings import FindingLog
+from lightning_devguard.resume import adapt, drift, exact, limits
+from lightning_devguard.resume.conditions import Conditions, inferred_conditions, present_conditions
+from lightning_devguard.resume.opening import LeftOut, missed_objects_explained, open_checkpoint
+from lightning_devguard.resume.report import Report
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """What is kept of a checkpoint once Lightning has let go of it. A stock file has no `processes`."""
+
+    step: int
+    position: internals.Position | None
+    conditions: Conditions
+    processes: list[exact.ProcessState]
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any], manifest: Manifest | None, device: str | None) -> "SavedRun":
+        step, position = checkpoint.get("global_step", 0), internals.saved_position(checkpoint)
+        if manifest is None or not manifest.resume:
+            return cls(step, position, inferred_conditions(checkpoint, position, device), [])
+        processes = [exact.ProcessState(**state) for state in manifest.resume["processes"]]
+        return cls(step, position, Conditions(**manifest.resume["conditions"]), processes)
+
+
+class Resumer:
+    """Built in `Callback.setup`. Without a `ckpt_path` it changes nothing."""
+
+    def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
+        self._trainer, self._log = trainer, log
+        self._checkpoint: dict[str, Any] | None = None
+        self._saved: SavedRun | None = None
+        self._report: Report | None = None
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(internals.around_restore(trainer, self._restoring))
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint is not self._checkpoint or self._saved is None or self._report is None:
+            return
+        with self._log.contained("preparing the resume"):
+            self._report.drift.extend(drift.forgotten_best_scores(self._trainer, checkpoint))
+            if self._saved.position and self._saved.position.between_epochs:
+                internals.mark_epoch_finished(checkpoint)
+
+    def on_fit_start(self) -> None:
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is None or self._saved is None or self._report is None:
+            return
+        with self._log.contained("adapting the optimizers"):
+            self._report.adapted.extend(adapt.adapt_optimizers(self._trainer, checkpoint))
+            self._report.drift.extend(drift.schedule_drift(self._trainer, checkpoint))
+        if self._saved.processes:
+            kept = functools.partial(exact.buffers_kept, self._trainer.lightning_module)
+            self._patches.enter_context(internals.around_sanity_check(self._trainer, kept))
+
+    def on_train_start(self) -> None:
+        trainer, saved, report = self._trainer, self._saved, self._report
+        self._checkpoint = None
+        if saved is None or report is None:
+            return
+        with self._log.contained("comparing this run with the saved one"):
+            then, now = saved.conditions, present_conditions(trainer)
+            report.changed.extend(drift.hardware_changes(then, now))
+            report.drift[:0] = [*drift.precision_drift(then, now), *drift.batch_drift(trainer, then, now)]
+            if saved.position:
+                report.drift.extend(limits.unfinished_epoch(trainer, saved.position))
+            missing = (
+                limits.unsaved_state(trainer) if saved.processes else limits.missing_state(trainer, saved.position)
+            )
+            report.drift.extend(missing)
+        self._patches.enter_context(internals.around_next_epoch_start(trainer, self._continuing))
+
+    def on_train_epoch_start(self) -> None:
+        """The resume is over, so the random state of every saved process can be freed."""
+        self._saved = None
+
+    def state(self) -> dict[str, Any]:
+        """What `Manifest.resume` holds. Call it on every rank."""
+        own = None
+        with self._log.contained("recording the random state"):
+            own = dataclasses.asdict(exact.capture_process(self._trainer))
+        processes = [own] * self._trainer.world_size
+        if self._trainer.world_size > 1:
+            if not dist.is_initialized():
+                return {}
+            dist.all_gather_object(processes, own)
+        if None in processes:
+            return {}
+        return {"conditions": dataclasses.asdict(present_conditions(self._trainer)), "processes": processes}
+
+    def prepare(self, checkpoint: dict[str, Any]) -> None:
+        """Set the loop counters of a checkpoint taken in `after_each_epoch` to where training goes on."""
+        if internals.epoch_was_cut_short(self._trainer):
+            internals.mark_epoch_unfinished(checkpoint)
+        else:
+            internals.mark_epoch_finished(checkpoint)
+
+    def close(self) -> None:
+        self._patches.close()
+        self._checkpoint = self._saved = self._report = None
+
+    @contextlib.contextmanager
+    def _restoring(self) -> Iterator[None]:
+        strategy = self._trainer.strategy
+        left_out: list[LeftOut] = []
+        load = functools.partial(self._load, strategy.load_checkpoint, left_out)
+        load_weights = functools.partial(self._load_weights, strategy.load_model_state_dict)
+        with (
+            internals.patched(strategy, "load_checkpoint", load),
+            internals.patched(strategy, "load_model_state_dict", load_weights),
+            missed_objects_explained(self._trainer, left_out),
+        ):
+            yield
+        if self._report and self._trainer.state.fn != "fit":
+            if self._report.adapted:
+                self._publish(f"loaded {self._trainer.ckpt_path}.")
+            self.close()
+
+    def _load(
+        self, load: Callable[..., Any], left_out: list[LeftOut], path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        opened = open_checkpoint(self._trainer, load, path, weights_only)
+        manifest = manifest_of(opened.checkpoint, str(path))
+        left_out.extend(opened.left_out)
+        self._checkpoint, self._report = opened.checkpoint, Report(adapted=[entry.finding() for entry in left_out])
+        if self._trainer.state.fn == "fit":
+            with self._log.contained("reading the saved run"):
+                self._saved = SavedRun.of(opened.checkpoint, manifest, opened.device)
+        return opened.checkpoint
+
+    def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        # This follows the module's `on_load_checkpoint`, which may rename keys or build layers itself.
+        if self._report and "state_dict" in checkpoint:
+            with self._log.contained("matching the saved weights to the model"):
+                self._report.adapted.extend(adapt.adapt_weights(self._trainer, checkpoint))
+        load(checkpoint, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def _continuing(self) -> Iterator[None]:
+        trainer, saved, restored = self._trainer, self._saved, False
+        # A LearningRateFinder callback discards the loop counters that were being restored.
+        if saved and saved.position and saved.step == trainer.global_step:
+            with self._log.contained("restoring the random state"):
+                # With more processes than were saved, the user's own seeding decides which streams they share.
+                if len(saved.processes) >= trainer.world_size:
+                    exact.restore_process(trainer, saved.processes[trainer.global_rank], saved.position)
+                    restored = True
+                elif saved.position.between_epochs:
+                    internals.forget_restart(trainer, new_iterator=exact.prefetched_wrong_epoch(trainer))
+        where = f"resuming {trainer.ckpt_path} at epoch {trainer.current_epoch}, step {trainer.global_step}"
+        self._publish(f"{where}, with its random state." if restored else f"{where}.")
+        yield
+
+    def _publish(self, headline: str) -> None:
+        report, self._report = self._report, None
+        if report:
+            report.publish(headline, self._log, aloud=self._trainer.is_global_zero)

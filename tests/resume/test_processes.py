@@ -1,0 +1,66 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(scope="module")
+def script(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("processes")
+    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.resume.processes"]
+    done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return folder, done.stderr
+
+
+@pytest.fixture
+def result(script):
+    return lambda name, rank=0: torch.load(script[0] / f"{name}-{rank}.pt")
+
+
+def warnings(run):
+    return {kind: text for kind, (severity, text) in run["findings"].items() if severity != "note"}
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_two_to_two_is_exact_with_a_seed_for_each_rank(result, rank):
+    torch.testing.assert_close(result("two-to-two", rank)["weights"], result("two")["weights"], rtol=0, atol=0)
+    assert result("two-to-two", rank)["ended"] == [2, 3]
+    assert warnings(result("two-to-two", rank)) == {}
+
+
+def test_only_rank_0_prints_the_report(script):
+    assert script[1].count("DeviceGuard: resuming") == 5
+
+
+def test_two_to_one_gives_the_numbers_and_the_accumulation_that_keeps_the_schedule(result):
+    run = result("two-to-one")
+    assert "had 2 process(es) and now has 1" in run["findings"]["process-count-changed"][1]
+    text = warnings(run)["steps-per-epoch-changed"]
+    assert "An epoch had 4 optimizer steps and now has 8. An optimizer step took 8 samples and now takes 4." in text
+    assert "accumulate_grad_batches=2" in text
+    assert "minimum at 16 and then climbs again" in warnings(run)["schedule-overridden"]
+    assert run["rate"] > 0.005
+
+
+def test_that_accumulation_does_keep_the_schedule(result):
+    run = result("two-to-one-accumulating")
+    assert (run["step"], run["rate"]) == (result("two")["step"], result("two")["rate"])
+    assert warnings(run) == {}
+
+
+def test_one_to_two_trains_the_remaining_epochs_in_step(result):
+    first, second = result("one-to-two"), result("one-to-two", 1)
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    assert (first["ended"], first["step"]) == ([2, 3], 24)
+    assert "multiply the batch size by 0.5" in warnings(first)["steps-per-epoch-changed"]
+
+
+def test_a_stock_file_under_max_steps_does_not_reenter_its_finished_epoch(result):
+    run = result("stock-two-to-one")
+    assert (run["ended"], run["step"]) == ([2], 16)
+    assert "accumulate_grad_batches=2" in warnings(run)["steps-per-epoch-changed"]
