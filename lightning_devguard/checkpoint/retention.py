@@ -1,5 +1,6 @@
 """Which of a run's own files stay."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -41,7 +42,10 @@ class Retention:
     def paths(self) -> list[str]:
         with self._lock:
             files = self._undeleted + self._files
-        return [self._folder.path(file.name) for file in files if self._is_ours(file)]
+        # A folder that cannot be read at the moment has not lost its files.
+        with contextlib.suppress(Exception):
+            files = [file for file in files if self._is_ours(file)]
+        return [self._folder.path(file.name) for file in files]
 
     def newest(self) -> str | None:
         """The last file written, from memory, since the folder may be out of reach."""

@@ -102,7 +102,7 @@ class Saver:
         self._idle = threading.Event()
         self._idle.set()
         self._cancelled = threading.Event()
-        self._slow_at = float("inf")
+        self._slow_at = 0.0
         self._failure: Finding | None = None
         self._examined: frozenset[int] = frozenset()
         self._retention: Retention | None = None
@@ -197,9 +197,13 @@ class Saver:
         self._slow_at = time.monotonic() + _SLOW_AFTER_S + nbytes / _SLOW_BYTES_PER_S
 
     def _wait(self) -> None:
-        if not self._idle.wait(min(max(0.0, self._slow_at - time.monotonic()), threading.TIMEOUT_MAX)):
-            self._log.add(save_findings.slow_disk(self.folder, _SLOW_BYTES_PER_S))
-            self._idle.wait()
+        if self._idle.wait(max(0.0, self._slow_at - time.monotonic())):
+            return
+        self._log.add(save_findings.slow_disk(self.folder, _SLOW_BYTES_PER_S))
+        while not self._idle.wait(0.1):
+            # Lightning only takes note of SIGTERM, and would act on it after a wait that may never end.
+            if self._trainer.received_sigterm:
+                raise namespace_of(self._trainer).utilities.exceptions.SIGTERMException
 
     def _examine(self, checkpoint: dict[str, Any], snapshot: Snapshot) -> None:
         # The search is too slow for every save, and a new kind of value shows as a new import.

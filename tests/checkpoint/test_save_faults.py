@@ -8,10 +8,11 @@ import pytest
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from lightning_devguard import DeviceGuard
 from lightning_devguard.checkpoint import saver as saver_module
 from lightning_devguard.findings import FindingError
 from tests.checkpoint.saving import Gate, epochs, fit, listing, make_saver, manifest, of_kind
-from tests.toys import Classifier
+from tests.toys import Classifier, loader, make_trainer
 
 
 def writers():
@@ -133,4 +134,28 @@ def test_a_stuck_write_does_not_hang_the_exit_and_is_dropped_whole(monkeypatch):
     assert all(thread.daemon for thread in writers())
     gate.opened.set()
     assert "was dropped, because the run was stopped" in str(pending.exception())
+    assert listing() == []
+
+
+def test_sigterm_ends_a_run_that_is_waiting_for_a_dead_disk(monkeypatch):
+    gate = Gate(monkeypatch)
+    monkeypatch.setattr(saver_module, "_SLOW_AFTER_S", 0)
+    monkeypatch.setattr(saver_module, "_GRACE_S", 0.01)
+    monkeypatch.setattr(saver_module.Saver, "start", lambda self: None)
+    trainer = make_trainer(DeviceGuard("out", parity_batches=0), max_epochs=2)
+
+    def terminate(text):
+        if "Training is waiting" in text:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("lightning_devguard.findings.say", terminate)
+    previous = signal.getsignal(signal.SIGTERM)
+    try:
+        with pytest.raises(SIGTERMException):
+            trainer.fit(Classifier(), loader(), loader())
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        gate.opened.set()
+    for thread in writers():
+        thread.join()
     assert listing() == []
