@@ -1,0 +1,8 @@
+"""`python -m lightning_devguard` is the `lightning-devguard` command."""
+
+import sys
+
+from lightning_devguard.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())

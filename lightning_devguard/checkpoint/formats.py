@@ -1,0 +1,144 @@
+"""Tell what a file is from its content. Names lie: a `.ckpt` may be Flax's, or a server's error page."""
+
+import contextlib
+import enum
+import pickletools
+import zipfile
+from collections.abc import Iterator
+from typing import IO
+
+import fsspec
+
+from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.findings import describe
+
+SHARD_INDEX = ".metadata"
+_ZIP = b"PK\x03\x04"
+_PRE_ZIP_MAGIC = 0x1950A86A20F9469CFC6C
+_ANOTHER = "Open it with the framework that wrote it."
+_UNPACK = "Unpack it and pass the checkpoint inside."
+_SIGNATURES = (
+    (0, (b"version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull` to get the real file."),
+    (0, (b"/annex/objects/",), "a git-annex pointer", "Run `git annex get` to get the real file."),
+    (0, (b"\x89HDF",), "an HDF5 file, as Keras writes", _ANOTHER),
+    (0, (b"\x93NUMPY",), "a NumPy array", "Open it with numpy.load."),
+    (0, (b"GGUF",), "a GGUF model", _ANOTHER),
+    (4, (b"TFL3",), "a TensorFlow Lite model", _ANOTHER),
+    (0, (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "a compressed archive", _UNPACK),
+    (257, (b"ustar",), "a tar archive", _UNPACK),
+    (0, (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a plain pickle, not written by torch.save", _ANOTHER),
+)
+
+
+class DamageError(CheckpointError):
+    """The file was a checkpoint, or the start of one, and bytes are missing or changed."""
+
+    def __init__(self, path: str, cause: str) -> None:
+        super().__init__(path, cause)
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.args[1]}.\n  Fix: copy or download it again, or use an earlier checkpoint."
+
+
+class Format(enum.Enum):
+    ZIP = "zip"
+    PRE_ZIP = "pre-zip"
+    SAFETENSORS = "safetensors"
+    TORCHSCRIPT = "TorchScript"
+    SHARDED = "sharded folder"
+
+
+@contextlib.contextmanager
+def reachable(path: str) -> Iterator[None]:
+    """Word a file system's refusal. Each remote one has exception types of its own, hence the wide net."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise CheckpointError(f"{path} does not exist.\n  Fix: check the path.") from None
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{path} cannot be read: {describe(error)}.") from error
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[IO[bytes]]:
+    """Open a local path or a URL for reading."""
+    with reachable(path):
+        fs, inner = fsspec.url_to_fs(path)
+        stream = fs.open(inner, "rb")
+    with stream:
+        yield stream
+
+
+def identify(path: str) -> Format:
+    """The format of a checkpoint. Anything else raises, saying what it is instead."""
+    with reachable(path):
+        fs, inner = fsspec.url_to_fs(path)
+        if fs.info(inner)["type"] != "directory":
+            with opened(path) as stream:
+                return identify_stream(stream, path)
+        if fs.exists(f"{inner}/{SHARD_INDEX}"):
+            return Format.SHARDED
+        if any(name.endswith(".distcp") for name in fs.ls(inner, detail=False)):
+            raise DamageError(path, f"holds shards but not their index, the hidden file {SHARD_INDEX}")
+    raise CheckpointError(
+        f"{path} is a folder, and not one of torch.distributed.checkpoint shards.\n  Fix: pass a file in it."
+    )
+
+
+def identify_stream(stream: IO[bytes], path: str) -> Format:
+    stream.seek(0)
+    head = stream.read(512)
+    if not head:
+        raise DamageError(path, "is empty (0 bytes)")
+    if _ZIP.startswith(head[:4]):
+        return _identify_zip(stream, path)
+    if _is_pre_zip(head):
+        return Format.PRE_ZIP
+    if head[4:9] == b"\0\0\0\0{":
+        return Format.SAFETENSORS
+    what, fix = _guess(head)
+    raise CheckpointError(f"{path} is not a PyTorch file: it is {what}.\n  Fix: {fix[0].lower()}{fix[1:]}")
+
+
+def _is_pre_zip(head: bytes) -> bool:
+    try:
+        return any(value == _PRE_ZIP_MAGIC for _, value, _ in pickletools.genops(head[:40]))
+    except ValueError:
+        return False
+
+
+def _identify_zip(stream: IO[bytes], path: str) -> Format:
+    try:
+        names = [name.partition("/")[2] or name for name in zipfile.ZipFile(stream).namelist()]
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        size = stream.seek(0, 2)
+        raise DamageError(path, f"is truncated or damaged: its {size:,} bytes do not end in a zip index") from None
+    if "data.pkl" in names:
+        return Format.TORCHSCRIPT if "constants.pkl" in names else Format.ZIP
+    if "data/0" in names:
+        raise DamageError(path, "is damaged: it has tensors, but no data.pkl to name them")
+    if names and all(name.endswith(".npy") for name in names):
+        raise CheckpointError(f"{path} is not a PyTorch file: it is a NumPy archive.\n  Fix: open it with numpy.load.")
+    raise CheckpointError(
+        f"{path} is not a PyTorch file: it is a zip archive of {', '.join(names[:3]) or 'nothing'}.\n"
+        "  Fix: unpack it, or open it with the framework that wrote it."
+    )
+
+
+def _guess(head: bytes) -> tuple[str, str]:
+    for offset, marks, what, fix in _SIGNATURES:
+        if head[offset:].startswith(marks):
+            return what, fix
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    download = "The download probably failed: fetch it again from the direct link, logged in if need be."
+    if text.startswith(b"<"):
+        return ("an HTML page" if b"html" in text.lower() else "an XML or HTML page"), download
+    if text.isascii() and text.decode().translate({9: 32, 10: 32, 13: 32}).isprintable():
+        return f"text that starts {text[:40].decode()!r}", download
+    if 0x81 <= head[0] <= 0x8F and b"\xa1" <= head[1:2] <= b"\xbf":
+        return "a msgpack file, as Flax (JAX) writes", _ANOTHER
+    if head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x3a"):
+        return "a protobuf file, as ONNX and TensorFlow write", _ANOTHER
+    return f"of no known format, and starts with bytes {head[:8].hex(' ')}", "Check the path, or copy it again."
