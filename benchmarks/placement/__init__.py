@@ -1,0 +1,1 @@
+"""Planted placement faults and healthy look-alikes: `python -m benchmarks.placement`."""

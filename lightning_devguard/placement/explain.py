@@ -1,0 +1,89 @@
+"""Adds the culprit, the line and the fix to a device or dtype error."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from lightning_devguard.findings import Finding, FindingError, FindingLog
+from lightning_devguard.placement.diagnosis import Failure, diagnose, may_be_placement
+from lightning_devguard.placement.frames import Scope, scopes, users_scope
+from lightning_devguard.placement.origins import catalogue
+from lightning_devguard.placement.state import layout_of
+from lightning_devguard.placement.wording import finding_for
+
+_HEADING = "DeviceGuard: "
+
+
+@contextlib.contextmanager
+def explain(model: nn.Module) -> Iterator[list[Finding]]:
+    """Explain device and dtype errors raised in a plain PyTorch loop. It costs nothing until one is raised.
+
+    The exception keeps its type and gains the explanation. `with explain(model) as findings` also collects it.
+
+    Args:
+        model: The model that the block runs. Its layers and attributes give the culprit its name.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"explain expected `model` to be a torch.nn.Module, but got {type(model).__name__}.")
+    log = FindingLog()
+    try:
+        yield log.findings
+    except Exception as error:
+        explain_error(error, model, log)
+        raise
+
+
+def explain_error(
+    error: BaseException,
+    model: nn.Module,
+    log: FindingLog,
+    stage: str | None = None,
+    home: torch.device | None = None,
+    dtype_was_chosen: bool = False,
+) -> None:
+    """If `error` is about placement, attach the explanation to it and record that in `log`.
+
+    Args:
+        error: Any exception, with its traceback.
+        model: The model that was running.
+        log: Receives the finding.
+        stage: "train", "val", "test" or "predict" under a Trainer.
+        home: The Trainer's device.
+        dtype_was_chosen: The Trainer's precision set the model's dtype, so the model is not to blame for it.
+    """
+    with log.contained("explaining an error"):
+        if isinstance(error, FindingError) or not may_be_placement(error):
+            return
+        frames = scopes(error)
+        step = _step_variables(frames) if stage else None
+        batch = step.variables["batch"] if step else None
+        known = catalogue(model, batch, frames)
+        fault = diagnose(Failure(error, frames, known, layout_of(model, home), dtype_was_chosen))
+        if fault is not None:
+            loader = loader_name(stage, step.variables.get("dataloader_idx", 0) if step else 0) if stage else None
+            finding = finding_for(fault, None if fault.kind == "frozen-batch" else users_scope(frames), loader)
+            _attach(error, finding)
+            log.add(finding, key=loader, quiet=True)
+
+
+def loader_name(stage: str, index: int) -> str:
+    """The loader as the hook that returns it is named. Several training loaders make up one batch."""
+    return "train_dataloader" if stage == "train" else f"{stage}_dataloader {index}"
+
+
+def _step_variables(frames: list[Scope]) -> Scope | None:
+    """The frame of Lightning's loop that holds the batch. Keeping each batch instead would hold its device memory."""
+    loops = [f for f in frames if "lightning" in f.module and ".loops." in f.module and "batch" in f.variables]
+    return loops[-1] if loops else None
+
+
+def _attach(error: BaseException, finding: Finding) -> None:
+    note = f"{_HEADING}{finding}"
+    if any(_HEADING in str(part) for part in (*getattr(error, "__notes__", ()), error)):
+        return  # `explain` inside a guarded step, or inside itself
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:  # Python 3.10 prints only the message
+        error.args = (f"{error}\n{note}",)

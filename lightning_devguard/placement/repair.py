@@ -1,0 +1,96 @@
+"""What `on_mismatch="repair"` does to batches and to the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard.findings import Finding
+from lightning_devguard.placement.batch import BatchRules, contents_of
+from lightning_devguard.placement.diagnosis import is_frozen
+from lightning_devguard.placement.state import Loose, is_metric, label, loose_state
+from lightning_devguard.placement.wording import MOVE_BATCH, register_advice
+from lightning_devguard.tree import is_ignored, replace
+
+
+def frozen_parts(batch: Any, *, moving: bool) -> list[str]:
+    """The paths of frozen dataclasses at which Lightning would raise. To move one, it prefers its own `.to`."""
+    frozen = [(path, node) for path, node in contents_of(batch).containers if is_frozen(node)]
+    return [path for path, node in frozen if not (moving and hasattr(node, "to"))]
+
+
+def frozen_warning(path: str, loader: str) -> Finding:
+    """Says that the guard has taken over the transfer."""
+    message = f"{path} from {loader} is a frozen dataclass, which Lightning refuses; the guard moves a copy of it."
+    return Finding("warning", "repaired-frozen", path, message, "remove frozen=True, or use a NamedTuple.")
+
+
+def cast_floats(batch: Any, dtype: torch.dtype) -> Any:
+    """What a "-true" precision does to a batch, for containers that Lightning refuses."""
+    floats = [leaf for _, leaf in contents_of(batch).leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    return replace(batch, [(tensor, tensor.to(dtype)) for tensor in floats])
+
+
+def repair_batch(batch: Any, rules: BatchRules, loader: str, *, cast_all: bool) -> tuple[Any, list[Finding]]:
+    """A copy of `batch` with its tensors on the model's device and float64 cast, and what was done.
+
+    With `cast_all`, other floats are cast too, as a "-true" precision does wherever Lightning reaches.
+    """
+    layout, changes, findings = rules.layout, [], []
+    for misfit in rules.misfits(contents_of(batch), scalars_too=True):
+        path, tensor = misfit.path, misfit.tensor
+        if misfit.wrong_dtype and (cast_all or tensor.dtype == torch.float64):
+            message = f"{path} from {loader} is {label(tensor.dtype)}; the guard casts it to {label(layout.dtype)}."
+            fix = f"call .to({layout.dtype}) on it in the dataset, or keep its digits with ignore=[{path!r}]."
+            findings.append(Finding("warning", "repaired-dtype", path, message, fix))
+            tensor = tensor.to(layout.dtype)
+        if misfit.wrong_device:
+            message = f"{path} from {loader} is {label(tensor.device)}; the guard moves it to {layout.device}."
+            findings.append(Finding("warning", "repaired-device", path, message, f"{MOVE_BATCH}."))
+            tensor = tensor.to(layout.device)
+        if tensor is not misfit.tensor:
+            changes.append((misfit.tensor, tensor))
+    return (replace(batch, changes) if changes else batch), findings
+
+
+class ModelRepair:
+    """Moves plain tensors and stray metrics to the model's device, and back when the Trainer is done."""
+
+    def __init__(self, model: nn.Module, ignore: tuple[str, ...]) -> None:
+        self._model, self._ignore = model, ignore
+        self._came_from: dict[str, torch.device] = {}
+
+    def move(self, device: torch.device) -> Iterator[Finding]:
+        """Unregistered layers and parameters stay: moved but untrained, they would turn a crash into a wrong model."""
+        moves = []
+        for item in loose_state(self._model):
+            place = _movable_from(item.value)
+            if place not in (None, device) and not is_ignored(item.path, self._ignore):
+                assert place is not None
+                self._came_from.setdefault(item.path, place)
+                moves.append((item, device))
+                fix = "keep it in an nn.ModuleDict" if is_metric(item.value) else register_advice(item.path)
+                message = f"{item.path} is {label(place)}; the guard moves it to {device}."
+                yield Finding("warning", "repaired-device", item.path, message, f"{fix}.")
+        _apply(moves)
+
+    def undo(self) -> None:
+        """Lightning returns the model to the CPU, and what was moved must go with it."""
+        came_from, self._came_from = self._came_from, {}
+        if came_from:
+            _apply([(item, came_from[item.path]) for item in loose_state(self._model) if item.path in came_from])
+
+
+def _movable_from(value: Any) -> torch.device | None:
+    if is_metric(value):
+        return next(part.device for part in value.modules() if hasattr(part, "device"))
+    return value.device if isinstance(value, Tensor) and not value.requires_grad else None
+
+
+@torch.inference_mode(False)  # a tensor moved during validation must serve training too
+def _apply(moves: list[tuple[Loose, torch.device]]) -> None:
+    moved = {id(item.value): (item.value, item.value.to(device)) for item, device in moves}
+    for item in {item.attribute: item for item, _ in moves if isinstance(item.value, Tensor)}.values():
+        state = vars(item.owner)
+        state[item.name] = replace(state[item.name], moved.values())
