@@ -84,7 +84,8 @@ def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
     results: Any = trainer._results
     for result in results.values():
         meta = result.meta
-        if meta.fx != "validation_step" or result.has_reset or (trainer.world_size > 1 and not meta.on_epoch):
+        hook = meta.fx.partition(".")[0]  # With several loaders, the loader's index follows.
+        if hook != "validation_step" or result.has_reset or (trainer.world_size > 1 and not meta.on_epoch):
             continue
         name, value, weight = meta.name, result.value, 0.0
         if meta.add_dataloader_idx and meta.dataloader_idx is not None:

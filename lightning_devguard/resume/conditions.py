@@ -75,9 +75,10 @@ def _epoch_length(position: Position | None) -> tuple[int | None, int | None]:
 def inferred_conditions(checkpoint: Mapping[str, Any], position: Position | None, device: str | None) -> Conditions:
     """What a stock checkpoint gives away. Float32 weights without a gradient scaler may be 32-true or bf16-mixed."""
     batches, steps = _epoch_length(position)
+    has_scaler = any(isinstance(value, dict) and "growth_interval" in value for value in checkpoint.values())
     return Conditions(
         device=device,
-        precision="16-mixed" if "MixedPrecision" in checkpoint else None,
+        precision="16-mixed" if has_scaler else None,
         dtype=_main_dtype(checkpoint.get("state_dict", {})),
         batches_per_epoch=batches,
         steps_per_epoch=steps,

@@ -39,7 +39,9 @@ def hardware_changes(then: Conditions, now: Conditions) -> Iterator[Finding]:
 
 
 def precision_drift(then: Conditions, now: Conditions) -> Iterator[Finding]:
-    if _differ(then.precision, now.precision) or (then.precision is None and _differ(then.dtype, now.dtype)):
+    # A stock file shows 16-mixed by its gradient scaler, and otherwise only the dtype of its weights.
+    unlike_stock = then.precision is None and (_differ(then.dtype, now.dtype) or now.precision == "16-mixed")
+    if _differ(then.precision, now.precision) or unlike_stock:
         message = f"Precision was {then.precision or then.dtype} and is now {now.precision}."
         if _differ(then.dtype, now.dtype):
             message += f" The weights and the optimizer's state are cast from {then.dtype} to {now.dtype}."
@@ -122,7 +124,7 @@ def schedule_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterato
             if then is not None and now is not None and not math.isclose(then, now, rel_tol=1e-6):
                 message = f"{type(optimizer).__name__} keeps the file's initial rate {then:.3g}, not your {now:.3g}."
                 fix = "to train at the new rate, start a new fit from load_model(model, path)."
-                yield Finding("warning", "schedule-overridden", f"optimizers[{index}].lr", message, fix)
+                yield Finding("note", "rate-overridden", f"optimizers[{index}].lr", message, fix)
 
 
 def _exists(path: str) -> bool:

@@ -29,7 +29,9 @@ def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding
     fix = "resume from an epoch's end, or give the loader state_dict() and load_state_dict()."
     if not trainer.fit_loop.restarting:
         skipped = f"The other {total - done}" if of_total else "The rest"
-        message = f"{where} {skipped} are skipped, and so is that epoch's step of the schedulers."
+        message = f"{where} {skipped} are skipped."
+        if any(config.interval == "epoch" for config in trainer.lr_scheduler_configs):
+            message += " So is that epoch's scheduler step."
         yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, "resume from an epoch's end.")
     elif all(map(is_stateful, loaders)):
         message = f"{where} The loader goes on from its own state, but a resume is exact only from an epoch's end."

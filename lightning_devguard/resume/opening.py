@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
 
+import torch
 from fsspec.core import url_to_fs
 
 from lightning_devguard.checkpoint.damage import require_intact
@@ -36,12 +39,14 @@ class LeftOut:
     class_name: str
 
     def finding(self) -> Finding:
-        message = f"{self.path} was left out: weights_only=True refuses its {self.class_name}, and it is not needed."
+        message = (
+            f"{self.path} was left out: weights_only=True refuses {self.class_name}, and Lightning does not need it."
+        )
         return Finding("note", "object-left-out", self.path, message)
 
     def error(self, file: object) -> CheckpointError:
         return CheckpointError(
-            f"{file} cannot be restored without {self.path}, whose {self.class_name} weights_only=True refuses.\n"
+            f"{file} cannot be restored without {self.path}, and weights_only=True refuses {self.class_name}.\n"
             f"  Fix: {_TRUST}, or allow the class with torch.serialization.add_safe_globals."
         )
 
@@ -63,11 +68,10 @@ def open_checkpoint(trainer: "Trainer", load: Callable[..., Any], path: Any, wei
         type(io).load_checkpoint is namespace_of(trainer).plugins.TorchCheckpointIO.load_checkpoint
         and not trainer.strategy.restore_checkpoint_after_setup
     )
-    if name.startswith(("http://", "https://")):
+    if is_stock and name.startswith(("http://", "https://")):
         # Lightning's default for a URL is to run the file's code.
-        weights_only = weights_only is not False
-    else:
-        _require_usable(name, is_stock)
+        name, weights_only = _downloaded(name), weights_only is not False
+    _require_usable(name, is_stock)
     if not is_stock:
         return Opened(load(path, weights_only=weights_only), None, [])
     locations: set[str] = set()
@@ -87,6 +91,15 @@ def open_checkpoint(trainer: "Trainer", load: Callable[..., Any], path: Any, wei
         left_out = list(_leave_out_placeholders(trainer, checkpoint, name))
     devices = sorted({location.partition(":")[0] for location in locations}, key=lambda device: device == "cpu")
     return Opened(checkpoint, next(iter(devices), None), left_out)
+
+
+def _downloaded(url: str) -> str:
+    """The copy of `url` in torch's hub cache, which is where Lightning will read it."""
+    path = os.path.join(torch.hub.get_dir(), "checkpoints", os.path.basename(urlparse(url).path))
+    if not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        torch.hub.download_url_to_file(url, path)
+    return path
 
 
 def _require_usable(path: str, is_stock: bool) -> None:

@@ -3,12 +3,13 @@
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from lightning_devguard.checkpoint.keys import unwrapped
+from lightning_devguard.checkpoint.keys import COMPILED
 from lightning_devguard.lightning_internals import fit_loaders
 
 if TYPE_CHECKING:
@@ -18,29 +19,34 @@ _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rand
 # A generator sits near the top, as in `loader.dataset.dataset.transform.transforms[0].rng`. Long containers are data.
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
-_MAX_VALUES = 5_000
+_MAX_VALUES = 2_000
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+# A module's own tables, and a DataLoader's live iterator, which holds nothing that the loader lacks.
+_BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_iterator"})
 
 
-def _parts(node: Any) -> Iterator[tuple[str, Any]]:
+def _parts(node: Any) -> list[tuple[str, Any]]:
     """Unlike `tree.children`, this calls no method of the user's: a dataset that is a Mapping would load its data."""
-    if type(node) in (list, tuple, dict):
-        items = node.items() if isinstance(node, dict) else enumerate(node)
-        if len(node) <= _MAX_ITEMS:
-            yield from ((f"[{key!r}]", value) for key, value in items if isinstance(key, (str, int)))
-    elif type(node).__dictoffset__ and type(node) not in (type, type(random)) and not isinstance(node, torch.Tensor):
-        yield from ((f".{name}", value) for name, value in vars(node).items() if not name.startswith("__"))
+    kind = type(node)
+    if kind in (list, tuple, dict) and len(node) <= _MAX_ITEMS:
+        items = list(node.items() if kind is dict else enumerate(node))
+        return [(f"[{key!r}]", value) for key, value in items if isinstance(key, (str, int))]
+    if kind.__dictoffset__ and not issubclass(kind, (type, ModuleType, torch.Tensor)):
+        return [(f".{name}", value) for name, value in vars(node).copy().items() if name not in _BOOKKEEPING]
+    return []
 
 
 def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     queue, budget = deque([(name, root, 0)]), _MAX_VALUES
     while queue and (budget := budget - 1):
         path, node, depth = queue.popleft()
-        if issubclass(type(node), _GENERATORS):
-            if not isinstance(node, random.SystemRandom):
-                yield path, node
-        elif id(node) not in seen and depth < _MAX_DEPTH:
-            seen.add(id(node))
-            queue.extend((path + suffix, part, depth + 1) for suffix, part in _parts(node))
+        for suffix, part in _parts(node):
+            if issubclass(type(part), _GENERATORS):
+                if not isinstance(part, random.SystemRandom):
+                    yield path + suffix, part
+            elif type(part) not in _SCALARS and id(part) not in seen and depth < _MAX_DEPTH:
+                seen.add(id(part))
+                queue.append((path + suffix, part, depth + 1))
 
 
 def own_generators(trainer: "Trainer") -> dict[str, Any]:
@@ -48,19 +54,15 @@ def own_generators(trainer: "Trainer") -> dict[str, Any]:
     roots = {f"{hook}[{i}]": one for hook, loaders in fit_loaders(trainer).items() for i, one in enumerate(loaders)}
     roots["datamodule"] = getattr(trainer, "datamodule", None)
     for callback in trainer.callbacks:
-        name = type(callback).__name__
-        roots[f"{name}#{sum(key.startswith(f'{name}#') for key in roots)}"] = callback
+        if not callback.setup.__module__.startswith("lightning_devguard."):
+            name = f"{type(callback).__name__}#"
+            roots[f"{name}{sum(key.startswith(name) for key in roots)}"] = callback
     modules = dict(trainer.lightning_module.named_modules(prefix="model"))
-    # Each module is searched under its own name, and a loader's live iterator holds nothing that the loader lacks.
-    skipped = [trainer, *modules.values(), *(getattr(root, "_iterator", None) for root in roots.values())]
-    found: dict[str, Any] = {}
-    for name, root in roots.items():
-        found.update(_generators_under(root, name, set(map(id, skipped))))
-    for name, module in modules.items():
-        owned = ((key, value) for key, value in vars(module).items() if issubclass(type(value), _GENERATORS))
-        for key, value in owned:
-            found.update(_generators_under(value, unwrapped(f"{name}.{key}"), set()))
-    return found
+    # A compiled module and its wrapper share a name, and the inner one comes later.
+    roots |= {name.replace(f".{COMPILED}", ""): module for name, module in modules.items()}
+    # Each root is searched under its own name only.
+    seen = {id(trainer), *map(id, roots.values())}
+    return {path: one for name, root in roots.items() for path, one in _generators_under(root, name, seen)}
 
 
 def _without_arrays(state: Any) -> Any:

@@ -93,17 +93,16 @@ class Resumer:
 
     def state(self) -> dict[str, Any]:
         """What `Manifest.resume` holds. Call it on every rank."""
-        own = None
+        own = conditions = None
         with self._log.contained("recording the random state"):
+            conditions = dataclasses.asdict(present_conditions(self._trainer))
             own = dataclasses.asdict(exact.capture_process(self._trainer))
         processes = [own] * self._trainer.world_size
         if self._trainer.world_size > 1:
             if not dist.is_initialized():
                 return {}
             dist.all_gather_object(processes, own)
-        if None in processes:
-            return {}
-        return {"conditions": dataclasses.asdict(present_conditions(self._trainer)), "processes": processes}
+        return {} if None in processes else {"conditions": conditions, "processes": processes}
 
     def prepare(self, checkpoint: dict[str, Any]) -> None:
         """Set the loop counters of a checkpoint taken in `after_each_epoch` to where training goes on."""

@@ -59,7 +59,7 @@ def test_a_schedule_that_will_run_out_is_announced_before_it_raises(train, capsy
 def test_a_new_learning_rate_that_the_file_overrides(train):
     path = train(Noisy(schedule=cosine), max_steps=4)
     guard = fit(Noisy(schedule=cosine, lr=0.01), ckpt_path=path, max_epochs=2)
-    findings = {finding.path: finding.message for finding in problems(guard.findings)}
+    findings = {finding.path: finding.message for finding in guard.findings}
     assert findings["optimizers[0].lr"] == "Adam keeps the file's initial rate 0.02, not your 0.01."
 
 
@@ -71,7 +71,7 @@ def test_another_precision(train, then, now):
     assert f'precision="{then}"' in finding.fix
 
 
-def test_a_gradient_scaler_comes_and_goes(train):
+def test_a_gradient_scaler_that_only_the_file_has(train):
     def scaled():
         return [pl.plugins.MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu"))]
 
@@ -79,6 +79,12 @@ def test_a_gradient_scaler_comes_and_goes(train):
     assert problems(fit(Noisy(), "same", path, max_epochs=2, plugins=scaled()).findings) == []
     (finding,) = problems(fit(Noisy(), "plain", path, max_epochs=2).findings)
     assert finding.message == "Precision was 16-mixed and is now 32-true."
+
+
+def test_a_gradient_scaler_that_the_file_lacks(train):
+    plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu"))
+    (finding,) = problems(fit(Noisy(), ckpt_path=train(Noisy()), max_epochs=2, plugins=[plugin]).findings)
+    assert "is now 16-mixed" in finding.message
 
 
 def in_order():

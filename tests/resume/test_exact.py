@@ -30,8 +30,11 @@ from tests.toys import Classifier, loader, make_trainer, problems
 
 
 class Draws(pl.Callback):
+    def __init__(self):
+        self.own = random.Random()
+
     def on_train_epoch_start(self, trainer, pl_module):
-        pl_module.head.bias.data += noise()
+        pl_module.head.bias.data += noise() + self.own.random()
 
 
 class OwnGenerators:
@@ -69,9 +72,10 @@ class Sampling(Noisy):
     def __init__(self):
         super().__init__()
         self.generator = torch.Generator().manual_seed(random.randrange(1000))
+        self.head.jitter = OwnGenerators()
 
     def forward(self, x):
-        return super().forward(x + torch.randn(x.shape, generator=self.generator))
+        return super().forward(x + self.head.jitter() + torch.randn(x.shape, generator=self.generator))
 
 
 class Observing(Noisy):

@@ -84,10 +84,10 @@ def test_code_from_a_url_does_not_run(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            with pytest.raises(CheckpointError, match="weights_only=False"):
-                fit(Noisy(), ckpt_path=f"http://127.0.0.1:{server.server_port}/{path}", max_epochs=2)
+            guard = fit(Noisy(), ckpt_path=f"http://127.0.0.1:{server.server_port}/{path}", max_epochs=2)
         finally:
             server.shutdown()
+    assert found(guard, "object-left-out")
     assert not Path("ran").exists()
 
 
