@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_devguard import check_inputs, tree
+from lightning_devguard import DeviceGuard, check_inputs, latest_checkpoint, tree
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError, Manifest
 from lightning_devguard.parity.input_statistics import InputStatistics
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
@@ -307,3 +307,22 @@ def test_gathering_reads_no_value_before_the_summary(monkeypatch):
         statistics.add_batch(batch, 0)
     monkeypatch.undo()
     assert statistics.summary()["fields"][0]["samples"] == 5000
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true", "64-true"])
+def test_through_a_guarded_fit(precision):
+    class Scales(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Sequential(nn.Flatten(), nn.Linear(PHOTO.numel(), 8))
+
+        def training_step(self, batch, batch_idx):
+            return nn.functional.cross_entropy(self(batch[0].to(self.dtype) / 255), batch[1])
+
+        validation_step = training_step
+
+    trainer = make_trainer(DeviceGuard("portable", parity_batches=0), precision=precision, limit_train_batches=1)
+    trainer.fit(Scales(), loader(PIXELS, LABELS), loader(PIXELS, LABELS))
+    path = latest_checkpoint("portable")
+    assert not any(check_inputs(path, images / 255) for images in (PIXELS, *PIXELS[-8:]))
+    assert kinds(path, PHOTO.float()) == ["input-scale"]
