@@ -44,6 +44,8 @@ def _build_by_own_loader(cls: Any, path: str) -> Any:
 
 def build(cls: Callable[..., Any], content: Any, path: str, *, weights_only: bool) -> Any:
     """Call `cls` with those saved hyperparameters that it takes, as `load_from_checkpoint` would."""
+    if isinstance(cls, type) and isinstance(content, cls):
+        return content
     name, home = getattr(cls, "__name__", repr(cls)), lightning_home(cls)
     if home and not weights_only and is_lightning(content) and overrides(cls, "load_from_checkpoint"):
         return _build_by_own_loader(cls, path)
@@ -78,7 +80,7 @@ def build(cls: Callable[..., Any], content: Any, path: str, *, weights_only: boo
 
 
 def _saved_arguments(content: Mapping[str, Any], path: str) -> dict[str, Any]:
-    saved = {}
+    saved: dict[str, Any] = {}
     for key in HYPERPARAMETER_KEYS:
         values = contents(content.get(key, {}))
         if not isinstance(values, Mapping) and (found := first_placeholder(values, key)):

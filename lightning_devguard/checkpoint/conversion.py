@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_devguard import tree
 from lightning_devguard.checkpoint.formats import Format, opened
 from lightning_devguard.checkpoint.keys import COMPILED, PARALLEL, rename_state, strip_wrappers
 from lightning_devguard.checkpoint.manifest import CheckpointError
@@ -99,14 +100,20 @@ def _weights_alone(content: Any, changes: list[Change], source: str) -> tuple[di
         if prefix:
             changes.append(Change(_path(weights.place), f"its keys now start with {prefix}"))
         for key, value in weights.state.items():
+            where = item_path(_path(weights.place), key)
             if not isinstance(value, torch.Tensor):
-                changes.append(Change(item_path(_path(weights.place), key), "dropped: it is no tensor"))
+                if tree.tensors(value, where) and not key.endswith("_extra_state"):
+                    raise CheckpointError(
+                        f"{where} in {source} holds packed weights, which safetensors cannot store.\n"
+                        "  Fix: convert it to a .pt."
+                    )
+                changes.append(Change(where, "dropped: it is no tensor"))
                 continue
             if value.layout is not torch.strided:
-                changes.append(Change(item_path(_path(weights.place), key), "a sparse tensor became dense"))
+                changes.append(Change(where, "a sparse tensor became dense"))
             value = value.detach().to_dense().contiguous()
             if value.numel() and value.untyped_storage().data_ptr() in seen:
-                changes.append(Change(item_path(_path(weights.place), key), "copied: safetensors shares no memory"))
+                changes.append(Change(where, "copied: safetensors shares no memory"))
                 value = value.clone()
             seen.add(value.untyped_storage().data_ptr())
             tensors[prefix + key] = value

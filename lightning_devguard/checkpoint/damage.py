@@ -5,9 +5,11 @@ import zipfile
 import zlib
 from typing import IO, Any
 
+import torch
+
 from lightning_devguard.checkpoint import shards
 from lightning_devguard.checkpoint.formats import DamageError, Format, identify, identify_stream, opened, reachable
-from lightning_devguard.checkpoint.pickles import Survey, survey
+from lightning_devguard.checkpoint.pickles import Survey, has_checksums, survey
 from lightning_devguard.findings import describe
 
 _BLOCK = 1 << 20
@@ -74,21 +76,24 @@ def _require_length(stream: IO[bytes], expected: int, path: str) -> None:
 
 def _check_zip(stream: IO[bytes], path: str) -> bool:
     with zipfile.ZipFile(stream) as archive:
-        records = [record for record in archive.infolist() if record.file_size]
-        # `torch.serialization.set_crc32_options(False)` leaves them all zero.
-        if not any(record.CRC for record in records):
-            return False
-        for record in records:
+        checksummed = has_checksums(archive)
+        for record in archive.infolist() if checksummed else ():
             if not _is_sound(archive, record):
                 name = record.filename.partition("/")[2]
                 what = "tensor data" if name.startswith("data/") else "record"
                 raise DamageError(path, f"is damaged: the {what} {name!r} fails its CRC checksum, so bits have changed")
-    return True
+    try:
+        # No checksum covers the index, and torch's reader, which has no public name, is stricter about it than zipfile.
+        stream.seek(0)
+        torch._C.PyTorchFileReader(stream)
+    except RuntimeError:
+        raise DamageError(path, "is damaged: torch cannot read its zip index") from None
+    return checksummed
 
 
 def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
     # Torch skips a record that is flagged as a directory, and leaves its tensor uninitialised.
-    if record.external_attr & _DIRECTORY_FLAG or record.header_offset < 0:
+    if (record.external_attr & _DIRECTORY_FLAG and record.file_size) or record.header_offset < 0:
         return False
     try:
         with archive.open(record) as data:

@@ -109,7 +109,7 @@ def inspect_file(path: str) -> Inspection:
 
 
 def _number(content: Any, *names: str) -> int | None:
-    values = [content.get(name) for name in names] if isinstance(content, Mapping) else []
+    values: list[Any] = [content.get(name) for name in names] if isinstance(content, Mapping) else []
     # A tensor's value has not been read.
     known = [value for value in values if hasattr(value, "__index__") and not hasattr(value, "__len__")]
     return int(known[0]) if known else None

@@ -49,13 +49,20 @@ class Survey:
         return sorted(self.names - _get_allowed_globals().keys())
 
 
+def has_checksums(archive: zipfile.ZipFile) -> bool:
+    """`torch.serialization.set_crc32_options(False)` leaves them all zero."""
+    return any(record.CRC for record in archive.infolist())
+
+
 def survey(stream: IO[bytes], format: Format) -> Survey:
     """Survey the main pickle of a file that `torch.save` wrote."""
     stream.seek(0)
     if format is not Format.PRE_ZIP:
         with zipfile.ZipFile(stream) as archive:
-            name = next(name for name in archive.namelist() if name.partition("/")[2] == "data.pkl")
-            return _survey_one(archive.read(name))
+            record = next(info for info in archive.infolist() if info.filename.partition("/")[2] == "data.pkl")
+            if not has_checksums(archive):
+                del record.CRC
+            return _survey_one(archive.read(record))
     _magic, _version, _system, main, _storage_keys = (_survey_one(stream) for _ in range(5))
     main.end = stream.tell()
     return main

@@ -14,12 +14,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_devguard import tree
 from lightning_devguard.checkpoint.placeholders import Placeholder
 from lightning_devguard.checkpoint.weights import is_module, module_state
 
-_ACCEPTED = (type(None), bool, int, float, complex, str, bytearray, torch.Size, torch.device, torch.dtype)
-_ACCEPTED_TOO = (torch.layout, torch.qscheme, torch.TypedStorage, torch.UntypedStorage)
+_ACCEPTED = (
+    *(type(None), bool, int, float, complex, str, bytearray),
+    *(torch.Size, torch.device, torch.dtype, torch.layout, torch.qscheme, torch.TypedStorage, torch.UntypedStorage),
+)
 _DICTS = (dict, collections.OrderedDict, collections.Counter)
+_PLAIN_TYPES: dict[Any, type] = {
+    Mapping: dict,
+    tuple: tuple,
+    (list, collections.deque): list,
+    (set, frozenset): set,
+    bytes: bytearray,
+    int: int,
+    float: float,
+}
 _DEEPEST = 100
 
 
@@ -50,7 +62,7 @@ class _Flattener:
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def visit(self, value: Any, path: str) -> Any:
-        if type(value) in _ACCEPTED + _ACCEPTED_TOO or (type(value) is bytes and value):
+        if type(value) in _ACCEPTED or (type(value) is bytes and value):
             return value
         if id(value) in self._open or len(self._open) > _DEEPEST:
             self._note(path, "dropped: it refers back to what holds it, or lies too deep")
@@ -125,21 +137,18 @@ def _simpler(value: Any) -> tuple[Any, str]:
     if isinstance(value, enum.Enum):
         return value.value, f"became its value, {value.value!r}"
     if isinstance(value, (pathlib.PurePath, datetime.date, np.dtype, str)):
-        return "".join(str(value)), "became a string"
+        return str(value), "became a string"
     if isinstance(value, datetime.timedelta):
         return value.total_seconds(), "became seconds"
     if isinstance(value, (range, slice)):
         return (value.start, value.stop, value.step), "became (start, stop, step)"
     if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
         return vars(value), "became a dict"
-    for kinds, plain in (
-        *((Mapping, dict), (tuple, tuple), ((list, collections.deque), list), ((set, frozenset), set)),
-        *((bytes, bytearray), (int, int), (float, float)),
-    ):
+    for kinds, plain in _PLAIN_TYPES.items():
         if isinstance(value, kinds):
             return plain(value), f"became a {plain.__name__}"
-    if not callable(value) and getattr(value, "__dict__", None):
-        return vars(value), "became a dict of its attributes"
+    if not callable(value) and (attributes := tree.children(value)):
+        return {suffix.removeprefix("."): item for suffix, item in attributes}, "became a dict of its attributes"
     return _name(value), "became its name"
 
 

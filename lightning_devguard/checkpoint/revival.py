@@ -99,7 +99,7 @@ def _real(value: Placeholder) -> Any:
 def _from_numpy(name: str, value: Placeholder) -> Any:
     """NumPy's own constructors would take raw pointers from a file; `frombuffer` refuses to."""
     match name, value.args, value.state:
-        case "numpy.dtype", (str(code), *_), (_, str(byte_order), None, None, None, _, _, _):
+        case "numpy.dtype", (str(code), *_), (_, byte_order, None, None, None, _, _, _):
             return np.dtype(code).newbyteorder(byte_order)
         case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)), _:
             return np.frombuffer(data, dtype)[0]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_devguard.checkpoint.keys import match_keys
+from lightning_devguard.checkpoint.keys import COMPILED, match_keys
 from lightning_devguard.checkpoint.placeholders import Placeholder, contents
 
 # The usual names for the weights, best first. Any other name serves when these are absent.
@@ -36,13 +36,24 @@ def is_lightning(content: Any) -> bool:
 
 
 def is_module(value: Any) -> bool:
-    return isinstance(value, nn.Module) or (isinstance(value, Placeholder) and "_parameters" in value.fields)
+    if isinstance(value, Placeholder):
+        return "_parameters" in value.fields or _compiled_from(value) is not None
+    return isinstance(value, nn.Module)
+
+
+def _compiled_from(value: Placeholder) -> Placeholder | None:
+    """`torch.compile`'s wrapper is pickled as a call on the module that it wraps."""
+    if value.name.endswith(".OptimizedModule") and value.args and is_module(value.args[0]):
+        return value.args[0]
+    return None
 
 
 def module_state(module: nn.Module | Placeholder) -> "OrderedDict[str, Any]":
     """The state dict of a module. For a placeholder, it is gathered from the attributes that `nn.Module` pickles."""
     if isinstance(module, nn.Module):
         return module.state_dict()  # type: ignore[return-value]
+    if inner := _compiled_from(module):
+        return OrderedDict((f"{COMPILED}.{key}", value) for key, value in module_state(inner).items())
     fields = module.fields
     unsaved = fields.get("_non_persistent_buffers_set", ())
     own = [*contents(fields["_parameters"]).items(), *contents(fields["_buffers"]).items()]
