@@ -99,7 +99,8 @@ def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
 
 def set_progress(trainer: "Trainer", epoch: int, step: int) -> None:
     """Make a fresh Trainer report this `current_epoch` and `global_step`, which have no setters."""
-    trainer.fit_loop.epoch_progress.current.processed = trainer.fit_loop.epoch_progress.current.completed = epoch
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    epochs.processed = epochs.completed = epoch
     trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
 
@@ -238,7 +239,10 @@ def forget_restart(trainer: "Trainer", *, new_iterator: bool) -> None:
 
 def fit_loaders(trainer: "Trainer") -> dict[str, list[Any]]:
     """The loaders of a fit as they stand, under their hook's name and flat. The public ones keep the user's nesting."""
-    loops = {"train_dataloader": trainer.fit_loop, "val_dataloader": trainer.fit_loop.epoch_loop.val_loop}
+    loops: dict[str, Any] = {
+        "train_dataloader": trainer.fit_loop,
+        "val_dataloader": trainer.fit_loop.epoch_loop.val_loop,
+    }
     return {name: loop._combined_loader.flattened for name, loop in loops.items() if loop._combined_loader is not None}
 
 

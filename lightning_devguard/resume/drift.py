@@ -63,9 +63,10 @@ def _accumulation_fix(then: Conditions, now: Conditions) -> str:
 def _epoch_length_varies(trainer: "Trainer", then: Conditions, now: Conditions) -> bool:
     """Whether the run changes its steps from epoch to epoch by design, so that a difference means nothing."""
     scheduler = namespace_of(trainer).callbacks.GradientAccumulationScheduler
-    if any(isinstance(callback, scheduler) for callback in trainer.callbacks):
+    if any(isinstance(callback, scheduler) for callback in trainer.callbacks):  # type: ignore[attr-defined]
         return not _differ(then.batches_per_epoch, now.batches_per_epoch)
-    return bool(trainer.reload_dataloaders_every_n_epochs) and not _differ(then.processes, now.processes)
+    reloads = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+    return bool(reloads) and not _differ(then.processes, now.processes)
 
 
 def batch_drift(trainer: "Trainer", then: Conditions, now: Conditions) -> Iterator[Finding]:

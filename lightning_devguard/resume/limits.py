@@ -44,13 +44,17 @@ def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding
         yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, fix)
 
 
-def missing_state(trainer: "Trainer", position: Position | None) -> Iterator[Finding]:
+def no_random_state() -> Finding:
     """What a checkpoint lacks when the guard did not write it."""
     message = "The file holds no random state, so shuffling and dropout will not be those of an unbroken run."
     if seed := os.environ.get("PL_GLOBAL_SEED"):
         message += f" With seed_everything({seed}), every restart draws the same shuffles again."
-    yield Finding("note", "no-random-state", "ckpt_path", message, _USE_PORTABLE)
-    if position and position.between_epochs and not position.plateau_stepped:
+    return Finding("note", "no-random-state", "ckpt_path", message, _USE_PORTABLE)
+
+
+def lost_plateau_steps(trainer: "Trainer", position: Position) -> Iterator[Finding]:
+    """ModelCheckpoint saves just before plateau schedulers step."""
+    if position.between_epochs and not position.plateau_stepped:
         for index, config in enumerate(trainer.lr_scheduler_configs):
             if config.reduce_on_plateau and config.interval == "epoch":
                 name = type(config.scheduler).__name__
@@ -67,7 +71,7 @@ def unsaved_state(trainer: "Trainer") -> Iterator[Finding]:
                 "exact; random augmentation in the workers is not."
             )
             yield Finding("note", "persistent-workers", hook, message, "pass persistent_workers=False if that matters.")
-    every = trainer.reload_dataloaders_every_n_epochs
+    every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
     if every > 1 and trainer.current_epoch % every:
         message = (
             f"train_dataloader() is called at epoch {trainer.current_epoch}, between two of its reloads. The resume "

@@ -131,7 +131,8 @@ def _read_with_placeholders(path: str) -> dict[str, Any]:
 
 def _has_own_load_hook(trainer: "Trainer") -> bool:
     """Whether code other than Lightning's and the guard's gets to read the checkpoint."""
-    homes = (owner.on_load_checkpoint.__module__ for owner in (trainer.lightning_module, *trainer.callbacks))
+    owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
+    homes = (owner.on_load_checkpoint.__module__ for owner in owners)
     return any(not home.startswith(tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))) for home in homes)
 
 
@@ -145,7 +146,7 @@ def _leave_out_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file
     """Remove every placeholder from `checkpoint`, or raise if the Trainer would miss one."""
     needed = {*_WEIGHTS, type(trainer.precision_plugin).__qualname__}
     needed |= {type(getattr(trainer, "datamodule", None)).__qualname__, *(_TRAINING if trainer.training else ())}
-    present = {callback.state_key for callback in trainer.callbacks}
+    present = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
     for section in (*_HYPERPARAMETERS, "callbacks"):
         if isinstance(checkpoint.get(section), dict):
             for entry in _refused_entries(checkpoint[section], f'checkpoint["{section}"]'):

@@ -53,7 +53,7 @@ def own_generators(trainer: "Trainer") -> dict[str, Any]:
     """The generators held by loaders, samplers, datasets, the DataModule, the model and callbacks, by path."""
     roots = {f"{hook}[{i}]": one for hook, loaders in fit_loaders(trainer).items() for i, one in enumerate(loaders)}
     roots["datamodule"] = getattr(trainer, "datamodule", None)
-    for callback in trainer.callbacks:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if not callback.setup.__module__.startswith("lightning_devguard."):
             name = f"{type(callback).__name__}#"
             roots[f"{name}{sum(key.startswith(name) for key in roots)}"] = callback

@@ -1,8 +1,8 @@
 """Follows one Trainer call through its resume, and supplies what a later resume of it will need."""
 
 import contextlib
-import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,11 +12,12 @@ import torch.distributed as dist
 from lightning_devguard import lightning_internals as internals
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.checkpoint.reading import manifest_of
-from lightning_devguard.findings import FindingLog
+from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.resume import adapt, drift, exact, limits
 from lightning_devguard.resume.conditions import Conditions, inferred_conditions, present_conditions
 from lightning_devguard.resume.opening import LeftOut, missed_objects_explained, open_checkpoint
 from lightning_devguard.resume.report import Report
+from lightning_devguard.resume.twin import find_twin
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -43,8 +44,8 @@ class SavedRun:
 class Resumer:
     """Built in `Callback.setup`. Without a `ckpt_path` it changes nothing."""
 
-    def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
-        self._trainer, self._log = trainer, log
+    def __init__(self, trainer: "Trainer", log: FindingLog, dirpath: str | os.PathLike[str] | None = None) -> None:
+        self._trainer, self._log, self._dirpath, self._path = trainer, log, dirpath, ""
         self._checkpoint: dict[str, Any] | None = None
         self._saved: SavedRun | None = None
         self._report: Report | None = None
@@ -81,10 +82,8 @@ class Resumer:
             report.drift[:0] = [*drift.precision_drift(then, now), *drift.batch_drift(trainer, then, now)]
             if saved.position:
                 report.drift.extend(limits.unfinished_epoch(trainer, saved.position))
-            missing = (
-                limits.unsaved_state(trainer) if saved.processes else limits.missing_state(trainer, saved.position)
-            )
-            report.drift.extend(missing)
+                report.drift.extend(limits.lost_plateau_steps(trainer, saved.position))
+            report.drift.extend(limits.unsaved_state(trainer) if saved.processes else [limits.no_random_state()])
         self._patches.enter_context(internals.around_next_epoch_start(trainer, self._continuing))
 
     def on_train_epoch_start(self) -> None:
@@ -95,8 +94,8 @@ class Resumer:
         """What `Manifest.resume` holds. Call it on every rank."""
         own = conditions = None
         with self._log.contained("recording the random state"):
-            conditions = dataclasses.asdict(present_conditions(self._trainer))
-            own = dataclasses.asdict(exact.capture_process(self._trainer))
+            conditions = vars(present_conditions(self._trainer))
+            own = vars(exact.capture_process(self._trainer))
         processes = [own] * self._trainer.world_size
         if self._trainer.world_size > 1:
             if not dist.is_initialized():
@@ -129,20 +128,35 @@ class Resumer:
             yield
         if self._report and self._trainer.state.fn != "fit":
             if self._report.adapted:
-                self._publish(f"loaded {self._trainer.ckpt_path}.")
+                self._publish(f"loaded {self._path}.")
             self.close()
 
     def _load(
         self, load: Callable[..., Any], left_out: list[LeftOut], path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
         opened = open_checkpoint(self._trainer, load, path, weights_only)
-        manifest = manifest_of(opened.checkpoint, str(path))
+        self._path = str(path)
+        manifest = manifest_of(opened.checkpoint, self._path)
         left_out.extend(opened.left_out)
         self._checkpoint, self._report = opened.checkpoint, Report(adapted=[entry.finding() for entry in left_out])
         if self._trainer.state.fn == "fit":
+            manifest = manifest or self._borrow_manifest(opened.checkpoint, self._report)
             with self._log.contained("reading the saved run"):
                 self._saved = SavedRun.of(opened.checkpoint, manifest, opened.device)
         return opened.checkpoint
+
+    def _borrow_manifest(self, checkpoint: dict[str, Any], report: Report) -> Manifest | None:
+        twin = None
+        with self._log.contained("looking for the run's portable checkpoint"):
+            position = internals.saved_position(checkpoint)
+            if self._trainer.is_global_zero and position and position.between_epochs and "state_dict" in checkpoint:
+                twin = find_twin(self._trainer, checkpoint, self._path, self._dirpath)
+        # Ranks may see different disks, and must agree.
+        if (twin := self._trainer.strategy.broadcast(twin)) is None:
+            return None
+        message = f"The file holds no random state. It was taken from {twin[0]}, which has the same step and weights."
+        report.adapted.append(Finding("note", "random-state-borrowed", "ckpt_path", message))
+        return twin[1]
 
     def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # This follows the module's `on_load_checkpoint`, which may rename keys or build layers itself.
@@ -163,7 +177,7 @@ class Resumer:
                     restored = True
                 elif saved.position.between_epochs:
                     internals.forget_restart(trainer, new_iterator=exact.prefetched_wrong_epoch(trainer))
-        where = f"resuming {trainer.ckpt_path} at epoch {trainer.current_epoch}, step {trainer.global_step}"
+        where = f"resuming {self._path} at epoch {trainer.current_epoch}, step {trainer.global_step}"
         self._publish(f"{where}, with its random state." if restored else f"{where}.")
         yield
 

@@ -134,8 +134,8 @@ CASES = {
     "DistributedSampler with workers": (lambda: Noisy(lambda: distributed(num_workers=1)), {}),
     "persistent workers": (lambda: Noisy(persistent, persistent), {}),
     "late validation": (
-        lambda: Noisy(val=lambda: own_generator(num_workers=1, persistent_workers=True)),
-        {"num_sanity_val_steps": 0, "check_val_every_n_epoch": 2},
+        lambda: Noisy(val=persistent),
+        {"num_sanity_val_steps": 0, "check_val_every_n_epoch": 2, "val_check_interval": 0.5},
     ),
     "iterable dataset": (lambda: Noisy(lambda: DataLoader(Stream(), 8)), {}),
     "stateful loader": (lambda: Noisy(Shards), {}),
@@ -214,6 +214,29 @@ def test_a_job_restarted_each_epoch_sees_the_shuffles_of_an_unbroken_run(limit, 
     assert len({tuple(part.seen[0]) for part in parts}) == 4
     assert same_weights(whole, parts[-1])
     assert "at epoch 3, step 12, with its random state.\n" in capsys.readouterr().err
+
+
+def test_a_job_restarted_from_its_stock_file_borrows_the_portable_ones_random_state():
+    def job(epochs, ckpt_path=None):
+        seed(0)
+        model, guard = Noisy(), DeviceGuard(parity_batches=0)
+        trainer = make_trainer(guard, max_epochs=epochs)
+        trainer.fit(model, ckpt_path=ckpt_path)
+        trainer.save_checkpoint("model.ckpt", weights_only=False)
+        return model, [finding.kind for finding in guard.findings if "random-state" in finding.kind]
+
+    parts = [job(1), job(2, "model.ckpt"), job(3, "model.ckpt")]
+    whole, _ = job(3)
+    assert [batch for part, _ in parts for batch in part.seen] == whole.seen
+    assert same_weights(whole, parts[-1][0])
+    assert parts[-1][1] == ["random-state-borrowed"]
+    seed(5)
+    assert job(2, stock(Noisy(), "another-run.ckpt"))[1] == ["no-random-state"]
+
+
+def test_loaders_that_are_rebuilt_between_two_reloads_are_said_to_be_inexact():
+    _, _, guard = stop_and_resume(Noisy, reload_dataloaders_every_n_epochs=3)
+    assert "called at epoch 2, between two of its reloads" in found(guard, "loader-rebuilt")[0].message
 
 
 def test_the_other_namespace_resumes_exactly():
