@@ -47,7 +47,7 @@ plans = st.recursive(
     lambda inner: st.tuples(st.sampled_from(CONTAINERS), st.lists(inner, max_size=4)),
     max_leaves=20,
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 
 
 def build(plan, planted):

@@ -78,6 +78,17 @@ def thrown_away(self, batch):
     return (self.head(batch["image"]) + offset).sum()
 
 
+def field_thrown_away(self, batch):
+    x = batch.image
+    x.to(self.device)
+    return self.head(x).sum()
+
+
+def counted_lengths(self, batch):
+    counts = (batch["image"] != 0).sum(1)
+    return pack_padded_sequence(batch["image"], counts, batch_first=True).data.sum()
+
+
 def moved_back(self, batch):
     scores = self.head(batch["image"]).cpu()
     return functional.cross_entropy(scores, batch["label"])
@@ -160,6 +171,15 @@ FAULTS = [
     Case("mask made in a nested module", through_net, state=sequence(Masked()), path="causal", fix="device="),
     Case("initial LSTM state", initial_state, state=lambda: {"rnn": nn.LSTM(4, 4)}, path="c0", fix="device="),
     Case(".to(device) thrown away", thrown_away, path="offset", fix="offset = offset.to(device)"),
+    Case(".to(device) of a field thrown away", field_thrown_away, SAMPLE, path="batch.image", fix="x = x.to(device)"),
+    Case("lengths counted on the device", counted_lengths, path="counts", fix="counts.cpu()"),
+    Case(
+        "float64 input to BatchNorm",
+        through_net,
+        state=sequence(nn.BatchNorm1d(4)),
+        **image(image=X.double()),
+        fix=".float()",
+    ),
     Case("output moved to the CPU", moved_back, path="scores", fix="drop that conversion"),
     Case(
         "plain tensor attribute",

@@ -34,17 +34,19 @@ class BatchRules:
     user_moves: bool
     ignore: tuple[str, ...]
 
-    def plainly_met(self, batch: Any) -> bool:
-        """The path of every healthy step: true only if `misfits` would find nothing."""
+    def glance(self, batch: Any) -> tuple[Any, ...] | None:
+        """The path of every step. Empty if all is well, the positions of odd dtypes if only those, or else None."""
         found = bare_tensors(batch)
         if found is None:
-            return False
+            return None
+        odd: tuple[Any, ...] = ()
         devices, dtypes = self.layout.devices, self.layout.dtypes
-        for tensor in found:
-            dtype = tensor.dtype
-            if (dtype not in dtypes and dtype.is_floating_point) or not (self.user_moves or tensor.device in devices):
-                return False
-        return True
+        for position, tensor in enumerate(found):
+            if not (self.user_moves or tensor.device in devices):
+                return None
+            if (dtype := tensor.dtype) not in dtypes and dtype.is_floating_point:
+                odd += (position, dtype)
+        return odd
 
     def misfits(self, contents: Walk, *, scalars_too: bool = False) -> Iterator[Misfit]:
         """The tensors that break the rules. A CPU scalar mixes with any device, so it counts only on request."""
@@ -100,5 +102,5 @@ def skipped_note(paths: list[str], loader: str) -> Finding:
         "note",
         "batch-skipped",
         path,
-        f"The rest of {path}{more} from {loader} was skipped: the check stops at {BUDGET} values or {MAX_DEPTH} levels.",
+        f"The rest of {path}{more} from {loader} was skipped: the limit is {BUDGET} values or {MAX_DEPTH} levels.",
     )

@@ -157,17 +157,18 @@ class _Reader:
     def arrange(self, name: str, value: Any, effect: int) -> None:
         """Instructions that pack, unpack and reorder values."""
         if name in _COLLECTIONS:
-            self.push(ast.List(self.pop(1 - effect)))
+            self.push((ast.Tuple if name == "BUILD_TUPLE" else ast.List)(self.pop(1 - effect)))
         elif name in ("LIST_APPEND", "LIST_EXTEND", "DICT_MERGE"):
             target, *between, item = self.pop(value + 1)
-            self.stack += [ast.List([*getattr(target, "elts", []), item]), *between]
+            getattr(target, "elts", []).append(item)  # in place, so that the exit of a comprehension's loop sees it
+            self.stack += [target, *between]
         elif name in ("UNPACK_SEQUENCE", "UNPACK_EX"):
             packed = self.pop(1)[0]
             for index in reversed(range(effect + 1)):
                 exact = name == "UNPACK_SEQUENCE"
                 self.push(ast.Subscript(packed, ast.Constant(index)) if exact else ast.Starred(packed))
         elif name == "FOR_ITER":
-            self.push(ast.Starred(self.stack[-1] if self.stack else _OPAQUE))
+            self.push(ast.Call(ast.Name("next"), self.stack[-1:], []))
         elif name == "BUILD_SLICE":
             self.push(ast.Slice(*self.pop(value)))
         elif name == "COPY" or name.startswith("DUP_TOP"):

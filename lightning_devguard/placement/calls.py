@@ -1,4 +1,4 @@
-"""What torch's own calls do to the device and dtype of their result."""
+"""What torch's own calls ask of their arguments, and do to the device and dtype of their result."""
 
 import ast
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_devguard.placement.frames import UNKNOWN, Scope
+from lightning_devguard.placement.frames import UNKNOWN, Scope, may_be_tensor, operands
 from lightning_devguard.placement.origins import Aspect
 
 _CPU = torch.device("cpu")
@@ -24,12 +24,31 @@ _FLOAT_FACTORIES |= {"hann_window", "hamming_window", "FloatTensor", "generate_s
 _INTEGER_FACTORIES = {"arange", "randint", "randperm", "tril_indices", "triu_indices", "LongTensor"}
 FACTORIES = WRAPPERS | _FLOAT_FACTORIES | _INTEGER_FACTORIES | {"DoubleTensor", "BoolTensor"}
 _INTEGER_RESULTS = {"argmax", "argmin", "argsort", "nonzero", "multinomial", "bucketize"}
+# Arguments that must be of one sort whatever the others are, by their position in `torch.name(...)`.
+INDICES = {"cross_entropy_loss": 1, "nll_loss_nd": 1, "multi_margin_loss": 1, "embedding": 1, "embedding_bag": 1}
+INDICES |= {"one_hot": 0, "bincount": 0, "take_along_dim": 1, "gather": 2, "scatter": 2, "scatter_add": 2}
+INDICES |= {"index_select": 2, "index_add": 2}
+MASKS = {"masked_fill": 1, "masked_select": 1, "where": 0}
+ON_CPU = {"_pack_padded_sequence": 1, "tensor_split": 1}
 
 
 def name_of(call: ast.expr | None) -> str:
     """The last word of what `call` calls."""
     function = getattr(call, "func", None)
     return str(getattr(function, "attr", getattr(function, "id", "")))
+
+
+def argument(scope: Scope, positions: dict[str, int], keywords: tuple[str, ...]) -> ast.expr | None:
+    """The argument that has a fixed role in the running call, if it has one."""
+    call = scope.operation
+    name = name_of(call).rstrip("_")
+    if not isinstance(call, ast.Call) or name not in positions:
+        return None
+    receiver = operands(call)[0]
+    is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(scope.value(receiver))
+    position = positions[name] + (is_method and name == "where")
+    by_name = [keyword.value for keyword in call.keywords if keyword.arg in keywords]
+    return next(iter(by_name or ([receiver] * is_method + call.args)[position:]), None)
 
 
 def stated(call: ast.Call, scope: Scope, aspect: Aspect) -> Any:

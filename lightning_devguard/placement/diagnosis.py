@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.placement import calls
-from lightning_devguard.placement.frames import UNKNOWN, Scope, operands, text
+from lightning_devguard.placement.frames import Scope, may_be_tensor, operands, text, unpacks, users_scope
 from lightning_devguard.placement.origins import ARRAY, Aspect, Known, Origin
 from lightning_devguard.placement.state import Layout
 from lightning_devguard.placement.tracing import Tracer
@@ -23,18 +23,13 @@ Kind = Literal["wrong-device", "wrong-dtype", "needs-cpu", "not-a-tensor", "froz
 _ABOUT_DEVICES = re.compile(r"device|backend|cpu|cuda|mps|xpu|xla|gpu|type \(.*should be the same", re.IGNORECASE)
 _DEVICES_DIFFER = re.compile(r"same device|different devices|two.* devices|expected device|should be the same")
 _ABOUT_DTYPES = re.compile(r"type|not implemented for|indices|\bmasks?\b|index tensor|boolean", re.IGNORECASE)
+_DTYPES_DIFFER = re.compile(r"mixed dtype|same (d|data|scalar )?type")
 _NOT_PLACEMENT = re.compile(r"out of memory|can't allocate|device-side assert|CUDA error|NCCL|invalid device ordinal")
 _SPELLINGS = {
     **{torch.float32: "float|float32", torch.float64: "double|float64", torch.float16: "half|float16"},
     **{torch.int64: "long|int64", torch.int32: "int|int32", torch.int16: "short|int16", torch.int8: "char|int8"},
     **{torch.uint8: "byte|uint8|unsigned char", torch.bfloat16: "bfloat16", torch.bool: "bool"},
 }
-# Arguments that must be of one sort whatever the others are, by the position that follows `torch.name(`.
-_INDICES = {"cross_entropy_loss": 1, "nll_loss_nd": 1, "multi_margin_loss": 1, "embedding": 1, "embedding_bag": 1}
-_INDICES |= {"one_hot": 0, "bincount": 0, "take_along_dim": 1, "gather": 2, "scatter": 2, "scatter_add": 2}
-_INDICES |= {"index_select": 2, "index_add": 2}
-_MASKS = {"masked_fill": 1, "masked_select": 1, "where": 0}
-_ON_CPU = {"_pack_padded_sequence": 1, "tensor_split": 1}
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ class Failure:
 
     def mentions(self, dtype: Any) -> bool:
         spelling = _SPELLINGS.get(dtype, str(dtype).removeprefix("torch."))
-        return bool(re.search(rf"\b(cpu|cuda)?({spelling})(tensor|type)?\b", str(self.error), re.IGNORECASE))
+        return bool(re.search(rf"\b({spelling})\b|({spelling})(tensor|type)\b", str(self.error), re.IGNORECASE))
 
 
 def may_be_placement(error: BaseException) -> bool:
@@ -109,10 +104,11 @@ def _traced(failure: Failure, scope: Scope, aspect: Aspect) -> list[Origin]:
     tracer, operation = Tracer(failure.known, aspect), scope.operation
     if _hides_operands(failure, scope):
         found = [tracer.held(k.value, "") for k in failure.known.values() if isinstance(k.value, Tensor)]
-        names = [name for name, value in scope.variables.items() if isinstance(value, Tensor) and value.is_leaf]
-        return found + [
-            origin for name in names if not scope.is_framework for origin in tracer.origins(ast.Name(name), scope)
-        ]
+        variables = {} if scope.is_framework else scope.variables
+        names = [ast.Name(name) for name, value in variables.items() if isinstance(value, Tensor) and value.is_leaf]
+        return found + [origin for name in names for origin in tracer.origins(name, scope)]
+    if scope.is_framework and unpacks(operation):  # a wrapper, whose caller knows the arguments by name
+        return []
     nodes: list[ast.expr] = [ast.Name(name) for name in scope.parameters] if operation is None else operands(operation)
     found = [origin for node in nodes for origin in tracer.origins(node, scope)]
     layer = scope.value(operation.func) if isinstance(operation, ast.Call) else scope.variables.get("self")
@@ -127,25 +123,14 @@ def _hides_operands(failure: Failure, scope: Scope) -> bool:
     return is_entry or (scope is failure.scopes[-1] and type(failure.error).__module__.startswith("torch._dynamo"))
 
 
-def _argument(scope: Scope, positions: dict[str, int], keywords: tuple[str, ...]) -> ast.expr | None:
-    """The argument that has a fixed role in the running call, if it has one."""
-    call = scope.operation
-    name = calls.name_of(call).rstrip("_")
-    if not isinstance(call, ast.Call) or name not in positions:
-        return None
-    receiver = operands(call)[0]
-    is_method = isinstance(call.func, ast.Attribute) and isinstance(scope.value(receiver), (Tensor, type(UNKNOWN)))
-    is_method = is_method and (scope.value(receiver) is UNKNOWN or isinstance(scope.value(receiver), Tensor))
-    position = positions[name] + (is_method and name == "where")
-    by_name = [keyword.value for keyword in call.keywords if keyword.arg in keywords]
-    return next(iter(by_name or ([receiver] * is_method + call.args)[position:]), None)
-
-
 def _device(failure: Failure, scope: Scope) -> Fault | None:
     tracer = Tracer(failure.known, "device")
-    if node := _argument(scope, _ON_CPU, ("lengths",)):
+    if node := calls.argument(scope, calls.ON_CPU, ("lengths",)):
         for origin in tracer.origins(node, scope):
             if isinstance(origin.found, torch.device) and origin.found.type != "cpu":
+                user = users_scope(failure.scopes)
+                if user and origin.alias and id(user.variables.get(origin.alias)) not in failure.known:
+                    origin = Origin("variable", origin.alias, origin.found)  # computed from what is rightly there
                 return Fault("needs-cpu", origin, role=calls.name_of(scope.operation).lstrip("_"))
     found = [origin for origin in _traced(failure, scope, "device") if origin.found != ARRAY]
     accelerators = [origin.found for origin in found if origin.found.type != "cpu"]
@@ -155,10 +140,15 @@ def _device(failure: Failure, scope: Scope) -> Fault | None:
     wrong = sorted((o for o in found if o.found != expected), key=lambda origin: origin.scalar)
     differ = _DEVICES_DIFFER.search(str(failure.error))
     if wrong and (differ or (right and not wrong[0].scalar)) and (right or not scope.is_framework):
-        if not right and len({origin.found for origin in wrong}) == 1:
-            return Fault("wrong-device", wrong[0], expected)
         return Fault("wrong-device", wrong[0], expected, right[0] if right else None)
-    if differ and right and not scope.is_framework and scope.operation is not None:
+    if (
+        differ
+        and right
+        and expected.type != "cpu"
+        and "device" in differ[0]
+        and not scope.is_framework
+        and scope.operation is not None
+    ):
         opaque = [n for n in operands(scope.operation) if isinstance(n, ast.Call) and not tracer.origins(n, scope)]
         if len(opaque) == 1:  # by elimination
             return Fault("wrong-device", Origin("made", text(opaque[0]), "on another device"), expected, right[0])
@@ -173,59 +163,63 @@ def _dtype(failure: Failure, scope: Scope) -> Fault | None:
     # Autocast reconciles the smaller floats, and integers are mostly labels, so float64 is the first suspect.
     wrong.sort(key=lambda origin: (origin.found != torch.float64, not origin.found.is_floating_point, origin.scalar))
     right = sorted((o for o in found if o.found == expected), key=lambda origin: origin.source != "parameter")
+    if right and _DTYPES_DIFFER.search(str(failure.error)):  # some kernels do not say which dtypes they got
+        wrong = wrong or [origin for origin in found if origin.found != expected and origin.found.is_floating_point]
     if not wrong:
         return None
     culprit, other = wrong[0], right[0] if right else None
     is_ordinary_input = culprit.found == torch.float32 and culprit.source in ("batch", "variable")
-    if other and other.source == "parameter" and expected == torch.float64 and is_ordinary_input:
-        return (
-            Fault("wrong-dtype", culprit, expected, other)
-            if failure.dtype_was_chosen
-            else Fault("wrong-dtype", other, culprit.found, culprit)
-        )
+    model_is_double = expected == torch.float64 and not failure.dtype_was_chosen
+    if model_is_double and is_ordinary_input and other is not None and other.source == "parameter":
+        return Fault("wrong-dtype", other, culprit.found, culprit)
     return Fault("wrong-dtype", culprit, expected, other)
 
 
 def _wrong_for_role(failure: Failure, scope: Scope) -> Fault | None:
-    operation, tracer = scope.operation, Tracer(failure.known, "dtype")
-    name = calls.name_of(operation)
-    if node := _argument(scope, _MASKS, ("mask", "condition")):
+    operation, name = scope.operation, calls.name_of(scope.operation)
+    if operation is None:
+        return None
+    if node := calls.argument(scope, calls.MASKS, ("mask", "condition")):
         role, expected = "a mask", torch.bool
-    elif node := _argument(scope, _INDICES, ("index", "indices")):
+    elif node := calls.argument(scope, calls.INDICES, ("index", "indices")):
         role, expected = "class labels" if "loss" in name else "indices", torch.int64
-    elif isinstance(operation, ast.Subscript) or (name == "__setitem__" and isinstance(failure.error, IndexError)):
-        node, role, expected = operands(operation or ast.Constant(None))[1], "indices", torch.int64
+    elif isinstance(failure.error, IndexError) and (isinstance(operation, ast.Subscript) or name == "__setitem__"):
+        node, role, expected = operands(operation)[1], "indices", torch.int64
     else:
         return None
-    if role == "class labels" and isinstance(operation, ast.Call):
-        scores, labels = scope.value(operation.args[0]), scope.value(node)
+    if role == "class labels":
+        scores, labels = scope.value(operands(operation)[1]), scope.value(node)
         if isinstance(scores, Tensor) and isinstance(labels, Tensor) and scores.shape == labels.shape:
             return None  # probabilities, which are rightly floats
-    wrong = [origin for origin in tracer.origins(node, scope) if origin.found not in (expected, None)]
+    found = [origin for origin in Tracer(failure.known, "dtype").origins(node, scope) if origin.found is not None]
+    wrong = [o for o in found if o.found != expected and (failure.mentions(o.found) or failure.mentions(expected))]
     wrong.sort(key=lambda origin: not origin.found.is_floating_point)
     return Fault("wrong-dtype", wrong[0], expected, role=role) if wrong else None
 
 
 def _numpy(failure: Failure, scope: Scope) -> Fault | None:
-    operation, tracer = scope.operation, Tracer(failure.known, "device")
-    if "ndarray" in str(failure.error) or isinstance(operation, (ast.BinOp, ast.Compare)):
+    operation, tracer, message = scope.operation, Tracer(failure.known, "device"), str(failure.error)
+    if "Tensor" in message and ("ndarray" in message or isinstance(operation, (ast.BinOp, ast.Compare))):
         arrays = [origin for origin in _traced(failure, scope, "device") if origin.found == ARRAY]
         if arrays:
             return Fault("not-a-tensor", arrays[0])
-    if scope.is_installed or operation is None or not _ABOUT_DEVICES.search(str(failure.error)):
+    if scope.is_installed or operation is None or not _ABOUT_DEVICES.search(message):
         return None
     for node in operands(operation):
         for origin in tracer.origins(node, scope):
             if isinstance(origin.found, torch.device) and origin.found.type != "cpu":
                 # Being on the device is right for its sources: the thing to mend is the tensor as this line names it.
-                while (
-                    isinstance(node, ast.Call)
-                    and not isinstance(scope.value(operands(node)[0]), nn.Module)
-                    and isinstance(node.func, ast.Attribute)
-                    and tracer.origins(node.func.value, scope)
-                ):
-                    node = node.func.value
+                node = _without_methods(node, scope)
                 if id(scope.value(node)) not in failure.known:
                     origin = replace(origin, source="variable", path=text(node), alias="", made_at="")
                 return Fault("needs-cpu", origin, role="NumPy")
     return None
+
+
+def _without_methods(node: ast.expr, scope: Scope) -> ast.expr:
+    """`scores` for `scores.detach()`, but the whole of `torch.cat(parts)` and `self.head(x)`."""
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if not may_be_tensor(scope.value(node.func.value)):
+            break
+        node = node.func.value
+    return node

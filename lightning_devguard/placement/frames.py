@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import CodeType, TracebackType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lightning_devguard.placement.bytecode import Listing, read
@@ -51,6 +52,8 @@ class Scope:
     def is_framework(self) -> bool:
         """Whether this is code that passes tensors along, and never the place to mend."""
         package = self.module.partition(".")[0]
+        if self.code.co_filename.startswith("<eval_with_key>"):  # a graph that torch generated
+            return True
         if package == "lightning_devguard" or package in _FRAMEWORKS:
             return ".demo" not in self.module
         return package in sys.stdlib_module_names and self.code.co_filename.startswith(sysconfig.get_path("stdlib"))
@@ -99,10 +102,20 @@ class Scope:
 def _item(owner: Any, key: Any) -> Any:
     if isinstance(owner, (Mapping, nn.ModuleDict, nn.ParameterDict)) and isinstance(key, (str, int)):
         mapping: Any = owner
-        return mapping[key] if key in mapping else UNKNOWN
+        return mapping[key] if key in mapping else UNKNOWN  # noqa: SIM401  (a ModuleDict has no `get`)
     if isinstance(owner, (list, tuple, deque, nn.Sequential, nn.ModuleList, nn.ParameterList)) and isinstance(key, int):
         return owner[key] if -len(owner) <= key < len(owner) else UNKNOWN
     return UNKNOWN
+
+
+def may_be_tensor(value: Any) -> bool:
+    """Whether `value` is, or may be, one tensor or array, rather than a container or a namespace."""
+    return value is UNKNOWN or isinstance(value, (Tensor, np.ndarray))
+
+
+def unpacks(call: ast.expr | None) -> bool:
+    """Whether `call` passes on `*args`."""
+    return isinstance(call, ast.Call) and any(isinstance(argument, ast.Starred) for argument in call.args)
 
 
 def text(node: ast.expr) -> str:

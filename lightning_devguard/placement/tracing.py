@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.placement import calls
-from lightning_devguard.placement.frames import UNKNOWN, Scope, operands, text
+from lightning_devguard.placement.frames import UNKNOWN, Scope, may_be_tensor, operands, text, unpacks
 from lightning_devguard.placement.origins import ARRAY, Aspect, Known, Origin, aspect_of
 from lightning_devguard.placement.state import NOT_STATE
 from lightning_devguard.tree import walk
@@ -33,6 +33,8 @@ class Tracer:
         self._steps = self._steps + 1 if self._depth else 0
         if is_tensor and id(value) in self.known:
             found = [self.held(value, text(node))]
+            if scope.is_framework:  # the user's frames may know more of it, such as a conversion thrown away
+                found = [o for o in self._derived(node, scope) if o.path == found[0].path][:1] or found
         elif not is_tensor and value is not UNKNOWN:
             found = self.contents(value, text(node))
             if any(not origin.named for origin in found) and isinstance(node, ast.Name):
@@ -68,9 +70,15 @@ class Tracer:
             return self._passed_in(own, scope)
         if isinstance(node, ast.Name):
             stores, _ = scope.listing.reaching(node.id, getattr(node, "col_offset", scope.offset))
-            if stores and isinstance(stores[0].value, (ast.Call, ast.BinOp)):
+            if (
+                stores
+                and isinstance(stores[0].value, (ast.Call, ast.BinOp))
+                and calls.name_of(stores[0].value) != "next"
+            ):
                 return replace(own, source="made", made_at=scope.quote(stores[0].line, stores[0].value))
-        return replace(own, named=True, source="attribute" if own.path.startswith("self.") else "variable")
+        if own.path.startswith("self."):
+            return replace(own, source="attribute", path=own.path.removeprefix("self."), named=True)
+        return replace(own, named=True)
 
     def _passed_in(self, own: Origin, scope: Scope) -> Origin:
         """Name a framework's variable after the user's expression that led to it."""
@@ -94,7 +102,7 @@ class Tracer:
                 and calls.stated(call, scope, self.aspect) is not None
             ):
                 origin = replace(origin, discarded_at=scope.quote(call.lineno, call))
-        if isinstance(node, ast.Name) and name.isidentifier() and _is_single(scope.value(node)):
+        if isinstance(node, ast.Name) and name.isidentifier() and may_be_tensor(scope.value(node)):
             return replace(origin, alias=name, path=origin.path if origin.named else name, named=True)
         return origin
 
@@ -119,7 +127,7 @@ class Tracer:
                 return []
             case ast.Attribute(value=inner) | ast.Subscript(value=inner):
                 # A member that is at hand has been looked up already; its siblings say nothing about it.
-                at_hand = scope.value(node) is not UNKNOWN and not _is_single(scope.value(inner))
+                at_hand = scope.value(node) is not UNKNOWN and not may_be_tensor(scope.value(inner))
                 return [] if at_hand else self.origins(inner, scope)
             case ast.Compare() if self.aspect == "dtype":
                 return [Origin("made", text(node), torch.bool, named=False)]
@@ -139,11 +147,13 @@ class Tracer:
             return self.origins(ast.Name(name), caller)
         if name not in scope.parameters:
             return []
-        while caller is not None and caller.code.co_flags & inspect.CO_VARARGS and _unpacks(call):  # a wrapper
+        while caller is not None and caller.code.co_flags & inspect.CO_VARARGS and unpacks(call):  # a wrapper
             caller, call = caller.caller, caller.call
-        if caller is None or call is None:
+        # Outside `explain`'s block nothing more is known, and a function's own name for its input is the best one.
+        leaves_block = caller is not None and caller.caller is None and scope.parameters[0] != "self"
+        if caller is None or call is None or (leaves_block and not scope.is_framework):
             return []
-        if not isinstance(call, ast.Call) or _unpacks(call):
+        if not isinstance(call, ast.Call) or unpacks(call):
             return self._each(operands(call), caller)
         position = scope.parameters.index(name) - (scope.parameters[0] in ("self", "cls"))
         by_name = [keyword.value for keyword in call.keywords if keyword.arg == name]
@@ -163,12 +173,14 @@ class Tracer:
         receiver, *arguments = operands(call)
         if name in calls.METADATA:
             return []
+        if name == "next":  # what a loop hands out is named by its variable, not by what its data was built from
+            return [origin for origin in self._each(arguments, scope) if origin.source not in ("variable", "made")]
         if found := self._returned(function, call, scope):
             return found
         owner = scope.value(receiver)
-        if name in ("pop", "get") and id(owner) in self.known and arguments and not _is_single(owner):
+        if name in ("pop", "get") and id(owner) in self.known and arguments and not may_be_tensor(owner):
             return self._field(self.known[id(owner)], scope.value(arguments[0]), call, scope)
-        is_method = isinstance(call.func, ast.Attribute) and _is_single(owner)
+        is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(owner)
         if isinstance(function, (nn.Module, type)) and name not in calls.FACTORIES:
             return self._each(arguments, scope)
         asked = calls.stated(call, scope, self.aspect)
@@ -213,12 +225,3 @@ class Tracer:
             return found
         weights = self.weights(layer, type(layer).__name__)
         return [origin for origin in weights if "bias" not in origin.path][-1:]
-
-
-def _is_single(value: Any) -> bool:
-    """Whether `value` is, or may be, one tensor rather than a container."""
-    return value is UNKNOWN or isinstance(value, (Tensor, np.ndarray))
-
-
-def _unpacks(call: ast.expr | None) -> bool:
-    return isinstance(call, ast.Call) and any(isinstance(argument, ast.Starred) for argument in call.args)

@@ -1,8 +1,6 @@
 """Placement over one call of a Trainer: the audit, the batch check, repairs and the explanation of an error."""
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -10,35 +8,22 @@ import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.lightning_internals import namespace_of, patched
+from lightning_devguard.lightning_internals import patched
 from lightning_devguard.placement.audit import audit_loose, audit_split
 from lightning_devguard.placement.batch import BatchRules, contents_of, device_warning, dtype_note, skipped_note
 from lightning_devguard.placement.explain import explain_error, loader_name
 from lightning_devguard.placement.repair import ModelRepair, cast_floats, frozen_parts, frozen_warning, repair_batch
 from lightning_devguard.placement.rounding import ruined
 from lightning_devguard.placement.state import Layout, layout_of, loose_state
+from lightning_devguard.placement.trainers import Detour, is_sharded, step_that_fetches, users_transfer_hooks
 from lightning_devguard.tree import is_ignored, tensors
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 # Reading values costs more than reading metadata, so only a loader's first batches are checked for rounding.
 _BATCHES_READ = 3
-
-
-class _Detour:
-    """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
-
-    def __init__(self, through: Callable[..., Any], method: Callable[..., Any]) -> None:
-        self._through, self._method = through, method
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through(self._method, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._method,)
 
 
 class PlacementWatch:
@@ -52,6 +37,8 @@ class PlacementWatch:
         self._rules: BatchRules | None = None
         self._loader: tuple[str, int] | None = None
         self._name = ""  # of that loader; empty if its batches bypass the hooks
+        self._hooks: dict[str, Callable[..., Any]] = {}
+        self._noted: set[tuple[Any, ...]] = set()  # glances at this loader that need no closer look
         self._audited = False
         self._ruined_buffers: list[Finding | None] = []
         self._last_cast: tuple[Any, Any] | None = None
@@ -72,8 +59,10 @@ class PlacementWatch:
                 count = self.batches_checked[self._name] = self.batches_checked.get(self._name, 0) + 1
                 if self._last_cast is not None:
                     self._check_cast(count)
-                if not self._rules.plainly_met(batch):
+                if (odd := self._rules.glance(batch)) not in self._noted:
                     self._check_closely(batch, self._rules)
+                    if odd is not None:
+                        self._noted.add(odd)
         except Exception:
             with self._log.contained("checking a batch"):  # entered only now, as it would double the cost of a check
                 raise
@@ -91,7 +80,7 @@ class PlacementWatch:
             self._repair.undo()
 
     def _detour(self, owner: Any, name: str, through: Callable[..., Any]) -> None:
-        self._patches.enter_context(patched(owner, name, _Detour(through, getattr(owner, name))))
+        self._patches.enter_context(patched(owner, name, Detour(through, getattr(owner, name))))
 
     def _stage(self) -> str:
         stage = self._trainer.state.stage
@@ -106,46 +95,35 @@ class PlacementWatch:
             raise FindingError("\n".join(["DeviceGuard stopped the run (on_mismatch='raise'):", *map(str, fatal[:10])]))
 
     def _enter(self, stage: str, index: int) -> None:
-        """Look at the model again whenever the loader changes: hooks may have moved it or given it new state."""
-        self._loader, self._name = (stage, index), loader_name(stage, index)
-        if "dataloader_iter" in inspect.signature(getattr(self._model, _STEPS[stage])).parameters:
-            message = f"{_STEPS[stage]} fetches its own batches from dataloader_iter, so they are not checked."
+        """Look at the model again whenever the loader changes: hooks may have moved or cast it."""
+        self._loader, self._name, self._noted = (stage, index), loader_name(stage, index), {()}
+        if step := step_that_fetches(self._model, stage):
+            message = f"{step} fetches its own batches from dataloader_iter, so they are not checked."
             self._report([Finding("note", "batch-skipped", "dataloader_iter", message)], stage)
             self._name = ""
         layout = self._layout()
-        hooks = ("transfer_batch_to_device", "on_after_batch_transfer")
-        self._rules = BatchRules(layout, any(self._hook_owner(hook) is not None for hook in hooks), self._ignore)
-        if self._mode == "repair":
-            self._report(self._repair.move(layout.device))
+        self._hooks = users_transfer_hooks(self._trainer)
+        self._rules = BatchRules(layout, bool(self._hooks), self._ignore)
         if not self._audited:
             self._audited = True
+            if self._mode == "repair":  # only now: what steps keep on the CPU later, they keep there on purpose
+                self._report(self._repair.move(layout.device))
             with self._log.contained("auditing the model"):
                 self._report([*self._ruined_buffers, *self._audit(layout)])
-
-    def _is_sharded(self) -> bool:
-        strategies = namespace_of(self._trainer).strategies
-        sharding = (strategies.FSDPStrategy, strategies.ModelParallelStrategy, strategies.DeepSpeedStrategy)
-        return isinstance(self._trainer.strategy, sharding)
 
     def _layout(self) -> Layout:
         home = self._trainer.strategy.root_device
         layout = layout_of(self._model, home)
         # Shards may rest on the CPU between their turns on the device.
-        return Layout(home, layout.dtype, frozenset([home]), layout.dtypes) if self._is_sharded() else layout
+        return Layout(home, layout.dtype, frozenset([home]), layout.dtypes) if is_sharded(self._trainer) else layout
 
     def _audit(self, layout: Layout) -> list[Finding]:
         loose = [item for item in loose_state(self._model) if not is_ignored(item.path, self._ignore)]
-        if self._is_sharded():  # sharding itself leaves plain views and offloaded parameters in the model
+        if is_sharded(self._trainer):  # sharding itself leaves plain views and offloaded parameters in the model
             return list(audit_loose(self._model, [item for item in loose if isinstance(item.value, nn.Module)], layout))
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         optimized = {id(parameter) for group in groups for parameter in group["params"]} or None
         return [*audit_loose(self._model, loose, layout), *audit_split(self._model, layout, optimized)]
-
-    def _hook_owner(self, hook: str) -> Any:
-        """Who overrides a batch hook, in Lightning's order of precedence."""
-        is_overridden = namespace_of(self._trainer).utilities.model_helpers.is_overridden
-        owners = (getattr(self._trainer, "datamodule", None), self._model)
-        return next((owner for owner in owners if is_overridden(hook, owner)), None)
 
     def _check_closely(self, batch: Any, rules: BatchRules) -> None:
         contents = contents_of(batch)
@@ -196,19 +174,23 @@ class PlacementWatch:
         with self._log.contained("repairing a batch"):
             if (stage, dataloader_idx) != self._loader:
                 self._enter(stage, dataloader_idx)
-            if self._hook_owner("transfer_batch_to_device") is None and (frozen := frozen_parts(batch, moving=True)):
+            if "transfer_batch_to_device" not in self._hooks and (frozen := frozen_parts(batch, moving=True)):
                 self._report([frozen_warning(frozen[0], self._name)], self._name)
+        after = self._hooks.get("on_after_batch_transfer")
+        if "transfer_batch_to_device" in self._hooks or not (frozen or after):
+            return self._repaired(transfer(batch, device, dataloader_idx), user_moves=bool(self._hooks))
+        # Lightning's two steps, taken apart: it cannot move a frozen batch, and the user's hook expects a moved one.
         if not frozen:
-            return self._repaired(transfer(batch, device, dataloader_idx), in_lightnings_place=False)
-        batch = self._repaired(batch, in_lightnings_place=True)
-        owner = self._hook_owner("on_after_batch_transfer")
-        return batch if owner is None else owner.on_after_batch_transfer(batch, dataloader_idx)
+            device = device or self._trainer.strategy.root_device
+            batch = self._model.transfer_batch_to_device(batch, device, dataloader_idx)
+        batch = self._repaired(batch, user_moves=False)
+        return self._repaired(after(batch, dataloader_idx), user_moves=True) if after else batch
 
-    def _repaired(self, batch: Any, *, in_lightnings_place: bool) -> Any:
+    def _repaired(self, batch: Any, *, user_moves: bool) -> Any:
         with self._log.contained("repairing a batch"):
             assert self._rules is not None
-            rules = BatchRules(self._rules.layout, False, self._ignore) if in_lightnings_place else self._rules
-            if not rules.plainly_met(batch):
+            rules = BatchRules(self._rules.layout, user_moves, self._ignore)
+            if rules.glance(batch) != ():
                 batch, findings = repair_batch(batch, rules, self._name, cast_all=self._true_dtype is not None)
                 self._report(findings, self._name)
         return batch

@@ -13,6 +13,9 @@ OR_REPAIR = 'or pass DeviceGuard(on_mismatch="repair")'
 MOVE_BATCH = (
     "make the batch a dict, a tuple or a dataclass, give its class a .to(device) method that moves every tensor"
 )
+_REGISTER_LAYER = (
+    "assign it to the model in __init__, alone or in an nn.ModuleList or nn.ModuleDict, so that it is moved and trained"
+)
 
 
 def finding_for(fault: Fault, scope: Scope | None, loader: str | None) -> Finding:
@@ -82,12 +85,9 @@ def _device_fix(culprit: Origin, in_trainer: bool) -> str:
         case "attribute":
             return f"{register_advice(path)}{repair}."
         case "layer":
-            return (
-                "create it in __init__ and assign it to the model, in an nn.ModuleList, nn.ModuleDict or "
-                "nn.ParameterList if there are several, so that it is moved, trained and saved."
-            )
+            return f"{_REGISTER_LAYER}. If it has nothing to train, calling .to({device}) on it will do."
         case "metric":
-            return f"assign it to the model, alone or in an nn.ModuleDict or MetricCollection, or call .to({device}) on it."
+            return f"assign it to the model, alone or in an nn.ModuleDict, or call .to({device}) on it."
         case "parameter" | "buffer" if in_trainer:
             return "create the layer in __init__ and leave moving it to the Trainer, or move its input to it."
         case "parameter" | "buffer":
@@ -109,10 +109,12 @@ def register_advice(path: str) -> str:
 def _dtype_fix(fault: Fault, in_trainer: bool) -> str:
     culprit, cast = fault.culprit, _cast(fault.expected)
     match culprit.source:
+        case "layer" if culprit.found == torch.float32:  # the cast of the model did not reach it
+            return f"{_REGISTER_LAYER}."
         case "parameter" | "layer" if not fault.role:
             choice = 'use Trainer(precision="64-true")' if in_trainer else "call .double() on the inputs"
             alternative = f"; to compute in float64, {choice}" if culprit.found == torch.float64 else ""
-            return f"remove the {_cast(culprit.found)} that converted the model or this layer, or call {cast} on it{alternative}."
+            return f"remove the {_cast(culprit.found)} on the model or this layer, or call {cast} on it{alternative}."
         case "batch":
             scale = " (and scale it, such as by / 255)" if culprit.found == torch.uint8 and not fault.role else ""
             repair = f", {OR_REPAIR}" if culprit.found == torch.float64 and not fault.role else ""

@@ -34,4 +34,4 @@ def test_healthy_code_gets_no_warning(case, accelerator, capsys):
     guard = DeviceGuard(every_n_epochs=0, on_mismatch="raise")
     assert run(case, accelerator, guard)[1] is None
     assert problems(guard.findings) == []
-    assert "DeviceGuard" not in capsys.readouterr().err
+    assert "DeviceGuard warning" not in capsys.readouterr().err

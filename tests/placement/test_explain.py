@@ -51,10 +51,9 @@ def forgot_a_field(model, device):
 
 
 def took_one_branch(model, device, train=False):
+    shift = torch.zeros(16)
     if train:
-        shift = torch.ones(16, device=device)
-    else:
-        shift = torch.zeros(16)
+        shift = shift.to(device)
     model(X.to(device) + (shift if not train else 0))
 
 
@@ -186,6 +185,13 @@ def test_the_whole_message(model, device):
     )
 
 
+def test_a_functions_input_keeps_its_own_name(model):
+    def accuracy(images, labels):
+        return (model(images).argmax(1) == labels).float().mean()
+
+    assert explained(model, accuracy, X, Y).path == "images"
+
+
 def test_without_source(model, device):
     namespace = {"torch": torch}
     exec("def step(model, x):\n    noise = torch.randn(8)\n    return model(x) + noise * 2", namespace)
@@ -241,6 +247,9 @@ UNRELATED = {
     "shape beside float64": lambda model, device: X.double() + X[:3],
     "label count": lambda model, device: functional.cross_entropy(X, Y[:3]),
     "index range": lambda model, device: X[Y + 1000],
+    "mask shape": lambda model, device: X[Y[:3] > 1],
+    "index count": lambda model, device: Y[X.topk(1).indices, Y],
+    "unhashable array": lambda model, device: {X.numpy()},
     "argument type": lambda model, device: torch.cat(X, "0"),
     "grad in numpy": lambda model, device: nn.Linear(16, 1)(X).numpy(),
     "key": lambda model, device: {}["cuda"],

@@ -9,6 +9,7 @@ import pytorch_lightning
 import torch
 from pytorch_lightning.demos.boring_classes import BoringModel
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
@@ -204,6 +205,26 @@ def test_a_split_is_a_note_unless_the_layer_came_too_late(accelerator):
     ]
 
 
+def test_a_sharded_model_stays_quiet(monkeypatch):
+    class Sharded(Tolerant):
+        def configure_model(self):
+            fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
+
+        def training_step(self, batch, batch_idx):
+            return self(batch[0]).sum()
+
+    for name in ("MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE"):  # Lightning sets these
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+    guard = guard_for(on_mismatch="raise")
+    trainer = make_trainer(guard, strategy=pl.strategies.ModelParallelStrategy(1, 1), devices=1, limit_val_batches=0)
+    try:
+        trainer.fit(Sharded(), loader())
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (trainer.global_step, guard.findings) == (4, [])
+
+
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
 def test_a_true_half_cast_names_what_it_ruins(precision):
     def state():
@@ -274,14 +295,15 @@ def test_a_repaired_run_equals_one_mended_by_hand(container, precision, accelera
     assert (batch.image.dtype, batch.image.device.type) == (torch.float64, "cpu")
 
 
-def test_the_hook_after_the_transfer_still_runs_once_for_a_frozen_batch(accelerator, device):
+@pytest.mark.parametrize("container", [Sample, Frozen])
+def test_the_hook_after_the_transfer_runs_once_on_the_repaired_batch(container, accelerator, device):
     seen = []
 
     def after(self, batch, dataloader_idx):
         seen.append(batch.image.device)
         return batch
 
-    case = Case("", faults.by_attribute, Frozen(X, Y), hooks={"on_after_batch_transfer": after})
+    case = Case("", faults.by_attribute, container(image=X, label=Y), hooks={"on_after_batch_transfer": after})
     assert watch(case, accelerator, on_mismatch="repair").error is None
     assert seen == [device, device]
 
