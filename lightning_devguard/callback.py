@@ -1,0 +1,208 @@
+"""The callback. Its hooks only delegate."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from lightning_devguard.findings import Finding, FindingLog
+from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.ranks import Results
+from lightning_devguard.settings import Settings
+
+if TYPE_CHECKING:
+    from lightning_devguard.fit import Fit
+    from lightning_devguard.placement.watch import PlacementWatch
+    from lightning_devguard.resume.resumer import Resumer
+
+
+class DeviceGuard(Callback):
+    """Checks batches against the model, saves portable checkpoints, and proves that they reload on the CPU.
+
+    Args:
+        dirpath: Where portable checkpoints go: a path or an fsspec URL. By default, "portable" beside Lightning's
+            "checkpoints" folder.
+        on_mismatch: What to do about a tensor on the wrong device or of the wrong dtype: "warn", "raise" or "repair".
+        on_divergence: What to do when a reloaded checkpoint is not the validated model: "warn" or "raise".
+        every_n_epochs: How often to save. The last epoch is saved too. With 0, only placement is checked.
+        keep_last: How many files to keep, or -1 for all. The newest file that passed its check is kept as well.
+        parity_batches: How many batches of each validation loader to replay: "auto", "all" or a count. With 0, files
+            are saved without a check.
+        load_fn: Turns a checkpoint's path into a model, the way you will load it. By default, the class's
+            load_from_checkpoint.
+        rebuild_data: Also rebuild the DataModule in the new process, and compare its batches.
+        timeout_s: How many seconds one check may take before it is "unverified".
+        ignore: Globs of batch or attribute paths to leave alone.
+    """
+
+    # The parts of the Trainer call that is under way.
+    _cleanup: contextlib.ExitStack | None = None
+    _placement: "PlacementWatch | None" = None
+    _resumer: "Resumer | None" = None
+    _fit: "Fit | None" = None
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike | None = None,
+        *,
+        on_mismatch: Literal["warn", "raise", "repair"] = "warn",
+        on_divergence: Literal["warn", "raise"] = "warn",
+        every_n_epochs: int = 1,
+        keep_last: int = 2,
+        parity_batches: Literal["auto", "all"] | int = "auto",
+        load_fn: Callable[[str], Any] | None = None,
+        rebuild_data: bool = False,
+        timeout_s: float = 600.0,
+        ignore: Sequence[str] = (),
+    ) -> None:
+        _serve_both_namespaces()
+        self._settings = Settings(
+            dirpath=dirpath,
+            on_mismatch=on_mismatch,
+            on_divergence=on_divergence,
+            every_n_epochs=every_n_epochs,
+            keep_last=keep_last,
+            parity_batches=parity_batches,
+            load_fn=load_fn,
+            rebuild_data=rebuild_data,
+            timeout_s=timeout_s,
+            ignore=tuple(ignore) if isinstance(ignore, (list, set, frozenset)) else ignore,  # type: ignore[arg-type]
+        )
+        self._results = Results([], [])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Everything that the guard has noticed, each once."""
+        return self._results.findings
+
+    @property
+    def reports(self) -> list[ParityReport]:
+        """One report for each saved file, oldest first. The list is complete when `fit` returns."""
+        return self._results.reports
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings and results, and no part in a running call."""
+        return {"_settings": self._settings, "_results": self._results}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _serve_both_namespaces()
+        vars(self).update(state)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # Imported here so that importing the guard stays cheap.
+        from lightning_devguard.fit import Fit
+        from lightning_devguard.placement.watch import PlacementWatch
+        from lightning_devguard.resume.resumer import Resumer
+
+        self._close()
+        self._cleanup, settings = contextlib.ExitStack(), self._settings
+        log = FindingLog(
+            self.findings, f"DeviceGuard (rank {trainer.global_rank})" if trainer.global_rank else "DeviceGuard"
+        )
+        self._placement = PlacementWatch(trainer, log, settings.on_mismatch, settings.ignore)
+        self._cleanup.callback(self._placement.close)
+        self._resumer = Resumer(trainer, log)
+        self._cleanup.callback(self._resumer.close)
+        if stage == "fit":
+            self._fit = Fit(trainer, settings, log, self._resumer, self.reports)
+            self._cleanup.callback(self._fit.close)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._resumer:
+            self._resumer.on_load_checkpoint(checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumer:
+            self._resumer.on_fit_start()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumer and self._fit:
+            self._resumer.on_train_start()
+            self._fit.start()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._resumer:
+            self._resumer.on_train_epoch_start()
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._placement:
+            self._placement.check_batch(batch, "train", 0)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._fit:
+            self._fit.on_train_batch_end(batch_idx)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._fit.recorder:
+            self._fit.recorder.on_validation_start()
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._placement:
+            self._placement.check_batch(batch, "val", dataloader_idx)
+        if self._fit and self._fit.recorder:
+            self._fit.recorder.on_validation_batch_start(batch, dataloader_idx)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._fit and self._fit.recorder:
+            self._fit.recorder.on_validation_batch_end()
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._fit.recorder:
+            self._fit.recorder.on_validation_epoch_end()
+
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._placement:
+            self._placement.check_batch(batch, "test", dataloader_idx)
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._placement:
+            self._placement.check_batch(batch, "predict", dataloader_idx)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit and self._placement:
+            self._fit.finish(self._placement.batches_checked)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._close)
+            if self._placement:
+                self._placement.on_exception(exception)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close()
+        self._results.send_home(trainer)
+
+    def _close(self) -> None:
+        cleanup = self._cleanup
+        self._cleanup = self._placement = self._resumer = self._fit = None
+        if cleanup is not None:
+            cleanup.close()
+
+
+def _serve_both_namespaces() -> None:
+    """`pytorch_lightning` has a Callback class of its own. Derive from it too, but only if the user has imported it."""
+    other = getattr(sys.modules.get("pytorch_lightning"), "Callback", None)
+    if other is not None and not issubclass(DeviceGuard, other):
+        DeviceGuard.__bases__ += (other,)
+
+
+_serve_both_namespaces()

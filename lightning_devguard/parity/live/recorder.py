@@ -1,0 +1,247 @@
+"""Decide which validation to record, and put together the evidence for each checkpoint."""
+
+import contextlib
+import inspect
+import itertools
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard import tree
+from lightning_devguard.findings import FindingLog, describe
+from lightning_devguard.lightning_internals import has_compiled_steps, logger_step
+from lightning_devguard.parity.evidence import EVIDENCE, RECIPE, Evidence, Run, add_entry
+from lightning_devguard.parity.input_statistics import InputStatistics
+from lightning_devguard.parity.live.validation import ValidationRecord
+from lightning_devguard.parity.model import structure
+from lightning_devguard.parity.model.digests import Digest, changed_keys, digests, swapped_keys
+from lightning_devguard.parity.model.state import ModelState, record_state, references, resolver
+from lightning_devguard.parity.model.trace import LayerRecord, record_layers
+from lightning_devguard.parity.parcel import Parcel, pack, script_definitions
+from lightning_devguard.parity.recipe import make_recipe
+from lightning_devguard.settings import Settings
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_SHARDING = ("FSDP", "ModelParallel")
+
+
+@dataclass(frozen=True)
+class _Look:
+    """The live model at one moment."""
+
+    state: ModelState
+    layers: LayerRecord | str
+
+
+class Recorder:
+    """The training process's part of the reload check, on rank 0. It never calls the live model."""
+
+    def __init__(self, trainer: "Trainer", settings: Settings, log: FindingLog, scratch: Path) -> None:
+        self.inputs: dict[str, Any] = {}
+        self.by_time = settings.parity_batches == "auto"
+        self.limit = float("inf") if isinstance(settings.parity_batches, str) else settings.parity_batches
+        self._trainer, self._log, self._scratch = trainer, log, scratch
+        self._model = trainer.lightning_module
+        self._names = itertools.count()
+        self._definitions: list[Any] = []
+        self._failure = ""
+        self._recording: ValidationRecord | None = None
+        self._latest: ValidationRecord | None = None
+        self._trained: dict[str, Digest] | None = None
+        self._validated: _Look | None = None
+        self._validation_step: int | None = None
+        self._statistics_complete = False
+        self._sharded = any(word in cls.__name__ for cls in type(trainer.strategy).__mro__ for word in _SHARDING)
+        if self.limit:
+            datamodule = getattr(trainer, "datamodule", None)
+            self._recipe, self._definitions = make_recipe(
+                self._model, datamodule, settings.load_fn, settings.rebuild_data
+            )
+
+    def _digests(self) -> dict[str, Digest]:
+        return {} if self._sharded else digests(structure.saved_tensors(self._model))
+
+    def on_last_train_batch_end(self) -> None:
+        """The weights as training leaves them, before any callback can swap others in for the validation."""
+        if self.limit and self._trainer.enable_validation:
+            self._trained = self._digests()
+
+    def on_validation_start(self) -> None:
+        # Only the validation that ends an epoch sees the weights that get saved. Any other can still lend its batches.
+        trainer = self._trainer
+        statistics = None if self._statistics_complete or trainer.sanity_checking else InputStatistics()
+        if self._trained is not None or statistics is not None or (self.limit and self._latest is None):
+            path = self._scratch / f"{next(self._names)}.zip"
+            with self._giving_up_on_error():
+                known = references(self._model, self._definitions)
+                self._recording = ValidationRecord(
+                    trainer, self._log, path, known, self.limit, self.by_time, statistics
+                )
+
+    def on_validation_batch_start(self, batch: Any, loader: int) -> None:
+        if self._recording is None:
+            return
+        if _steps_fetch_their_batches(self._model):
+            self._give_up("validation_step fetches its own batches from `dataloader_iter`, so none can be kept")
+            return
+        with self._giving_up_on_error():
+            self._recording.batch_start(batch, loader)
+
+    def on_validation_batch_end(self) -> None:
+        if (record := self._recording) is None:
+            return
+        with self._giving_up_on_error():
+            record.batch_end()
+            if is_last_validation_batch(self._trainer):
+                self._complete(record)
+
+    def on_validation_epoch_end(self) -> None:
+        """A loader that ends sooner than its length says never shows a last batch."""
+        if (record := self._recording) is not None:
+            with self._giving_up_on_error():
+                self._complete(record)
+
+    def _complete(self, record: ValidationRecord) -> None:
+        record.finish()
+        if self._latest is not None:
+            self._latest.discard()
+        self._recording, self._latest, self._failure = None, record, ""
+        if record.statistics is not None:
+            self.inputs, self._statistics_complete = record.statistics.summary(), True
+        if self._trained is not None:
+            self._validated = self._look(self._digests())
+            self._validation_step = logger_step(self._trainer)
+
+    @contextlib.contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._give_up(f"the validation batches could not be kept ({describe(error)})")
+
+    def _give_up(self, reason: str) -> None:
+        if self._recording is not None:
+            self._recording.discard()
+        self._recording, self._failure = None, reason
+
+    def _look(self, saved: dict[str, Digest], weights: Mapping[str, Tensor] | None = None) -> _Look:
+        """Record the live model, with `weights` in place of its own if given."""
+        device, record = self._trainer.strategy.root_device, self._latest
+        modes = record.modes if record else {}
+        state = record_state(self._model, saved, modes, device, self._definitions)
+        if self._sharded:
+            return _Look(state, "the model is sharded over several processes")
+        if record is None or not record.calls:
+            compiled = has_compiled_steps(self._model)
+            return _Look(state, "its steps are compiled" if compiled else "validation_step calls no layer")
+
+        def lend_weights(copy: nn.Module) -> None:
+            for key, tensor in structure.saved_tensors(copy).items():
+                if weights is not None and key in weights:
+                    tensor.data = weights[key].to(tensor, copy=True)
+
+        try:
+            layers = record_layers(
+                self._model, record.calls, lambda copy: resolver(copy, self._definitions), modes, device, lend_weights
+            )
+        except Exception as error:
+            return _Look(state, f"a float32 copy of the live model does not run ({describe(error)})")
+        return _Look(state, layers)
+
+    def _as_saved(self, checkpoint: Mapping[str, Any]) -> tuple[_Look, bool, list[str]]:
+        """The model that the file must reproduce, whether it is the validated one, and the tensors swapped for that."""
+        in_file = _file_tensors(checkpoint["state_dict"])
+        look = self._validated
+        if self._sharded:
+            return self._look(digests(in_file)), look is not None, []
+        now = self._digests()
+        if look is not None and self._trained is not None:
+            validated = look.state.digests
+            changed = changed_keys(validated, now)
+            if all(key in validated and key in in_file and validated[key].matches(in_file[key]) for key in changed):
+                return look, True, []
+            if swapped := swapped_keys(self._trained, validated, now):
+                return look, True, swapped
+        if _live_weights_are_set_aside(checkpoint, self._model):
+            return self._look(now | digests({key: t for key, t in in_file.items() if key in now}), in_file), False, []
+        return self._look(now), False, []
+
+    def write_companion(self, checkpoint: Mapping[str, Any], run_id: str) -> tuple[Path, int]:
+        """Write the evidence for this checkpoint. Return the file, and the logger's step for its scalars."""
+        trainer, record = self._trainer, self._latest
+        look, validated, swapped = self._as_saved(checkpoint)
+        run = Run(
+            run_id,
+            trainer.current_epoch,
+            trainer.global_step,
+            trainer.max_epochs,
+            trainer.max_steps,
+            str(trainer.precision),
+            trainer.world_size,
+            self._sharded,
+        )
+        absent = "no validation has run yet" if trainer.enable_validation else "the fit has no validation loader"
+        evidence = Evidence(
+            run=run,
+            state=look.state,
+            layers=look.layers,
+            loaders=record.loaders if record else [],
+            validated=validated,
+            swapped=swapped,
+            no_batches=self._failure or absent,
+            definitions=self._script_definitions(checkpoint),
+            by_time=self.by_time,
+        )
+        path = self._scratch / f"{next(self._names)}.zip"
+        if record is not None:
+            shutil.copyfile(record.path, path)
+        with zipfile.ZipFile(path, "a") as archive:
+            add_entry(archive, RECIPE, self._recipe)
+            add_entry(archive, EVIDENCE, evidence)
+        return path, max(0, logger_step(trainer) - 1) if self._validation_step is None else self._validation_step
+
+    def _script_definitions(self, checkpoint: Mapping[str, Any]) -> Parcel:
+        bulk = ("state_dict", "optimizer_states", "loops")
+        return pack(
+            script_definitions({key: value for key, value in checkpoint.items() if key not in bulk}),
+            references(nn.Module(), self._definitions),
+        )
+
+    def on_epoch_done(self) -> None:
+        self._trained = self._validated = self._validation_step = None
+
+    def close(self) -> None:
+        if self._recording is not None:
+            self._recording.close()
+
+
+def _steps_fetch_their_batches(model: Any) -> bool:
+    return "dataloader_iter" in inspect.signature(model.validation_step).parameters
+
+
+def _file_tensors(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {structure.plain_name(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
+
+
+def _live_weights_are_set_aside(checkpoint: Mapping[str, Any], model: nn.Module) -> bool:
+    """Whether `state_dict` holds other weights on purpose, such as an average, and the live ones lie elsewhere."""
+
+    def addresses(value: Any) -> set[int]:
+        return {t.data_ptr() for _, t in tree.tensors(value, "") if t.layout == torch.strided}
+
+    live = addresses(list(model.parameters()))
+    if live <= addresses(checkpoint["state_dict"]):
+        return False
+    return any(live <= addresses(value) for key, value in checkpoint.items() if key != "state_dict")
+
+
+def is_last_validation_batch(trainer: "Trainer") -> bool:
+    return trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch

@@ -1,0 +1,58 @@
+"""See a model's module calls without registering hooks, which would turn off fused paths and change its numbers."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_devguard.lightning_internals import patched
+from lightning_devguard.parity.model.structure import plain_name
+
+Proceed = Callable[..., Any]
+Watcher = Callable[[nn.Module, Proceed, tuple[Any, ...], dict[str, Any]], Any]
+LayerWatcher = Callable[[str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+
+
+@contextlib.contextmanager
+def every_call(watcher: Watcher) -> Iterator[None]:
+    """Route this thread's module calls through `watcher(module, real_call, args, kwargs)`."""
+    real, thread = nn.Module.__call__, threading.get_ident()
+
+    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or threading.get_ident() != thread:
+            return real(self, *args, **kwargs)
+        return watcher(self, real, args, kwargs)
+
+    with patched(nn.Module, "__call__", call):
+        yield
+
+
+def is_metric(module: nn.Module) -> bool:
+    return any(cls.__module__.startswith("torchmetrics.") for cls in type(module).__mro__)
+
+
+@contextlib.contextmanager
+def outermost_calls(model: nn.Module, watcher: LayerWatcher, *, wrapped: bool = False) -> Iterator[None]:
+    """Route the calls that a step makes to `model` or its layers through `watcher(path, run, args, kwargs)`.
+
+    Inside such a call torch is untouched. A `wrapped` model, as under DDP, is first called to run the step itself.
+    """
+    paths = {id(module): plain_name(name) for name, module in model.named_modules()}
+    pending = [model] if wrapped else []
+
+    def route(module: nn.Module, real: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def run() -> Any:
+            with patched(nn.Module, "__call__", real):
+                return real(module, *args, **kwargs)
+
+        if pending and module is model:
+            return real(pending.pop(), *args, **kwargs)
+        if id(module) not in paths:
+            return real(module, *args, **kwargs)
+        return run() if is_metric(module) else watcher(paths[id(module)], run, args, kwargs)
+
+    with every_call(route):
+        yield

@@ -1,0 +1,177 @@
+"""Copies of a model's state that can be run and thrown away."""
+
+import contextlib
+import copy
+import random
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_devguard import tree
+from lightning_devguard.lightning_internals import RUN_ATTRIBUTES, forget_run
+from lightning_devguard.parity.model.structure import own_state, unwrapped, widen
+from lightning_devguard.parity.parcel import Absent
+
+_CHEAP_BYTES = 64 << 20
+_IMMUTABLE = (bool, int, float, str, bytes, type(None), torch.dtype, torch.device)
+_SHARED = (Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# Torch offers no public list of a module's hooks.
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def is_torch_code(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("torch.")
+
+
+def _nbytes(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return 0 if nn.parameter.is_lazy(value) else value.numel() * value.element_size()
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
+def _reseeded(generator: Any, seed: int) -> Any:
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device).manual_seed(seed)
+    return np.random.default_rng(seed) if isinstance(generator, np.random.Generator) else type(generator)(seed)
+
+
+class _Copier:
+    """Copies the attributes of a module tree. `memo` maps each module's id to the module that will hold its copy."""
+
+    def __init__(self, model: nn.Module, memo: dict[int, Any], dtype: torch.dtype | None, seed: int) -> None:
+        self.memo, self.dtype, self.seed = memo, dtype, seed
+        small = sum(map(_nbytes, model.parameters())) <= _CHEAP_BYTES
+        for module in model.modules():
+            # Of torch's own layers, only an embedding with `max_norm` writes to its parameters in `forward`.
+            share = not small and is_torch_code(type(module)) and getattr(module, "max_norm", None) is None
+            for parameter in module.parameters(recurse=False):
+                self._tensor(parameter, share=share)
+            for buffer in module.buffers(recurse=False):
+                self._tensor(buffer)
+
+    def _tensor(self, tensor: Tensor, *, share: bool = False) -> None:
+        if id(tensor) in self.memo or nn.parameter.is_lazy(tensor):
+            return
+        data = tensor.detach()
+        wide = data if self.dtype is None else widen(data, self.dtype)
+        data = data.clone() if wide is data and not share else wide
+        self.memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
+
+    def _rebound(self, function: types.FunctionType) -> types.FunctionType:
+        """A closure over the original's modules would read and write them, so point it at the copies."""
+        cells = []
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                if isinstance(getattr(cell.cell_contents, "__self__", cell.cell_contents), nn.Module):
+                    cell = types.CellType(self.value(cell.cell_contents))
+            cells.append(cell)
+        made = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+        made.__kwdefaults__ = function.__kwdefaults__
+        vars(made).update(vars(function))
+        return made
+
+    def value(self, value: Any) -> Any:
+        if id(value) in self.memo:
+            return self.memo[id(value)]
+        if isinstance(value, (*_IMMUTABLE, *_SHARED)):
+            return value
+        if isinstance(value, (dict, list, set)) and not value:
+            return copy.copy(value)
+        if isinstance(value, GENERATORS):
+            return _reseeded(value, self.seed)
+        if isinstance(value, types.FunctionType):
+            return self._rebound(value)
+        found = tree.walk(value, "", budget=50_000)
+        if not isinstance(value, Tensor) and (found.skipped or sum(_nbytes(v) for _, v in found.leaves) > _CHEAP_BYTES):
+            return copy.copy(value)
+        known = len(self.memo)
+        try:
+            for _, leaf in found.leaves:
+                for tensor in (*leaf.parameters(), *leaf.buffers()) if isinstance(leaf, nn.Module) else (leaf,):
+                    if isinstance(tensor, Tensor):
+                        self._tensor(tensor)
+            return copy.deepcopy(value, self.memo)
+        except Exception:
+            while len(self.memo) > known:
+                self.memo.popitem()
+            return Absent()
+
+    def state(self, module: nn.Module) -> dict[str, Any]:
+        state = {}
+        for name, value in own_state(module).items():
+            if name in RUN_ATTRIBUTES:
+                state[name] = value
+            elif name in ("_parameters", "_buffers", "_modules"):
+                state[name] = {key: self.value(item) for key, item in value.items()}
+            elif name.startswith("_") and "_hooks" in name and isinstance(value, dict):
+                state[name] = copy.copy(value)
+            else:
+                state[name] = self.value(value)
+        return state
+
+
+def _python_modules(model: nn.Module) -> list[nn.Module]:
+    """A scripted module keeps its state in C++, and only `deepcopy` can copy it."""
+    return [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+
+
+class _QuietTrainer:
+    """Answers a twin's questions about the run, and keeps it away from the run's loggers."""
+
+    logger = Absent()
+    loggers = ()
+
+    def __init__(self, trainer: Any) -> None:
+        self._real = trainer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_real"], name)
+
+
+def twin(model: nn.Module, dtype: torch.dtype | None = None, seed: int = 0) -> nn.Module:
+    """A model that computes what `model` does, at least as wide as `dtype`, and whose calls leave `model` alone.
+
+    Large parameters are shared. The twin is not compiled, logs nothing, and runs none of the user's forward hooks.
+    """
+    originals = [module for module in _python_modules(model) if unwrapped(module) is module]
+    memo: dict[int, Any] = {id(module): object.__new__(type(module)) for module in originals}
+    memo |= {id(m): memo[id(unwrapped(m))] for m in model.modules() if id(unwrapped(m)) in memo}
+    trainers = {id(t): t for module in originals for t in attached_trainers(module)}
+    memo |= {key: _QuietTrainer(trainer) for key, trainer in trainers.items()}
+    copier = _Copier(model, memo, dtype, seed)
+    for module in originals:
+        state = copier.state(module)
+        state |= {name: memo[id(value)] for name, value in state.items() if id(value) in trainers}
+        state |= {name: {k: h for k, h in state[name].items() if is_torch_code(h)} for name in FORWARD_HOOKS}
+        if attached_trainers(module):
+            state |= dict.fromkeys(("log", "log_dict", "print"), Absent())
+        vars(memo[id(module)]).update(state)
+        forget_run(memo[id(module)])
+    return copier.value(model)
+
+
+def attached_trainers(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name in RUN_ATTRIBUTES and hasattr(value, "fit_loop")]
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module, seed: int = 0) -> Iterator[None]:
+    """Let `model` itself work on a copy of its state, so that hooks and closures still find it."""
+    modules = _python_modules(model)
+    copier = _Copier(model, {id(module): module for module in model.modules()}, None, seed)
+    before = [dict(vars(module)) for module in modules]
+    copies = [copier.state(module) for module in modules]
+    try:
+        for module, state in zip(modules, copies, strict=True):
+            vars(module).update(state)
+        yield
+    finally:
+        for module, state in zip(modules, before, strict=True):
+            vars(module).clear()
+            vars(module).update(state)

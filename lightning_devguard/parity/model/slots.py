@@ -1,0 +1,152 @@
+"""Every place outside `state_dict` where a model can keep something that decides its output."""
+
+import functools
+import sysconfig
+import types
+from argparse import Namespace
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_devguard.lightning_internals import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
+from lightning_devguard.parity.model import structure
+from lightning_devguard.parity.model.calls import is_metric
+from lightning_devguard.parity.model.copies import FORWARD_HOOKS, GENERATORS, is_torch_code
+
+Place = Literal["attribute", "buffer", "layer", "hook", "global", "class", "mode"]
+_BOOKKEEPING = frozenset(vars(nn.Module())) | RUN_ATTRIBUTES
+_NOT_STATE = (*GENERATORS, Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
+_DATA = (int, float, str, dict, list, tuple, set, frozenset, Tensor, np.ndarray, np.generic, nn.Module, Namespace)
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+class Missing:
+    """The value of a slot that a model does not have."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """`owner` is a layer's path; for a global it is a Python module's name, and for a class variable the class's."""
+
+    place: Place
+    owner: str
+    name: str
+
+    @property
+    def path(self) -> str:
+        if self.place in ("hook", "mode"):
+            return self.owner or "the model"
+        if self.place == "global":
+            return self.name
+        return structure.join(self.owner, "hparams" if self.name == HPARAMS_ATTRIBUTE else self.name)
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    return not is_metric(module) and not structure.saved_tensors(module)
+
+
+def _layer_slots(path: str, layer: nn.Module) -> Iterator[tuple[Slot, Any]]:
+    metric = is_metric(layer)
+    # Torch's and torchmetrics' private attributes are caches, and a metric's state starts afresh in each validation.
+    private_is_cache = metric or is_torch_code(type(layer))
+    skipped = {*getattr(layer, "metric_state", ()), "update", "compute", "sync_on_compute"} if metric else set()
+    skipped |= {name.removesuffix("_orig") for name, _ in layer.named_parameters(recurse=False)}
+    for name, value in structure.own_state(layer).items():
+        if name in _BOOKKEEPING or name in skipped or (private_is_cache and name.startswith("_")):
+            continue
+        is_own_method = getattr(value, "__func__", Missing) is getattr(type(layer), name, None)  # DDP leaves one behind
+        if not isinstance(value, _NOT_STATE) and not is_own_method:
+            yield Slot("attribute", path, name), value
+    for name in sorted(structure.unsaved_buffers(layer)):
+        yield Slot("buffer", path, name), getattr(layer, name, None)
+    for name, child in layer.named_children():
+        if not metric and _is_stateless(child):
+            yield Slot("layer", path, name), structure.unwrapped(child)
+    for name in FORWARD_HOOKS:
+        if hooks := [hook for hook in vars(layer).get(name, {}).values() if not is_torch_code(hook)]:
+            yield Slot("hook", path, name), hooks
+
+
+def _is_users(function: Any) -> bool:
+    return isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+
+
+@functools.cache
+def _names(code: types.CodeType) -> tuple[str, ...]:
+    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names(const))
+    return (*code.co_names, *inner)
+
+
+def _is_data(value: Any) -> bool:
+    is_users_record = not callable(value) and (
+        hasattr(value, "__dataclass_fields__") or type(value) is types.SimpleNamespace
+    )
+    return value is None or isinstance(value, _DATA) or is_users_record
+
+
+def _outside_slots(model: nn.Module) -> dict[Slot, Any]:
+    """The class variables of the user's layers and the globals that their methods name, each with what holds it."""
+    holders: dict[Slot, Any] = {}
+    functions: list[Any] = []
+    for cls in dict.fromkeys(cls for module in model.modules() for cls in type(module).__mro__):
+        members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
+        if methods := [member for member in members.values() if _is_users(member)]:
+            functions += methods
+            variables = [name for name, member in members.items() if _is_data(member) and not name.startswith("__")]
+            holders |= {Slot("class", cls.__name__, name): cls for name in variables}
+    for function in functions:
+        space = function.__globals__
+        for name in _names(function.__code__):
+            if _is_users(value := space.get(name, Missing)) and value not in functions:
+                functions.append(value)
+            elif _is_data(value) and not name.startswith("__"):
+                holders[Slot("global", space.get("__name__", ""), name)] = space
+    return holders
+
+
+def slots(model: nn.Module) -> dict[Slot, Any]:
+    """Each slot of `model` with its present value."""
+    found: dict[Slot, Any] = {}
+    for path, layer in structure.layers(model).items():
+        if not isinstance(layer, torch.jit.ScriptModule):
+            found.update(_layer_slots(path, layer))
+    for slot, holder in _outside_slots(model).items():
+        found[slot] = holder[slot.name] if slot.place == "global" else getattr(holder, slot.name)
+    return found
+
+
+def _set_hooks(table: MutableMapping[Any, Any], hooks: Any) -> None:
+    for key in [key for key, hook in table.items() if not is_torch_code(hook)]:
+        del table[key]
+    table.update({-1 - index: hook for index, hook in enumerate(() if hooks is Missing else hooks)})
+
+
+def put(model: nn.Module, slot: Slot, value: Any) -> None:
+    """Give `model` this value, in place of whatever it keeps under that name. `Missing` removes it."""
+    if slot.place in ("global", "class"):
+        holder = _outside_slots(model).get(slot)
+        if holder is not None and value is not Missing:
+            holder.update({slot.name: value}) if slot.place == "global" else setattr(holder, slot.name, value)
+        return
+    if (layer := structure.layers(model).get(slot.owner)) is None:
+        return
+    state = vars(layer)
+    if slot.place == "hook":
+        _set_hooks(state[slot.name], value)
+        return
+    # `setattr` would register a stray layer or refuse a change of kind, so write where torch itself keeps each kind.
+    home = {"buffer": state["_buffers"], "layer": state["_modules"]}.get(slot.place, state)
+    if value is Missing:
+        home.pop(slot.name, None)
+        return
+    for other in (state, state["_buffers"], state["_modules"]):
+        if other is not home:
+            other.pop(slot.name, None)
+    home[slot.name] = value
+    if slot.place == "buffer":
+        state["_non_persistent_buffers_set"].add(slot.name)

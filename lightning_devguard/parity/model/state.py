@@ -1,0 +1,95 @@
+"""The record of a live model's state: digests of its saved tensors, and copies of all the rest."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_devguard.parity.model import structure
+from lightning_devguard.parity.model.digests import Digest
+from lightning_devguard.parity.model.slots import Slot, slots
+from lightning_devguard.parity.parcel import Absent, Parcel, pack
+
+Resolver = Callable[[Any], Any]
+_SLOT_BYTES = 64 << 20
+_GLOBAL_BYTES = 4 << 20  # a large global is a dataset
+_TOTAL_BYTES = 256 << 20
+_PLAIN = (bool, int, float, str, type(None))
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """A value in `slots` is a Parcel unless it is a plain scalar. `uncopied` slots were too large or unpicklable."""
+
+    digests: dict[str, Digest]
+    parameters: frozenset[str]
+    slots: dict[Slot, Any]
+    uncopied: list[Slot]
+    modes: dict[str, bool]
+    device: str
+    dtype: torch.dtype
+
+
+class OrderedSet(set[Any]):
+    """A set that is iterated in the order that it had in the live process."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        super().__init__(items)
+        self.order = list(items)
+
+    def __iter__(self) -> Iterator[Any]:
+        known = [item for item in self.order if item in self]
+        return iter([*known, *self.difference(known)])
+
+
+def references(model: nn.Module, definitions: Sequence[Any] = ()) -> dict[int, Hashable]:
+    """Keys for what the other side has its own version of: the layers, their saved tensors, and shipped code."""
+    found: dict[int, Hashable] = {id(item): ("definition", index) for index, item in enumerate(definitions)}
+    for name, module in model.named_modules():
+        path = structure.plain_name(name)
+        found[id(module)] = ("layer", path)
+        found |= {id(p): ("tensor", (path, key)) for key, p in module.named_parameters(recurse=False)}
+    return found
+
+
+def resolver(model: nn.Module, definitions: Sequence[Any] = ()) -> Resolver:
+    """Looks up the keys of `references` in another model."""
+    layers = structure.layers(model)
+
+    def resolve(reference: tuple[str, Any]) -> Any:
+        kind, key = reference
+        if kind == "definition":
+            return definitions[key]
+        return layers.get(key, Absent()) if kind == "layer" else getattr(layers.get(key[0]), key[1], Absent())
+
+    return resolve
+
+
+def record_state(
+    model: nn.Module,
+    digests: dict[str, Digest],
+    modes: dict[str, bool],
+    device: torch.device,
+    definitions: Sequence[Any] = (),
+) -> ModelState:
+    known = references(model, definitions)
+    code = references(nn.Module(), definitions)
+    copies: dict[Slot, Any] = {}
+    uncopied, room = [], _TOTAL_BYTES
+    for slot, value in slots(model).items():
+        if type(value) in _PLAIN:
+            copies[slot] = value
+            continue
+        if type(value) in (set, frozenset):
+            value = OrderedSet(list(value))
+        limit = _GLOBAL_BYTES if slot.place == "global" else _SLOT_BYTES
+        try:
+            parcel: Parcel = pack(value, code if slot.place == "layer" else known, min(limit, room))
+        except Exception:
+            uncopied.append(slot)
+        else:
+            copies[slot], room = parcel, room - parcel.nbytes
+    parameters = frozenset(structure.plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False))
+    return ModelState(digests, parameters, copies, uncopied, modes, str(device), structure.float_dtype(model))

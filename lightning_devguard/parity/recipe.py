@@ -1,0 +1,107 @@
+"""What the worker needs to load a checkpoint as the user would. It is packed before training can change anything."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard.lightning_internals import RUN_ATTRIBUTES
+from lightning_devguard.parity.arguments import Constructor, parameters, read_constructor
+from lightning_devguard.parity.model import structure
+from lightning_devguard.parity.parcel import Parcel, pack, pack_with_definitions, unimportable_by_value
+
+_DATA_ATTRIBUTE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Code:
+    model_class: Any
+    load_fn: Callable[[str], Any] | None
+    data_class: Any
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`blank` is the untrained model without its saved tensors; `data_state` is the DataModule without its bulk."""
+
+    code: Parcel
+    blank: Parcel | None
+    constructor: Constructor
+    data_state: dict[str, Parcel]
+    data_arguments: Parcel | None
+    sys_path: list[str]
+    argv: list[str]
+    cwd: str
+
+
+@dataclass(frozen=True)
+class _Scrambled:
+    """Stands for a saved tensor, so that no copy can bring the right values with it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool | None
+
+
+def saved_tensor_references(model: nn.Module) -> dict[int, Hashable]:
+    return {
+        id(t): _Scrambled(name, tuple(t.shape), t.dtype, t.requires_grad if isinstance(t, nn.Parameter) else None)
+        for name, t in structure.stored_tensors(model).items()
+        if t.layout == torch.strided and not t.is_quantized
+    }
+
+
+def scrambler(definitions: list[Any], made: list[Tensor]) -> Callable[[Any], Any]:
+    """Resolves a recipe's references. Each tensor that it invents is added to `made`."""
+
+    def resolve(key: Any) -> Any:
+        if not isinstance(key, _Scrambled):
+            return definitions[key[1]]
+        tensor = (torch.rand(key.shape) * 0.1).to(key.dtype)
+        made.append(tensor if key.requires_grad is None else nn.Parameter(tensor, key.requires_grad))
+        return made[-1]
+
+    return resolve
+
+
+def _data_arguments(datamodule: Any) -> dict[str, Any]:
+    """The DataModule's saved arguments, and the unsaved ones that it keeps under their own names."""
+    arguments = dict(datamodule.hparams)
+    for parameter in parameters(type(datamodule)):
+        kept = next((name for name in (parameter.name, f"_{parameter.name}") if name in vars(datamodule)), None)
+        if parameter.name not in arguments and kept:
+            arguments[parameter.name] = vars(datamodule)[kept]
+    return {name: value for name, value in arguments.items() if name not in ("_instantiator", "_class_path")}
+
+
+def make_recipe(
+    model: nn.Module, datamodule: Any, load_fn: Callable[[str], Any] | None, rebuild_data: bool
+) -> tuple[Recipe, list[Any]]:
+    """Return the recipe and the code that it carries by value, which later parcels must refer to and not repeat."""
+    code = Code(type(model), load_fn, None if datamodule is None else type(datamodule))
+    classes = list(dict.fromkeys(type(structure.unwrapped(module)) for module in model.modules()))
+    saved = saved_tensor_references(model)
+    with unimportable_by_value([*type(model).__mro__, *classes, load_fn, code.data_class]):
+        scripted = [cls for cls in classes if cls.__module__ == "__main__"]
+        code_parcel, definitions = pack_with_definitions((code, scripted), saved)
+        known: dict[int, Hashable] = {id(item): ("definition", index) for index, item in enumerate(definitions)}
+        blank = data_arguments = None
+        with contextlib.suppress(Exception):  # needed only if the constructor cannot be called; the report says so then
+            blank = pack(model, saved | known)
+        data_state = {}
+        for name, value in getattr(datamodule, "__dict__", {}).items():
+            with contextlib.suppress(Exception):  # too large or unpicklable; a step that needs it is "unverified"
+                if name not in RUN_ATTRIBUTES:
+                    data_state[name] = pack(value, saved | known, _DATA_ATTRIBUTE_BYTES)
+        if rebuild_data and datamodule is not None:
+            data_arguments = pack(_data_arguments(datamodule), saved | known)
+    constructor = read_constructor(type(model), getattr(model, "hparams", {}))
+    sys_path = [os.path.abspath(entry) for entry in sys.path]
+    recipe = Recipe(code_parcel, blank, constructor, data_state, data_arguments, sys_path, sys.argv, os.getcwd())
+    return recipe, definitions

@@ -1,0 +1,80 @@
+"""The worker: `python -m lightning_devguard.parity.reload PARENT_PID SCRATCH`, started in a folder under SCRATCH."""
+
+import contextlib
+import os
+import shutil
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from lightning_devguard.findings import describe
+from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.wire import READY, REPLAY_VARIABLE, Answer, decode_request, encode
+
+
+def _follow(parent_pid: int, scratch: str) -> None:
+    """End with the parent, however it ends and whatever the user's code is doing."""
+    with contextlib.suppress(psutil.Error):
+        parent = psutil.Process(parent_pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
+    _leave(scratch)
+
+
+def _leave(scratch: str) -> NoReturn:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            child.kill()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)  # the user's modules may have registered exit handlers
+
+
+def _give_way() -> None:
+    """Training comes first: for the processor, and when the kernel must choose whom to kill."""
+    psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", None) or max(10, psutil.Process().nice()))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _refuse_fit(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ImportError('a module starts training when it is imported; put that under `if __name__ == "__main__":`')
+
+
+def main() -> None:
+    if not os.environ.get(REPLAY_VARIABLE):
+        sys.exit("This is DeviceGuard's worker. To check a file, run `lightning-devguard verify FILE`.")
+    _, parent_pid, parent_scratch = sys.argv
+    threading.Thread(target=_follow, args=(int(parent_pid), parent_scratch), daemon=True).start()
+    _give_way()
+    # The user's code gets neither pipe: what it prints goes to the log, and `input()` finds nothing.
+    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    import lightning.pytorch
+    import torch
+
+    from lightning_devguard.parity.reload.check import check
+    from lightning_devguard.parity.reload.sandbox import Sandbox
+
+    lightning.pytorch.Trainer.fit = _refuse_fit  # type: ignore[method-assign]
+    torch.compiler.set_stance("force_eager")
+    sandbox = Sandbox(os.getcwd())
+    answers.write(f"{READY}\n")
+    for line in requests:
+        try:
+            answer = check(decode_request(line), sandbox)
+        except (Exception, SystemExit) as error:
+            traceback.print_exc()
+            answer = Answer([unverified("worker", f"the checking process raised {describe(error)}")])
+        answers.write(encode(answer))
+    _leave(parent_scratch)
+
+
+if __name__ == "__main__":
+    main()

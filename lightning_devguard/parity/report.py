@@ -1,0 +1,79 @@
+"""The answer to one check."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lightning_devguard.findings import Finding
+
+Verdict = Literal["pass", "fail", "unverified"]
+UNVERIFIED = "unverified"
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    """Whether one checkpoint, reloaded on the CPU, is the model that was validated.
+
+    `metrics` holds the scalars under their logged tags, such as `parity/val_acc/live`. A report from `compare` has no
+    checkpoint, epoch or step.
+    """
+
+    checkpoint: str | None
+    epoch: int | None
+    step: int | None
+    verdict: Verdict
+    metrics: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        findings: Iterable[Finding],
+        scalars: Mapping[str, float] | None = None,
+        checkpoint: str | None = None,
+        epoch: int | None = None,
+        step: int | None = None,
+    ) -> "ParityReport":
+        """Any error fails the check; otherwise anything left unchecked keeps it from passing."""
+        found = list(findings)
+        metrics = {f"parity/{name}": value for name, value in (scalars or {}).items()}
+        verdict: Verdict = "pass"
+        if any(finding.severity == "error" for finding in found):
+            verdict = "fail"
+        elif any(finding.kind == UNVERIFIED for finding in found):
+            verdict = "unverified"
+        if verdict != "unverified":
+            metrics["parity/passed"] = float(verdict == "pass")
+        return cls(checkpoint, epoch, step, verdict, metrics, found)
+
+    def compared_metrics(self) -> list[str]:
+        """The names of the user's metrics that have both a live and a reloaded value."""
+        return [tag.removeprefix("parity/").removesuffix("/live") for tag in self.metrics if tag.endswith("/live")]
+
+    def metric_lines(self) -> list[str]:
+        return [
+            f"{name} {self.metrics[f'parity/{name}/live']:.4g} live, "
+            f"{self.metrics[f'parity/{name}/cpu_reload']:.4g} reloaded"
+            for name in self.compared_metrics()
+        ]
+
+    def headline(self) -> str:
+        """The verdict, with an accuracy if there is one."""
+        lines = sorted(self.metric_lines(), key=lambda line: "acc" not in line.lower())
+        return f"{self.verdict} ({lines[0]})" if lines else self.verdict
+
+    def __str__(self) -> str:
+        subject = f"{self.checkpoint} (epoch {self.epoch}, step {self.step})" if self.checkpoint else "Parity"
+        findings = (f"{finding.severity}: {finding}" for finding in self.findings)
+        return "\n".join([f"{subject}: {self.verdict}", *(f"  {line}" for line in self.metric_lines()), *findings])
+
+
+def unverified(path: str, reason: str, fix: str = "", *, expected: bool = False) -> Finding:
+    """Why a check has no answer. An `expected` limit of the set-up is a note; anything else deserves a warning."""
+    return Finding("note" if expected else "warning", UNVERIFIED, path, f"The reload is unverified: {reason}.", fix)
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,48 @@
+"""Repeat a checkpoint's check on this machine."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import fsspec
+
+from lightning_devguard.checkpoint.damage import require_intact
+from lightning_devguard.checkpoint.formats import identify
+from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, CheckpointError
+from lightning_devguard.checkpoint.reading import manifest_of, read_outline
+from lightning_devguard.parity import worker
+from lightning_devguard.parity.live.checks import local_copy
+from lightning_devguard.parity.report import ParityReport, unverified
+from lightning_devguard.parity.wire import Answer, Request
+
+_TIMEOUT_S = 3600.0
+
+
+def verify(path: str) -> ParityReport:
+    """Reload `path` in a new process and hold it against its companion file. This imports and runs the model's code."""
+    require_intact(path)
+    manifest = manifest_of(read_outline(path, identify(path)).content, path)
+    if manifest is None:
+        raise CheckpointError(
+            f"{path} was not written by DeviceGuard, so there is no record of the live model to hold it against.\n"
+            "  Fix: use `lightning-devguard inspect` on it."
+        )
+    companion = path + COMPANION_SUFFIX
+    filesystem, name = fsspec.core.url_to_fs(companion)
+    if not filesystem.exists(name):
+        raise CheckpointError(
+            f"{companion} is missing; it holds the validation samples and the live model's results.\n"
+            "  Fix: copy it together with the checkpoint. A run with parity_batches=0 writes none."
+        )
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")))
+        local = stack.enter_context(local_copy(path, scratch / "model.ckpt"))
+        evidence = stack.enter_context(local_copy(companion, scratch / "evidence"))
+        process = worker.Worker(scratch)
+        stack.callback(process.stop)
+        try:
+            answer = process.ask(Request(local, evidence, project=os.getcwd()), _TIMEOUT_S)
+        except worker.WorkerError as error:
+            answer = Answer([unverified("worker", str(error))])
+    return ParityReport.of(answer.findings, answer.scalars, path, manifest.epoch, manifest.step)

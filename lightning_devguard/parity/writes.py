@@ -1,0 +1,89 @@
+"""Drop the file writes of code that is being run a second time."""
+
+import builtins
+import contextlib
+import hashlib
+import io
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_devguard.lightning_internals import patched
+
+_CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
+
+
+def is_harmless(path: Any, scratch: str) -> bool:
+    """Whether writing to `path` leaves the user's own files alone: it is in `scratch`, a device or a library's cache."""
+    if not isinstance(path, (str, bytes, os.PathLike)):
+        return True
+    target = Path(os.path.realpath(os.fsdecode(path)))
+    caches = [os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)]
+    folders = (scratch, "/dev", os.path.expanduser("~/.cache"), os.path.expanduser("~/.triton"), *caches)
+    return "__pycache__" in target.parts or any(target.is_relative_to(os.path.realpath(f)) for f in folders)
+
+
+class _Shadow:
+    """Sends writes into a scratch folder, and reads of what was written there after them."""
+
+    def __init__(self, scratch: str, project: str | None) -> None:
+        self.scratch, self.project, self.thread = scratch, project, threading.get_ident()
+
+    def applies(self, path: Any) -> bool:
+        return threading.get_ident() == self.thread and not is_harmless(path, self.scratch)
+
+    def redirect(self, path: Any, writing: bool) -> Any:
+        if threading.get_ident() != self.thread or not isinstance(path, (str, bytes, os.PathLike)):
+            return path
+        name = os.fsdecode(path)
+        real = os.path.realpath(name)
+        if Path(real).is_relative_to(os.path.realpath(self.scratch)):
+            if writing:  # a relative path, whose folder exists only where the user's script ran
+                with contextlib.suppress(OSError):
+                    os.makedirs(os.path.dirname(real), exist_ok=True)
+            elif self.project and not os.path.exists(name):
+                return os.path.join(self.project, name)
+            return path
+        shadow = os.path.join(self.scratch, hashlib.sha256(os.fsencode(real)).hexdigest()[:24])
+        return shadow if self.applies(path) and (writing or os.path.exists(shadow)) else path
+
+    def opening(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+            if "opener" not in kwargs:
+                file = self.redirect(file, writing=bool(set(mode) & set("wax+")))
+            return real(file, mode, *args, **kwargs)
+
+        return open_
+
+    def saving(self, real: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda obj, f, *args, **kwargs: real(obj, self.redirect(f, writing=True), *args, **kwargs)
+
+    def skipping(self, real: Callable[..., Any], paths: int) -> Callable[..., Any]:
+        def change(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("dir_fd") is None and any(self.applies(path) for path in args[:paths]):
+                return None
+            return real(*args, **kwargs)
+
+        return change
+
+
+@contextlib.contextmanager
+def dropped_writes(scratch: str | None = None, project: str | None = None) -> Iterator[None]:
+    """Keep this thread's `open`, `torch.save` and file operations inside `scratch`, by default a temporary folder.
+
+    A relative path that is read and is not in `scratch` is looked for in `project`.
+    """
+    with contextlib.ExitStack() as stack:
+        shadow = _Shadow(scratch or stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")), project)
+        for owner in (builtins, io):
+            stack.enter_context(patched(owner, "open", shadow.opening(owner.open)))
+        stack.enter_context(patched(torch, "save", shadow.saving(torch.save)))
+        operations = {"mkdir": 1, "remove": 1, "unlink": 1, "rmdir": 1, "chmod": 1, "rename": 2, "replace": 2}
+        for name, paths in operations.items():
+            stack.enter_context(patched(os, name, shadow.skipping(getattr(os, name), paths)))
+        yield

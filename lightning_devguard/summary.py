@@ -1,0 +1,61 @@
+"""The lines that end a fit."""
+
+import json
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from lightning_devguard.findings import Finding
+from lightning_devguard.parity.live.checks import Outcome
+from lightning_devguard.parity.report import UNVERIFIED, listed
+
+_MOST_NOTES = 8
+
+
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number} {noun}{plural * (number != 1)}"
+
+
+def _reloads(outcomes: Sequence[Outcome]) -> list[str]:
+    last, verdicts = outcomes[-1], Counter(outcome.report.verdict for outcome in outcomes)
+    line = f"Reloads:  {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}, on the CPU in a new process"
+    if last.answer.batches:
+        leading = f"the first {_count(last.answer.batches, 'batch', 'es')} of each validation loader"
+        line += f", with {'the whole validation set' if last.answer.whole else leading}"
+    lines = [line, f"Verdict:  epoch {last.report.epoch}: {last.report.headline()}"]
+    causes = [f"{f.path} ({f.kind})" for f in last.report.findings if f.severity == "error"]
+    if last.report.verdict == "unverified":
+        causes = [f.message.partition(": ")[2] for f in last.report.findings if f.kind == UNVERIFIED][:1]
+    return [*lines, f"Cause:    {listed(causes)}"] if causes else lines
+
+
+def _files(files: Sequence[str], outcomes: Sequence[Outcome]) -> list[str]:
+    passed = [o.report.checkpoint for o in outcomes if o.report.verdict == "pass" and o.report.checkpoint in files]
+    if passed:
+        path, line = passed[-1], f"Newest good file: {passed[-1]}"
+    else:
+        path, line = files[-1], f"Newest file ({'none passed' if outcomes else 'not checked'}): {files[-1]}"
+    return [line, f"Resume with: trainer.fit(model, ckpt_path={json.dumps(path, ensure_ascii=False)})"]
+
+
+def summary(
+    batches_checked: Mapping[str, int],
+    device: str,
+    files: Sequence[str] | None,
+    outcomes: Sequence[Outcome],
+    findings: Sequence[Finding],
+) -> str:
+    """`files` is None if saving was off."""
+    checked = ", ".join(f"{count} from {loader}" for loader, count in batches_checked.items())
+    lines = [f"Batches:  {checked}, checked against the model on {device}" if checked else "Batches:  none checked"]
+    if outcomes:
+        lines += _reloads(outcomes)
+    lines += _files(files, outcomes) if files else ["No portable checkpoint was saved."]
+    severities = Counter(finding.severity for finding in findings)
+    if loud := [_count(severities[name], name) for name in ("error", "warning") if severities[name]]:  # type: ignore[index]
+        lines.append(f"{' and '.join(loud)}: printed above, and kept in guard.findings.")
+    notes = [finding for finding in findings if finding.severity == "note"]
+    lines += [f"Note: {note}" for note in notes[:_MOST_NOTES]]
+    if len(notes) > _MOST_NOTES:
+        lines.append(f"{_count(len(notes) - _MOST_NOTES, 'more note')} in guard.findings.")
+    return "DeviceGuard summary\n" + textwrap.indent("\n".join(lines), "  ")
