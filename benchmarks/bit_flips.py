@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import random
 import tempfile
 from collections import Counter
@@ -36,6 +37,7 @@ def falls_back(folder, damaged):
 
 
 def main():
+    logging.disable(logging.INFO)
     chance, noticed = random.Random(0), Counter()
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.redirect_stderr(io.StringIO()):
@@ -50,7 +52,8 @@ def main():
                 noticed["fit(ckpt_path=...) with the guard raises"] += raises(CheckpointError, resume, newest)
             noticed["latest_checkpoint falls back and says so"] += falls_back(folder, newest)
             flip(newest, offset, bit)
-        control = latest_checkpoint(folder) == newest and not raises(CheckpointError, load_model, DigitsModel, newest)
+        refused = raises(CheckpointError, load_model, DigitsModel, newest) or raises(CheckpointError, resume, newest)
+        control = latest_checkpoint(folder) == newest and not refused
     print(f"| Of {TRIALS} single flipped bits | Noticed |\n|---|---|")
     for who, count in noticed.items():
         print(f"| {who} | {count} |")

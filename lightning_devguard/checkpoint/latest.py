@@ -55,7 +55,10 @@ def _candidates(folder: str) -> list[str]:
         fs, root = fsspec.url_to_fs(folder)
         # Another process writes these files, so a remembered listing may be stale.
         fs.invalidate_cache()
-        names = [name for name in fs.find(root) if name.endswith(".ckpt")]
+        try:
+            names = [name for name in fs.find(root) if name.endswith(".ckpt")]
+        except FileNotFoundError:
+            return []
     return names if isinstance(fs, LocalFileSystem) else [fs.unstrip_protocol(name) for name in names]
 
 
