@@ -189,7 +189,8 @@ def _shell(node: Any) -> Any:
 
 def _put(node: Any, key: Any, value: Any) -> None:
     if isinstance(key, _Attribute):
-        if key.name in _slots(type(node)):
+        cls: type = type(node)
+        if key.name in _slots(cls):
             object.__setattr__(node, key.name, value)
         else:
             vars(node)[key.name] = value

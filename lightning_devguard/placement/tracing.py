@@ -50,7 +50,7 @@ class Tracer:
 
     def held(self, value: Tensor | np.ndarray, name: str) -> Origin:
         """The origin of a value that is at hand."""
-        found, scalar = aspect_of(value, self.aspect), value.ndim == 0
+        found, scalar = aspect_of(value, self.aspect), not nn.parameter.is_lazy(value) and value.ndim == 0
         if known := self.known.get(id(value)):
             return Origin(known.source, known.path, found, scalar)
         return Origin("variable", name, found, scalar, named=False)
@@ -148,7 +148,8 @@ class Tracer:
         if name not in scope.parameters:
             return []
         while caller is not None and caller.code.co_flags & inspect.CO_VARARGS and unpacks(call):  # a wrapper
-            caller, call = caller.caller, caller.call
+            call = caller.call
+            caller = caller.caller
         # Outside `explain`'s block nothing more is known, and a function's own name for its input is the best one.
         leaves_block = caller is not None and caller.caller is None and scope.parameters[0] != "self"
         if caller is None or call is None or (leaves_block and not scope.is_framework):

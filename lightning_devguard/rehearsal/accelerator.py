@@ -12,7 +12,9 @@ from lightning_devguard.rehearsal.device import register
 from lightning_devguard.rehearsal.memory import NAME
 
 
-class SimulatedAccelerator(lightning.pytorch.accelerators.Accelerator, pytorch_lightning.accelerators.Accelerator):
+class SimulatedAccelerator(  # type: ignore[misc]  # each base annotates its methods with its own Trainer
+    lightning.pytorch.accelerators.Accelerator, pytorch_lightning.accelerators.Accelerator
+):
     """Not a CPUAccelerator, so that code which asks sees an accelerator."""
 
     def setup_device(self, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from torch.utils import backend_registration
 from lightning_devguard.rehearsal.kernels import STATE, register_kernels
 from lightning_devguard.rehearsal.memory import NAME, new_storage
 
-_OLDEST_TORCH = (2, 11)
+_OLDEST_TORCH = "2.11.0.dev0"
 # The only way to add a backend without compiling C++.
 _SET_UP_BACKEND = "_setup_privateuseone_for_python_backend"
 

@@ -136,13 +136,13 @@ _kernel = functools.cache(_Kernel)
 
 
 def _lstm_cell(x: Tensor, h: Tensor, cx: Tensor, bx: Tensor | None = None, bh: Tensor | None = None) -> Any:
-    i, f, g, o = (x + h if bx is None else (x + bx) + (h + bh)).chunk(4, 1)
+    i, f, g, o = (x + h if bx is None or bh is None else (x + bx) + (h + bh)).chunk(4, 1)
     cy = f.sigmoid() * cx + i.sigmoid() * g.tanh()
     return o.sigmoid() * cy.tanh(), cy, x
 
 
 def _gru_cell(x: Tensor, h: Tensor, hx: Tensor, bx: Tensor | None = None, bh: Tensor | None = None) -> Any:
-    (xr, xz, xn), (hr, hz, hn) = (t.chunk(3, 1) for t in ((x, h) if bx is None else (x + bx, h + bh)))
+    (xr, xz, xn), (hr, hz, hn) = (t.chunk(3, 1) for t in ((x, h) if bx is None or bh is None else (x + bx, h + bh)))
     new = (xn + (xr + hr).sigmoid() * hn).tanh()
     return new + (xz + hz).sigmoid() * (hx - new), x
 

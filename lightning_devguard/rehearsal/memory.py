@@ -14,8 +14,8 @@ NESTED_LAYOUT = ("_nested_tensor_size", "_nested_tensor_strides", "_nested_tenso
 
 
 def _device_storage(host: UntypedStorage) -> UntypedStorage:
-    storage = _C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), host.nbytes())
-    vars(storage)["_host"] = host  # owns the memory; torch keeps the attribute for as long as the storage lives
+    storage: Any = _C._construct_storage_from_data_pointer(host.data_ptr(), torch.device(NAME, 0), host.nbytes())
+    storage._host = host  # owns the memory; torch keeps the attribute for as long as the storage lives
     return storage
 
 
@@ -43,7 +43,7 @@ def as_host(tensor: Tensor) -> Tensor:
         memory = _C._construct_storage_from_data_pointer(storage.data_ptr(), host.device, storage.nbytes())
     if tensor.is_nested:
         return _nested_like(tensor, host.set_(memory))
-    host.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    host.set_(memory, tensor.storage_offset(), tensor.size(), tensor.stride())  # lazy tensors refuse `.shape`
     _C._set_conj(host, tensor.is_conj())
     _C._set_neg(host, tensor.is_neg())
     return host

@@ -236,6 +236,21 @@ def test_nested_blocks_explain_once(model):
     assert explained(model, inner).path == "X"
 
 
+def test_an_exception_without_notes_carries_it_in_its_message(model):
+    class OldError(RuntimeError):  # as every exception is on Python 3.10
+        add_note = property()
+
+    def step():
+        try:
+            model(X)
+        except RuntimeError as error:
+            raise OldError(*error.args) from error
+
+    with pytest.raises(OldError) as caught, explain(model):
+        step()
+    assert "DeviceGuard: X is on cpu" in str(caught.value)
+
+
 def raise_about_a_device(model, device):
     spare = torch.ones(3)
     raise RuntimeError(f"the device is busy with {len(spare)} float jobs")

@@ -338,6 +338,14 @@ def test_repair_leaves_unregistered_layers_and_ignored_paths(accelerator):
     assert (result.error, result.findings) == (None, [])
 
 
+def test_the_tuner_leaves_no_patch_behind():
+    model, guard = Classifier(), guard_for(on_mismatch="repair")
+    trainer = make_trainer(guard, limit_val_batches=0)
+    pl.tuner.Tuner(trainer).lr_find(model, loader(toys.X.double(), toys.Y), num_training=3, update_attr=False)
+    assert "batch_to_device" not in vars(trainer.strategy)
+    assert summary(guard.findings) == [("warning", "repaired-dtype", "batch[0]")]
+
+
 class Copier(pl.Callback):
     def on_train_batch_end(self, trainer, pl_module, *_):
         for twin in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):

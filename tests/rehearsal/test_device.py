@@ -172,6 +172,13 @@ def test_padded_sequences_match_cpu(dev):
     assert_close(*results, check_device=False)
 
 
+def test_lazy_layers_take_shape_on_the_device(dev):
+    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()).to(dev)
+    assert model(torch.ones(2, 3, device=dev)).device == dev
+    assert model[0].weight.shape == (4, 3)
+    assert nn.LazyLinear(4).to(dev).cpu().weight.device.type == "cpu"
+
+
 def test_dropout(dev):
     x = torch.ones(1000, device=dev, requires_grad=True)
     output = nn.Dropout(0.5)(x)
