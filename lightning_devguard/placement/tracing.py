@@ -50,7 +50,8 @@ class Tracer:
 
     def held(self, value: Tensor | np.ndarray, name: str) -> Origin:
         """The origin of a value that is at hand."""
-        found, scalar = aspect_of(value, self.aspect), not nn.parameter.is_lazy(value) and value.ndim == 0
+        is_lazy = isinstance(value, Tensor) and nn.parameter.is_lazy(value)
+        found, scalar = aspect_of(value, self.aspect), not is_lazy and value.ndim == 0
         if known := self.known.get(id(value)):
             return Origin(known.source, known.path, found, scalar)
         return Origin("variable", name, found, scalar, named=False)
