@@ -104,7 +104,7 @@ class DeviceGuard(Callback):
         )
         self._placement = PlacementWatch(trainer, log, settings.on_mismatch, settings.ignore)
         self._cleanup.callback(self._placement.close)
-        self._resumer = Resumer(trainer, log)
+        self._resumer = Resumer(trainer, log, settings.dirpath)
         self._cleanup.callback(self._resumer.close)
         if stage == "fit":
             self._fit = Fit(trainer, settings, log, self._resumer, self.reports)

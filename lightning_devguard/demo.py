@@ -65,7 +65,8 @@ class DemoResult:
     def __str__(self) -> str:
         return (
             f"\nhealthy: {self.healthy.headline()}\nfaulty:  {self.faulty.headline()}\n\n"
-            f"See live against reloaded accuracy under Custom Scalars:\n  tensorboard --logdir {shlex.quote(self.folder)}"
+            "See live against reloaded accuracy under Custom Scalars:\n"
+            f"  tensorboard --logdir {shlex.quote(self.folder)}"
         )
 
 

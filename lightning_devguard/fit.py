@@ -33,7 +33,7 @@ def _versions(trainer: "Trainer") -> dict[str, str]:
 
 
 class Fit:
-    """Every rank takes part in a save; rank 0 alone writes and checks. `recorder` is set where validation is recorded."""
+    """Every rank takes part in a save; rank 0 alone writes and checks, and has a `recorder`."""
 
     def __init__(
         self, trainer: "Trainer", settings: Settings, log: FindingLog, resumer: Resumer, reports: list[ParityReport]

@@ -97,6 +97,11 @@ def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
     return found
 
 
+def is_last_validation_batch(trainer: "Trainer") -> bool:
+    """`trainer.is_last_batch` is about training, and an unsized loader has no count to go by."""
+    return trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch
+
+
 def set_progress(trainer: "Trainer", epoch: int, step: int) -> None:
     """Make a fresh Trainer report this `current_epoch` and `global_step`, which have no setters."""
     epochs: Any = trainer.fit_loop.epoch_progress.current

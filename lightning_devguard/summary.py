@@ -18,7 +18,8 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 def _reloads(outcomes: Sequence[Outcome]) -> list[str]:
     last, verdicts = outcomes[-1], Counter(outcome.report.verdict for outcome in outcomes)
-    line = f"Reloads:  {', '.join(f'{count} {verdict}' for verdict, count in verdicts.items())}, on the CPU in a new process"
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+    line = f"Reloads:  {counts}, on the CPU in a new process"
     if last.answer.batches:
         leading = f"the first {_count(last.answer.batches, 'batch', 'es')} of each validation loader"
         line += f", with {'the whole validation set' if last.answer.whole else leading}"
@@ -52,7 +53,7 @@ def summary(
         lines += _reloads(outcomes)
     lines += _files(files, outcomes) if files else ["No portable checkpoint was saved."]
     severities = Counter(finding.severity for finding in findings)
-    if loud := [_count(severities[name], name) for name in ("error", "warning") if severities[name]]:  # type: ignore[index]
+    if loud := [_count(severities[name], name) for name in ("error", "warning") if severities[name]]:
         lines.append(f"{' and '.join(loud)}: printed above, and kept in guard.findings.")
     notes = [finding for finding in findings if finding.severity == "note"]
     lines += [f"Note: {note}" for note in notes[:_MOST_NOTES]]

@@ -75,7 +75,7 @@ class Base(pl.LightningModule):
 
 
 class Scale(nn.Module):
-    """Multiplies by `factor`: a number, an array or a tensor, kept as a plain attribute unless a case says otherwise."""
+    """Multiplies by `factor`: a number, an array or a tensor kept as a plain attribute."""
 
     def __init__(self, factor: Any = 1.0) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ def shared_worker() -> Iterator[contextlib.AbstractContextManager[Any]]:
     with tempfile.TemporaryDirectory() as scratch:
         shared, stop = _SharedWorker(Path(scratch)), worker.Worker.stop
         try:
-            yield mock.patch.object(worker, "Worker", lambda scratch: shared)
+            yield mock.patch.object(worker, "Worker", return_value=shared)
         finally:
             stop(shared)
 

@@ -14,6 +14,7 @@ from lightning_devguard.lightning_internals import RUN_ATTRIBUTES
 from lightning_devguard.parity.arguments import Constructor, parameters, read_constructor
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.parcel import Parcel, pack, pack_with_definitions, unimportable_by_value
+from lightning_devguard.settings import Settings
 
 _DATA_ATTRIBUTE_BYTES = 16 << 20
 
@@ -34,6 +35,7 @@ class Recipe:
     constructor: Constructor
     data_state: dict[str, Parcel]
     data_arguments: Parcel | None
+    ignore: tuple[str, ...]
     sys_path: list[str]
     argv: list[str]
     cwd: str
@@ -80,14 +82,12 @@ def _data_arguments(datamodule: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in ("_instantiator", "_class_path")}
 
 
-def make_recipe(
-    model: nn.Module, datamodule: Any, load_fn: Callable[[str], Any] | None, rebuild_data: bool
-) -> tuple[Recipe, list[Any]]:
+def make_recipe(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[Recipe, list[Any]]:
     """Return the recipe and the code that it carries by value, which later parcels must refer to and not repeat."""
-    code = Code(type(model), load_fn, None if datamodule is None else type(datamodule))
+    code = Code(type(model), settings.load_fn, None if datamodule is None else type(datamodule))
     classes = list(dict.fromkeys(type(structure.unwrapped(module)) for module in model.modules()))
     saved = saved_tensor_references(model)
-    with unimportable_by_value([*type(model).__mro__, *classes, load_fn, code.data_class]):
+    with unimportable_by_value([*type(model).__mro__, *classes, code.load_fn, code.data_class]):
         scripted = [cls for cls in classes if cls.__module__ == "__main__"]
         code_parcel, definitions = pack_with_definitions((code, scripted), saved)
         known: dict[int, Hashable] = {id(item): ("definition", index) for index, item in enumerate(definitions)}
@@ -99,9 +99,11 @@ def make_recipe(
             with contextlib.suppress(Exception):  # too large or unpicklable; a step that needs it is "unverified"
                 if name not in RUN_ATTRIBUTES:
                     data_state[name] = pack(value, saved | known, _DATA_ATTRIBUTE_BYTES)
-        if rebuild_data and datamodule is not None:
+        if settings.rebuild_data and datamodule is not None:
             data_arguments = pack(_data_arguments(datamodule), saved | known)
     constructor = read_constructor(type(model), getattr(model, "hparams", {}))
     sys_path = [os.path.abspath(entry) for entry in sys.path]
-    recipe = Recipe(code_parcel, blank, constructor, data_state, data_arguments, sys_path, sys.argv, os.getcwd())
+    recipe = Recipe(
+        code_parcel, blank, constructor, data_state, data_arguments, settings.ignore, sys_path, sys.argv, os.getcwd()
+    )
     return recipe, definitions

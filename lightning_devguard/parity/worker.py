@@ -22,16 +22,9 @@ _START_S = 600.0
 _LAST_BYTES = 256 << 20
 # A launcher's variables would make the worker wait for the other ranks, or seed it as training was seeded.
 _NOT_INHERITED = (
-    "RANK",
-    "LOCAL_RANK",
-    "NODE_RANK",
-    "GROUP_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_",
-    "SLURM_",
+    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
+    *("SLURM_", "OMPI_", "PMI_", "LSB_", "JSM_", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"),
 )
-_NOT_INHERITED += ("TORCHELASTIC_", "OMPI_", "PMI_", "LSB_", "JSM_", "PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
 
 class WorkerError(Exception):

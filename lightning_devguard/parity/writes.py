@@ -19,7 +19,7 @@ _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "
 
 
 def is_harmless(path: Any, scratch: str) -> bool:
-    """Whether writing to `path` leaves the user's own files alone: it is in `scratch`, a device or a library's cache."""
+    """Whether `path` is none of the user's own files: it is in `scratch`, a device or a library's cache."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         return True
     target = Path(os.path.realpath(os.fsdecode(path)))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from lightning_devguard import tree
 from lightning_devguard.findings import FindingLog, describe
-from lightning_devguard.lightning_internals import has_compiled_steps, logger_step
+from lightning_devguard.lightning_internals import has_compiled_steps, is_last_validation_batch, logger_step
 from lightning_devguard.parity.evidence import EVIDENCE, RECIPE, Evidence, Run, add_entry
 from lightning_devguard.parity.input_statistics import InputStatistics
 from lightning_devguard.parity.live.validation import ValidationRecord
@@ -62,9 +62,7 @@ class Recorder:
         self._sharded = any(word in cls.__name__ for cls in type(trainer.strategy).__mro__ for word in _SHARDING)
         if self.limit:
             datamodule = getattr(trainer, "datamodule", None)
-            self._recipe, self._definitions = make_recipe(
-                self._model, datamodule, settings.load_fn, settings.rebuild_data
-            )
+            self._recipe, self._definitions = make_recipe(self._model, datamodule, settings)
 
     def _digests(self) -> dict[str, Digest]:
         return {} if self._sharded else digests(structure.saved_tensors(self._model))
@@ -241,7 +239,3 @@ def _live_weights_are_set_aside(checkpoint: Mapping[str, Any], model: nn.Module)
     if live <= addresses(checkpoint["state_dict"]):
         return False
     return any(live <= addresses(value) for key, value in checkpoint.items() if key != "state_dict")
-
-
-def is_last_validation_batch(trainer: "Trainer") -> bool:
-    return trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch

@@ -38,7 +38,8 @@ def _same_leaves(a: Any, b: Any, rounding: torch.dtype | None) -> bool:
     if isinstance(a, (Tensor, np.ndarray)) and isinstance(b, (Tensor, np.ndarray)):
         if isinstance(a, np.ndarray) and a.dtype.kind != "f":
             return np.array_equal(a, b)
-        return _same_tensors(*(torch.tensor(v) if isinstance(v, np.ndarray) else v for v in (a, b)), rounding)
+        a, b = (torch.tensor(side.copy()) if isinstance(side, np.ndarray) else side for side in (a, b))
+        return _same_tensors(a, b, rounding)
     if isinstance(a, nn.Module) and isinstance(b, nn.Module):
         return repr(a) == repr(b) and same(structure.saved_tensors(a), structure.saved_tensors(b), rounding)
     if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):

@@ -120,7 +120,7 @@ def _cut_and_widen(rows: int | None, dtype: torch.dtype) -> Callable[[Tensor], T
 
 
 def _can_cut(call: Call, large_model: bool) -> bool:
-    """Both sides get the same rows, so any cut that runs is fair. But an index past the cut would kill a GPU context."""
+    """Both sides get the same rows, so any cut that runs is fair. But an index past it would kill a GPU context."""
     batched = [tensor for tensor in call.inputs.tensors if tensor.dim()]
     alike = (
         len({(len(t), t.is_floating_point(), t.layout) for t in batched}) == 1 and batched[0].layout == torch.strided

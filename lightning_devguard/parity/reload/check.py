@@ -30,6 +30,7 @@ from lightning_devguard.parity.reload.saved_state import compare_saved, non_fini
 from lightning_devguard.parity.reload.unproven import unproven_tensors
 from lightning_devguard.parity.report import listed, unverified
 from lightning_devguard.parity.wire import Answer, Request
+from lightning_devguard.tree import is_ignored
 
 
 @dataclass
@@ -109,14 +110,14 @@ class _Check:
         # With wrong weights every layer differs, and that would only bury the cause.
         layers = evidence.layers if state_is_right else ""
         responds = functools.partial(step_logic.responds, replay)
-        diagnosis = diagnose(evidence.state, layers, replay, witnesses, loader.definitions, responds)
+        diagnosis = diagnose(
+            evidence.state, layers, replay, witnesses, loader.definitions, responds, self.recipe.ignore
+        )
         findings += diagnosis.findings
         if diagnosis.restored.error is not None:
             return
         if not self.failed and loaded.missing_arguments and diagnosis.base.error is None:
-            if unproven := [slot.path for slot in unproven_tensors(model, replay, diagnosis.base)]:
-                reason = f"the output depends on {listed(unproven)}, which is not saved and came with the copy"
-                findings.append(unverified(unproven[0], reason, "pass DeviceGuard(load_fn=...).", expected=True))
+            findings += self._inherited(model, replay, diagnosis.base)
         seen = self._full_replay(replay, diagnosis)
         pairs = self._scalars(replay, seen) if seen.error is None else {}
         if seen.error is not None and not self.failed:
@@ -128,6 +129,13 @@ class _Check:
             findings += step_logic.compare_step_logic(evidence, replay, diagnosis, resolver(model, loader.definitions))
         if not self.failed:
             findings += remarks(evidence, diagnosis, pairs, self.answer.scalars.get("output_error"), repeatable)
+
+    def _inherited(self, model: nn.Module, replay: Replay, base: Observation) -> list[Finding]:
+        found = unproven_tensors(model, replay, base, lambda slot: is_ignored(slot.path, self.recipe.ignore))
+        if not found:
+            return []
+        reason = f"the output depends on {listed(slot.path for slot in found)}, which is unsaved and came with the copy"
+        return [unverified(found[0].path, reason, "pass DeviceGuard(load_fn=...).", expected=True)]
 
     def _full_replay(self, replay: Replay, diagnosis: Diagnosis) -> Observation:
         loaders = self.evidence.loaders
@@ -161,7 +169,7 @@ class _Check:
         assert arguments is not None
         saved = loader.checkpoint.get(cls.__qualname__)
         make = lambda: cls(**arguments.open(loader.resolve))  # noqa: E731
-        self.answer.findings += compare_data(make, saved, model, replay, self.evidence)
+        self.answer.findings += compare_data(make, saved, model, replay, self.evidence, self.recipe.ignore)
 
 
 def check(request: Request, sandbox: Sandbox) -> Answer:

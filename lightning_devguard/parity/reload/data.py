@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def _is_discrete(values: list[Any]) -> bool:
 
 
 def compare_data(
-    make: Callable[[], Any], saved_state: Any, model: Any, replay: Replay, evidence: Evidence
+    make: Callable[[], Any], saved_state: Any, model: Any, replay: Replay, evidence: Evidence, ignore: Sequence[str]
 ) -> list[Finding]:
     """`make` calls the DataModule's constructor; `saved_state` is what the checkpoint holds for it, if anything."""
 
@@ -76,7 +76,8 @@ def compare_data(
         return datamodule
 
     def differing(a: Fields, b: Fields) -> list[tuple[int, str]]:
-        return [key for key in {**a, **b} if not same(a.get(key), b.get(key), evidence.state.dtype)]
+        keys = [key for key in {**a, **b} if not tree.is_ignored(key[1], ignore)]
+        return [key for key in keys if not same(a.get(key), b.get(key), evidence.state.dtype)]
 
     counts = [min(_BATCHES, record.batches) for record in evidence.loaders]
     live = _fields([[replay.batch(i, j, lambda t: t) for j in range(count)] for i, count in enumerate(counts)])

@@ -16,6 +16,7 @@ from lightning_devguard.parity.reload.function import compare_layers
 from lightning_devguard.parity.reload.probe import Observation, Probe, Transplant
 from lightning_devguard.parity.reload.transplants import find_differences, investigate
 from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.tree import is_ignored
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Diagnosis:
     Attributes:
         base: The run of the model as it was loaded.
         restored: The run with the live state transplanted; `transplants` made it.
-        lent: Values that only the step's own accounting needs, such as a list made in `on_fit_start`.
+        lent: Ignored values, and those that only the step's own accounting needs, such as a list made in `on_fit_start`.
         layer_error: The worst layer's error in strict precision, if any layer was compared.
     """
 
@@ -69,6 +70,7 @@ def diagnose(
     witnesses: Witnesses,
     definitions: Sequence[Any] = (),
     responds: Callable[[str, Sequence[Transplant]], bool] = lambda name, transplants: True,
+    ignore: Sequence[str] = (),
 ) -> Diagnosis:
     """Look for lost state, then for layers that differ. `responds` tells whether a metric depends on the output."""
     model = witnesses.model
@@ -78,8 +80,10 @@ def diagnose(
     if found.restored.error is not None:
         return Diagnosis([_crash(found.restored, state)], base, found.restored)
     own = slots(model)
-    minor = [c for c in found.culprits if is_bookkeeping(c, base, own, lambda name: responds(name, found.applied))]
-    culprits = [culprit for culprit in found.culprits if not any(culprit is other for other in minor)]
+    ignored = [c.transplant for c in found.culprits if is_ignored(c.transplant.slot.path, ignore)]
+    culprits = [culprit for culprit in found.culprits if culprit.transplant not in ignored]
+    minor = [c for c in culprits if is_bookkeeping(c, base, own, lambda name: responds(name, found.applied))]
+    culprits = [culprit for culprit in culprits if not any(culprit is other for other in minor)]
     findings = [*explain_culprits(culprits, found.restored, witnesses), *_train_mode(model, state, base)]
     if minor:
         paths = [culprit.transplant.slot.path for culprit in minor]
@@ -89,4 +93,5 @@ def diagnose(
     if isinstance(layers, LayerRecord):
         diverged, layer_error = compare_layers(model, state, layers, transplants, lambda m: resolver(m, definitions))
         findings += diverged
-    return Diagnosis(findings, base, found.restored, transplants, [c.transplant for c in minor], layer_error)
+    lent = [*ignored, *(culprit.transplant for culprit in minor)]
+    return Diagnosis(findings, base, found.restored, transplants, lent, layer_error)

@@ -146,7 +146,7 @@ class Loader:
         )
         fix = "build every layer in __init__ (or configure_model), from arguments that are saved."
         if any("_orig_mod." in key or key.startswith("module.") or ".module." in key for key in (*missing, *extra)):
-            fix = "compile in place with layer.compile(), which keeps the keys, or load with lightning_devguard.load_model."
+            fix = "compile in place with layer.compile(), which keeps the keys, or load it with load_model."
         elif self.code.load_fn is None and (arguments := self._recipe.constructor.arguments_for(path)):
             message += f" The constructor argument {' or '.join(f'`{name}`' for name in arguments)} was not saved."
             kind, fix = "unsaved-argument", "call self.save_hyperparameters() in __init__."

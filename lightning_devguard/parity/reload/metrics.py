@@ -25,7 +25,7 @@ def affordable_batches(loaders: Sequence[LoaderRecord], seconds_per_round: float
 
 def paired_metrics(loaders: Sequence[LoaderRecord], batches: int, seen: Observation) -> dict[str, tuple[float, float]]:
     """Live and reloaded values, of the metrics that both sides took over the same samples."""
-    pairs = {}
+    pairs: dict[str, tuple[float, float]] = {}
     for record in loaders:
         for name, live in record.readings.get(min(batches, record.batches), {}).items():
             reloaded = seen.metrics.get(name)
@@ -60,7 +60,8 @@ def added_accuracy(
         targets = [_class_target(batch(loader, index), live) for index, live, _ in both]
         if targets and all(target is not None for target in targets):
             truth = torch.cat(targets)  # type: ignore[arg-type]
-            live, reloaded = (torch.cat([pair[side].values for pair in both]) for side in (1, 2))  # type: ignore[attr-defined]
+            live = torch.cat([predicted.values for _, predicted, _ in both])
+            reloaded = torch.cat([predicted.values for _, _, predicted in both])
             name = f"accuracy/dataloader_idx_{loader}" if len(loaders) > 1 else "accuracy"
             pairs[name] = float((live == truth).float().mean()), float((reloaded == truth).float().mean())
     return pairs

@@ -26,8 +26,10 @@ from lightning_devguard.parity.reload.transplants import transplanted
 
 # The batches were kept after the transfer hooks, and the rest would build data or publish results.
 _DATA_HOOKS = ("prepare_data", "setup", "teardown", "on_before_batch_transfer")
-_MODEL_HOOKS = (*_DATA_HOOKS, "configure_model", "configure_callbacks", "on_validation_model_train")
-_MODEL_HOOKS += ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end")
+_END_HOOKS = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end", "on_validation_model_train")
+_MODEL_HOOKS = (*_DATA_HOOKS, *_END_HOOKS, "configure_model", "configure_callbacks")
+# What a step that calls no layer returns stands in for the layers' outputs, under this name.
+RETURNED = "<returned>"
 
 Substitute = Callable[[int, Any], Any]
 
@@ -74,7 +76,7 @@ class _Observer(Callback):
         seen.modes = seen.modes or structure.modes(model)
         seen.predictions.setdefault(loader, []).append(self._watcher.predictions)
         if not self._watcher.calls:
-            self._watcher.add_output(output, "returned")
+            self._watcher.add_output(output, RETURNED)
         if index == loader == 0:
             seen.first_metrics = read_metrics(trainer, self._counts)
 

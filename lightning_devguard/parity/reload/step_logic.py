@@ -16,7 +16,7 @@ from lightning_devguard.parity.model.state import Resolver
 from lightning_devguard.parity.reload.diagnosis import Diagnosis
 from lightning_devguard.parity.reload.function import THRESHOLD
 from lightning_devguard.parity.reload.probe import Transplant, differ, difference
-from lightning_devguard.parity.reload.replay import Replay
+from lightning_devguard.parity.reload.replay import RETURNED, Replay
 
 _FIX = "look in validation_step for what comes from outside the model: a file, a closure, a branch on the device."
 
@@ -44,17 +44,14 @@ def responds(replay: Replay, name: str, transplants: Sequence[Transplant]) -> bo
         for _, tensor in dense_tensors(output):
             if tensor.is_floating_point():
                 with contextlib.suppress(RuntimeError):  # an expanded tensor cannot be written
-                    tensor.copy_(sign * 10 * torch.randn(tensor.shape, generator=torch.Generator().manual_seed(call)))
+                    tensor.copy_(10 * torch.randn(tensor.shape, generator=generator))
         return output
 
-    plain = replay(transplants)
-    if not plain.inputs and not plain.outputs.keys() - {key for key in plain.outputs if "returned" in key[1]}:
+    generator, plain = torch.Generator().manual_seed(0), replay(transplants)
+    if all(RETURNED in name for _, name in plain.outputs):
         return True  # the step calls no layer, so there is nothing to tell by
     noise = difference(replay(transplants), plain)
-    for sign in (1, -1):  # noqa: B007
-        if name in difference(replay(transplants, substitute=spoil), plain, noise).metrics:
-            return True
-    return False
+    return any(name in difference(replay(transplants, substitute=spoil), plain, noise).metrics for _ in range(2))
 
 
 def _gaps(live: dict[str, Reading], here: dict[str, Reading], evidence: Evidence) -> list[str]:
@@ -76,7 +73,7 @@ def is_repeatable(diagnosis: Diagnosis, own: dict[Slot, Any]) -> bool:
 
 
 def compare_step_logic(evidence: Evidence, replay: Replay, diagnosis: Diagnosis, resolve: Resolver) -> list[Finding]:
-    """For a repeatable step whose state and layers agree: the first call's inputs, and the metrics given its outputs."""
+    """For a repeatable step whose layers agree: the first call's inputs, and the metrics given the live outputs."""
     record, run = evidence.loaders[0], diagnosis.restored
     tolerance = 5e-2 if reduced_precision(evidence) else THRESHOLD
     errors = {key: distance(live, run.inputs[0, key]) for key, live in record.inputs.items() if (0, key) in run.inputs}

@@ -49,6 +49,11 @@ def _holds_generator(value: Any) -> bool:
     return any(isinstance(leaf, GENERATORS) for _, leaf in tree.walk(value, "").leaves)
 
 
+def _is_poorer(recorded: Any, reloaded: Any) -> bool:
+    """A copy that left a lock or a connection behind is of use only where the reloaded model has nothing."""
+    return isinstance(recorded, Parcel) and recorded.lossy and reloaded is not Missing and reloaded is not None
+
+
 def _kind_of(layer: Any) -> str:
     return next(cls.__name__ for cls in type(layer).__mro__ if not cls.__name__.startswith("FSDP"))
 
@@ -80,9 +85,7 @@ def find_differences(model: nn.Module, state: ModelState, resolve: Resolver, bas
             if _kind_of(live) != _kind_of(reloaded):
                 suspects.append(transplant)
                 replaced.append(f"{slot.path}.")
-        elif same(live, reloaded) or _holds_generator(live):
-            continue
-        elif getattr(state.slots.get(slot), "lossy", False) and reloaded is not Missing and reloaded is not None:
+        elif same(live, reloaded) or _holds_generator(live) or _is_poorer(state.slots.get(slot), reloaded):
             continue
         elif any(same(live, value, state.dtype) for value in (reloaded, base.slots_after.get(slot, reloaded))):
             rounded.append(transplant)

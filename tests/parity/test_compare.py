@@ -1,0 +1,122 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from benchmarks.parity import controls, faults
+from benchmarks.parity.models import BODIES, Scale, X
+from lightning_devguard import compare
+from lightning_devguard.parity.model.isolation import strict_precision
+from tests.toys import problems
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("arch", BODIES)
+def test_a_healthy_model_passes_and_is_left_as_it_was(arch, dtype, device):
+    model, x = nn.Sequential(BODIES[arch](), controls.Observer()).to(device, dtype), X[:8].to(device, dtype)
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    report = compare(model, x)
+    assert (report.verdict, problems(report.findings)) == ("pass", []), report
+    assert report.metrics["parity/output_error"] < 0.05
+    assert all(layer.training for layer in model.modules())
+    assert_close(model.state_dict(), state, atol=0, rtol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+class Projects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.out = torch.randn(8, 8), nn.Linear(8, 2)
+
+    def forward(self, x):
+        return self.out(x @ self.mix.to(x))
+
+
+class Listed(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.rest = nn.Linear(8, width), [nn.Linear(width, 2)]
+
+    def forward(self, x):
+        return self.rest[0].to(x)(self.first(x))
+
+
+class Forgets(nn.Linear):
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        destination[prefix + "weight"] = self.weight.detach()
+
+
+def with_train_mode_norm():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval()
+    model[1].train()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "verdict", "kind", "path"),
+    [
+        (Projects, "fail", "random-state", "mix"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), Projects()), "fail", "random-state", "1.mix"),
+        (lambda: Listed(4), "fail", "unregistered-layer", "rest"),
+        (lambda: nn.Sequential(Forgets(8, 2)), "fail", "key-missing", "0.bias"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), faults.Branch()), "fail", "device-divergence", "1"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), faults.Root()), "fail", "non-finite", "1"),
+        (with_train_mode_norm, "fail", "mode-differs", "1"),
+        (lambda: nn.Sequential(nn.Linear(8, 8), Scale(torch.randn(8))), "unverified", "unverified", "1.factor"),
+    ],
+)
+def test_a_fault_is_named(build, verdict, kind, path, device):
+    report = compare(build().to(device), X[0].to(device))
+    assert (report.verdict, [(f.kind, f.path) for f in problems(report.findings)]) == (verdict, [(kind, path)]), report
+
+
+def test_a_chaotic_network_is_held_to_the_cpus_own_rounding(device):
+    class Chaos(nn.Module):
+        def forward(self, x):
+            return torch.sin(3 * x) if x.is_cpu else 3 * x.sin() - 4 * x.sin() ** 3
+
+    model = nn.Sequential(nn.Linear(8, 8), *(Chaos() for _ in range(20))).to(device).eval()
+    report = compare(model, X[0].to(device))
+    assert report.metrics["parity/output_error"] > 1e-4
+    assert report.verdict == "pass", report
+
+
+def test_a_users_hook_is_not_run_again():
+    model, calls = nn.Linear(8, 2), []
+    model.register_forward_hook(lambda *args: calls.append(1))
+    assert compare(model, X[0]).verdict == "pass"
+    assert calls == []
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match=r"expected an nn\.Module as `model`, but got dict"):
+        compare({}, X)
+    with pytest.raises(TypeError, match="inputs after the model"):
+        compare(nn.Linear(8, 2))
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="needs the per-operator switches")
+@pytest.mark.parametrize("setter", ["none", "old", "new"])
+def test_strict_precision_turns_every_switch_off_and_back(setter):
+    backends = torch.backends
+    owners = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+
+    def switches():
+        return [owner.fp32_precision for owner in owners], backends.mha.get_fastpath_enabled()
+
+    if setter == "old":
+        torch.set_float32_matmul_precision("high")
+    if setter == "new":
+        backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        before = switches()
+        with strict_precision(torch.device("cpu"), torch.float32):
+            precisions, fast_path = switches()
+            assert set(precisions) <= {"ieee", "none"}
+            assert not fast_path
+        assert switches() == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert backends.cudnn.allow_tf32
