@@ -1,7 +1,7 @@
 """What the batch check adds to the smallest training step: one Linear(4, 4) and a dict of three tensors.
 
 One Trainer alternates between the guard and an empty callback in short blocks, so that both meet the same noise. The
-figure is the ratio of their median step times.
+figure is the median, over neighbouring blocks, of the ratio of their median step times.
 """
 
 import argparse
@@ -41,13 +41,16 @@ class Smallest(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 
-def medians(callback, batch, steps):
+def measure(callback, batch, steps):
     model = Smallest([callback, pl.Callback()])
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[callback], enable_model_summary=False, **quiet)
     with contextlib.redirect_stderr(io.StringIO()):  # the guard's summary
         trainer.fit(model, DataLoader(range(steps), collate_fn=lambda _: batch))
-    return [statistics.median(times) * 1e6 for times in model.times], trainer.strategy.root_device
+    size = BLOCK - 1
+    own, empty = ([statistics.median(t[i : i + size]) * 1e6 for i in range(0, len(t), size)] for t in model.times)
+    ratio = statistics.median(a / b for a, b in zip(own, empty, strict=True))
+    return statistics.median(empty), ratio, trainer.strategy.root_device
 
 
 def main():
@@ -63,10 +66,10 @@ def main():
         ("DeviceGuard", DeviceGuard(every_n_epochs=0), batch),
         ("DeviceGuard, float64 weights", DeviceGuard(every_n_epochs=0), batch | {"weight": torch.ones(4).double()}),
     ]
-    print(f"{'callback':34}{'device':>8}{'step, us':>10}{'empty, us':>11}{'ratio':>7}")
+    print(f"{'callback':34}{'device':>8}{'empty step, us':>16}{'ratio':>7}")
     for name, callback, data in rows:
-        (own, empty), device = medians(callback, data, steps)
-        print(f"{name:34}{device!s:>8}{own:10.0f}{empty:11.0f}{own / empty:7.3f}")
+        empty, ratio, device = measure(callback, data, steps)
+        print(f"{name:34}{device!s:>8}{empty:16.0f}{ratio:7.3f}")
 
 
 if __name__ == "__main__":
