@@ -26,7 +26,7 @@ class Diagnosis:
     Attributes:
         base: The run of the model as it was loaded.
         restored: The run with the live state transplanted; `transplants` made it.
-        lent: Ignored values, and those that only the step's own accounting needs, such as a list made in `on_fit_start`.
+        lent: Ignored values, and those that only the step's own accounting needs.
         layer_error: The worst layer's error in strict precision, if any layer was compared.
     """
 
