@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from benchmarks.parity.runner import shared_worker
 from lightning_devguard import rehearsal
 
 torch.set_num_threads(1)
@@ -32,3 +33,16 @@ def accelerator(request):
 @pytest.fixture
 def device(accelerator):
     return accelerator["strategy"].root_device if "strategy" in accelerator else torch.device("cuda", 0)
+
+
+@pytest.fixture(scope="session")
+def _worker_patch():
+    with shared_worker() as patch:
+        yield patch
+
+
+@pytest.fixture
+def _one_worker(_worker_patch):
+    """A real worker process, started once for all the tests that do not watch it start or end."""
+    with _worker_patch:
+        yield
