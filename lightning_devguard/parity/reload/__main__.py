@@ -27,11 +27,13 @@ def _follow(parent_pid: int, scratch: str) -> None:
 
 
 def _leave(scratch: str) -> NoReturn:
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    shutil.rmtree(scratch, ignore_errors=True)
-    os._exit(0)  # the user's modules may have registered exit handlers
+    try:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+    finally:
+        os._exit(0)  # the user's modules may have registered exit handlers
 
 
 def _give_way() -> None:
@@ -64,7 +66,7 @@ def main() -> None:
 
     lightning.pytorch.Trainer.fit = _refuse_fit  # type: ignore[method-assign]
     torch.compiler.set_stance("force_eager")
-    sandbox = Sandbox(os.getcwd())
+    sandbox = Sandbox(os.getcwd(), parent_scratch)
     answers.write(f"{READY}\n")
     for line in requests:
         try:

@@ -22,8 +22,9 @@ class RefusedError(PermissionError):
 class Sandbox:
     """An audit hook cannot be removed, so a process makes one Sandbox and keeps it."""
 
-    def __init__(self, scratch: str) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: str, allowed: str) -> None:
+        """Code runs in `scratch`. Anything under `allowed`, which holds it, may be changed."""
+        self._scratch, self._allowed = scratch, allowed
         self._active = self._replaying = False
         sys.addaudithook(self._audit)
 
@@ -33,8 +34,10 @@ class Sandbox:
         if event in _REACHING_OUT and self._replaying:
             raise RefusedError(f"a replayed step may not use {event}")
         positions = (0,) if event == "open" and args[2] & _WRITING else _CHANGES.get(event, ())
+        if event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
+            return  # a name inside an open folder: `shutil.rmtree` at work, on a root that was checked
         for path in (args[position] for position in positions):
-            if path != ":memory:" and not is_harmless(path, self._scratch):
+            if path != ":memory:" and not is_harmless(path, self._allowed):
                 raise RefusedError(f"the reload check may not write to {os.fsdecode(path)}")
 
     @contextlib.contextmanager
