@@ -49,6 +49,11 @@ class DeviceState:
 STATE = DeviceState()
 
 
+def _tf32_is_on() -> bool:
+    # As on a GPU, whoever turns torch's TF32 switch off gets plain float32.
+    return STATE.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
 def _round_tf32(tensor: Tensor) -> Tensor:
     rounded = ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
     return torch.where(tensor.isnan(), tensor, rounded)
@@ -94,7 +99,7 @@ class _Call:
         host = as_host(value) if on_device else value
         if key in kernel.written:
             self.mutated[id(host)] = host, value
-        rounded = STATE.tf32 and key in _TF32.get(kernel.name, ()) and host.dtype == torch.float32
+        rounded = _tf32_is_on() and key in _TF32.get(kernel.name, ()) and host.dtype == torch.float32
         return _round_tf32(host) if rounded else host
 
     def from_host(self, value: Any) -> Any:
