@@ -1,0 +1,19 @@
+"""Trains until it is stopped, while its worker hangs in a check."""
+
+import time
+
+from lightning_devguard import DeviceGuard
+from tests.toys import Classifier, loader, make_trainer
+
+
+class Slow(Classifier):
+    def on_train_batch_end(self, *args):
+        time.sleep(0.02)
+
+
+def hang(path):
+    print("hanging in the check", flush=True)
+    time.sleep(600)
+
+
+make_trainer(DeviceGuard("portable", load_fn=hang), max_epochs=-1).fit(Slow(), loader(), loader())

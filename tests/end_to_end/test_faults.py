@@ -1,0 +1,61 @@
+"""A worker that crashes or hangs, and a run that is stopped: training is not harmed, and nothing stays behind."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from lightning.pytorch.callbacks import LambdaCallback
+
+from lightning_devguard import DeviceGuard, latest_checkpoint
+from lightning_devguard.checkpoint.damage import require_intact
+from tests.end_to_end.processes import SCRIPTS, is_gone, start_python, wait_until
+from tests.toys import Classifier, loader, make_trainer
+
+
+def test_a_crash_and_a_hang_are_unverified_and_the_next_check_works():
+    def load(path):
+        if "epoch=0" in path:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if "epoch=1" in path:
+            time.sleep(600)
+        return Classifier.load_from_checkpoint(path)
+
+    guard, before = DeviceGuard(load_fn=load, timeout_s=10), set(psutil.Process().children(recursive=True))
+    # A failure makes the queue skip to its newest file, so let each check end before the next save.
+    waiting = LambdaCallback(
+        on_train_epoch_start=lambda *args: wait_until(lambda: not guard._fit._monitor._checks.wait(0))
+    )
+    trainer = make_trainer(guard, waiting, max_epochs=3)
+    trainer.fit(Classifier(), loader(), loader())
+    assert [report.verdict for report in guard.reports] == ["unverified", "unverified", "pass"]
+    assert "killed by signal 9" in str(guard.reports[0])
+    assert "timed out after 10 s" in str(guard.reports[1])
+    assert trainer.global_step == 12
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
+def test_a_stopped_run_leaves_whole_files_and_no_process(stop):
+    def worker_hangs():
+        assert process.poll() is None, process.stderr.read()
+        return any("hanging in the check" in log.read_text() for log in Path("tmp").glob("devguard-*/*/worker.log"))
+
+    with start_python(SCRIPTS / "stopped.py") as process:
+        try:
+            wait_until(worker_hangs)
+            children = psutil.Process(process.pid).children(recursive=True)
+            process.send_signal(stop)
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert children
+    wait_until(lambda: all(is_gone(child) for child in children), 60)
+    assert not list(Path("tmp").glob("devguard*"))
+    for path in Path("portable").glob("*.ckpt"):
+        require_intact(str(path))
+    assert latest_checkpoint("portable") is not None
+    if stop != signal.SIGKILL:
+        assert not list(Path("portable").glob(".*"))
