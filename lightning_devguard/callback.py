@@ -87,6 +87,13 @@ class DeviceGuard(Callback):
         """A copy has the settings and results, and no part in a running call."""
         return {"_settings": self._settings, "_results": self._results}
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """`torch.save` stores an idle Callback, so that a model saved with its callbacks loads without this package.
+
+        It alone uses pickle's protocol 2. `copy`, `pickle` and spawned processes use later ones, and get a guard.
+        """
+        return (DeviceGuard.__bases__[-1], ()) if protocol <= 2 else super().__reduce_ex__(protocol)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         _serve_both_namespaces()
         vars(self).update(state)
