@@ -82,6 +82,7 @@ def ways(folder):
     file = "epoch={}-*.ckpt"
     return {
         "DeviceGuard": (DeviceGuard(folder, parity_batches=0), [], file),
+        "with its check": (DeviceGuard(folder), [], file),
         "ModelCheckpoint": (ModelCheckpoint(folder), [], file),
         "AsyncCheckpointIO": (ModelCheckpoint(folder, save_top_k=-1), [AsyncCheckpointIO()], file),
         "dcp.async_save": (DistributedAsyncSave(folder), [], "{}/.metadata"),

@@ -24,6 +24,8 @@ def _reloads(outcomes: Sequence[Outcome]) -> list[str]:
         leading = f"the first {_count(last.answer.batches, 'batch', 'es')} of each validation loader"
         line += f", with {'the whole validation set' if last.answer.whole else leading}"
     lines = [line, f"Verdict:  epoch {last.report.epoch}: {last.report.headline()}"]
+    if last.report.verdict == "pass" and last.answer.layer_error is not None:
+        lines[-1] += f"; in strict precision all layers agree within {max(last.answer.layer_error, 1e-7):.0e}"
     causes = [f"{f.path} ({f.kind})" for f in last.report.findings if f.severity == "error"]
     if last.report.verdict == "unverified":
         causes = [f.message.partition(": ")[2] for f in last.report.findings if f.kind == UNVERIFIED][:1]

@@ -36,13 +36,13 @@ def device(accelerator):
 
 
 @pytest.fixture(scope="session")
-def _worker_patch():
-    with shared_worker() as patch:
-        yield patch
+def _shared_worker():
+    with shared_worker() as shared:
+        yield shared
 
 
 @pytest.fixture
-def _one_worker(_worker_patch):
+def _one_worker(_shared_worker):
     """A real worker process, started once for all the tests that do not watch it start or end."""
-    with _worker_patch:
+    with _shared_worker.in_use():
         yield

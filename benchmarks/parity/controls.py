@@ -186,8 +186,9 @@ class EditsBatch(Base):
         return self(batch.pop(0))
 
 
-def _pruning() -> list[Any]:
-    return [ModelPruning("l1_unstructured", amount=0.1, parameter_names=["bias"], use_lottery_ticket_hypothesis=False)]
+class Pruned(Base):
+    def configure_callbacks(self) -> Any:
+        return ModelPruning("l1_unstructured", [(self.head, "weight")], amount=0.2)
 
 
 CONTROLS = {
@@ -210,5 +211,5 @@ CONTROLS = {
     "step edits its batch": Case(EditsBatch),
     "validation inside the epoch": Case(Base, trainer={"val_check_interval": 0.4}),
     "Lightning's weight averaging": Case(Base, callbacks=lambda: [EMAWeightAveraging(decay=0.9)]),
-    "pruning": Case(Base, callbacks=_pruning),
+    "pruning": Case(Pruned),
 }

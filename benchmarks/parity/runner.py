@@ -13,22 +13,40 @@ from benchmarks.parity.models import Case, loaders
 from lightning_devguard import DeviceGuard
 from lightning_devguard.parity import worker
 from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.parity.wire import Answer, Request
 
 
-class _SharedWorker(worker.Worker):
+class SharedWorker(worker.Worker):
+    """Outlives each fit, and notes the worst layer's error in each answer."""
+
+    def __init__(self, scratch: Path) -> None:
+        super().__init__(scratch)
+        self.layer_errors: list[float] = []
+
+    def ask(self, request: Request, timeout_s: float) -> Answer:
+        answer = super().ask(request, timeout_s)
+        self.layer_errors.append(answer.layer_error or 0.0)
+        return answer
+
     def stop(self) -> None:
         pass
 
+    def really_stop(self) -> None:
+        super().stop()
+
+    def in_use(self) -> contextlib.AbstractContextManager[Any]:
+        """Every guard inside this context is given this worker."""
+        return mock.patch.object(worker, "Worker", return_value=self)
+
 
 @contextlib.contextmanager
-def shared_worker() -> Iterator[contextlib.AbstractContextManager[Any]]:
-    """Start one worker, and yield a reusable context in which every guard is given that one."""
+def shared_worker() -> Iterator[SharedWorker]:
     with tempfile.TemporaryDirectory() as scratch:
-        shared, stop = _SharedWorker(Path(scratch)), worker.Worker.stop
+        shared = SharedWorker(Path(scratch))
         try:
-            yield mock.patch.object(worker, "Worker", return_value=shared)
+            yield shared
         finally:
-            stop(shared)
+            shared.really_stop()
 
 
 def run_case(case: Case, arch: str, folder: Path, *callbacks: pl.Callback, **options: Any) -> DeviceGuard:

@@ -28,6 +28,7 @@ class Answer:
     scalars: dict[str, float] = field(default_factory=dict)
     batches: int = 0
     whole: bool = False
+    layer_error: float | None = None
 
 
 def encode(message: Request | Answer) -> str:

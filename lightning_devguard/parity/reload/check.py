@@ -114,6 +114,7 @@ class _Check:
             evidence.state, layers, replay, witnesses, loader.definitions, responds, self.recipe.ignore
         )
         findings += diagnosis.findings
+        self.answer.layer_error = diagnosis.layer_error
         if diagnosis.restored.error is not None:
             return
         if not self.failed and loaded.missing_arguments and diagnosis.base.error is None:
