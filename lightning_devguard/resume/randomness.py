@@ -1,5 +1,6 @@
 """The random streams of one process, as plain data: the global ones, and generators that the user's objects own."""
 
+import contextlib
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -32,7 +33,8 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
         items = list(node.items() if kind is dict else enumerate(node))
         return [(f"[{key!r}]", value) for key, value in items if isinstance(key, (str, int))]
     if kind.__dictoffset__ and not issubclass(kind, (type, ModuleType, torch.Tensor)):
-        return [(f".{name}", value) for name, value in vars(node).copy().items() if name not in _BOOKKEEPING]
+        with contextlib.suppress(TypeError):  # some native types, such as asyncio's Future, hide their dict
+            return [(f".{name}", value) for name, value in vars(node).copy().items() if name not in _BOOKKEEPING]
     return []
 
 

@@ -58,9 +58,10 @@ def remarks(
         found.append(Finding("note", "sampling", sampled[0], message))
     elif repeatable and diagnosis.layer_error is not None and error is not None and error > THRESHOLD:
         cause = reduced_precision(evidence) or "autocast or a fused kernel"
+        closeness = f"within {diagnosis.layer_error:.1g}" if diagnosis.layer_error else "exactly"
         message = (
             f"Only precision: under {cause} the outputs are {error:.1g} (relative) from the CPU's, but in strict "
-            f"float32 every layer agrees within {diagnosis.layer_error:.1g}."
+            f"float32 every layer agrees {closeness}."
         )
         found.append(Finding("note", "precision", evidence.run.precision, message))
     return found

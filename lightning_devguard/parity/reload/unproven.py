@@ -23,7 +23,7 @@ def _scramble(value: Any) -> Any:
 
 
 def _may_be_random(value: Any) -> bool:
-    """Constants, masks and ranges are the same in every process."""
+    """Constants, masks and progressions, such as a ladder of frequencies, are the same in every process."""
     if not (isinstance(value, Tensor) or getattr(getattr(value, "dtype", None), "kind", "O") in "fiu"):
         return False
     tensor = torch.as_tensor(value).detach()
@@ -32,7 +32,12 @@ def _may_be_random(value: Any) -> bool:
     values = tensor.flatten().double()
     if len(values) == 1:
         return tensor.is_floating_point() and bool(values * 1000 != (values * 1000).round()) and tensor.dim() > 0
-    return len(values.unique()) > 2 and len(values.diff().unique()) > 1
+    return len(values.unique()) > 2 and not (_is_evenly_spaced(values) or _is_evenly_spaced(values.log()))
+
+
+def _is_evenly_spaced(values: Tensor) -> bool:
+    steps = values.diff()
+    return torch.allclose(steps, steps.mean(), rtol=1e-4, atol=0)
 
 
 def unproven_tensors(
