@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_devguard.callback import DeviceGuard
-    from lightning_devguard.checkpoint.latest import latest_checkpoint
-    from lightning_devguard.checkpoint.load import load_model
+    from lightning_devguard.checkpoint.loading.latest import latest_checkpoint
+    from lightning_devguard.checkpoint.loading.load import load_model
     from lightning_devguard.parity.compare import compare
     from lightning_devguard.parity.inputs import check_inputs
     from lightning_devguard.placement.explain import explain

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_devguard.checkpoint.formats import DamageError
+from lightning_devguard.checkpoint.loading.formats import DamageError
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.findings import describe
 
@@ -25,14 +25,14 @@ def _demo(options: argparse.Namespace) -> tuple[Any, int]:
 
 
 def _inspect(options: argparse.Namespace) -> tuple[Any, int]:
-    from lightning_devguard.checkpoint.inspection import inspect_file
+    from lightning_devguard.checkpoint.loading.inspection import inspect_file
 
     result = inspect_file(options.file)
     return result, FINE if result.loads_anywhere else FAULT
 
 
 def _convert(options: argparse.Namespace) -> tuple[Any, int]:
-    from lightning_devguard.checkpoint.conversion import convert
+    from lightning_devguard.checkpoint.loading.conversion import convert
 
     return convert(options.src, options.dst, overwrite=options.force, weights_only=not options.trust), FINE
 

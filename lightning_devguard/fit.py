@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_devguard.checkpoint.manifest import Manifest
-from lightning_devguard.checkpoint.saver import Saver, capture, unsupported_strategy
+from lightning_devguard.checkpoint.saving.saver import Saver, capture, unsupported_strategy
 from lightning_devguard.findings import FindingError, FindingLog, say
 from lightning_devguard.lightning_internals import after_each_epoch, logger_step, namespace_of
 from lightning_devguard.parity.live.monitor import Monitor

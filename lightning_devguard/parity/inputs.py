@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from lightning_devguard import tree
-from lightning_devguard.checkpoint.formats import identify
+from lightning_devguard.checkpoint.loading.formats import identify
+from lightning_devguard.checkpoint.loading.reading import manifest_of, read_outline
 from lightning_devguard.checkpoint.manifest import Manifest
-from lightning_devguard.checkpoint.reading import manifest_of, read_outline
 from lightning_devguard.findings import Finding
 from lightning_devguard.parity.input_faults import faults, line_up, name_of
 from lightning_devguard.parity.input_statistics import Field, dtype_name, fields_of, holds_quantities, is_measurable

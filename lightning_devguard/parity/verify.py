@@ -7,10 +7,10 @@ from pathlib import Path
 
 import fsspec
 
-from lightning_devguard.checkpoint.damage import require_intact
-from lightning_devguard.checkpoint.formats import identify
+from lightning_devguard.checkpoint.loading.damage import require_intact
+from lightning_devguard.checkpoint.loading.formats import identify
+from lightning_devguard.checkpoint.loading.reading import manifest_of, read_outline
 from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, CheckpointError
-from lightning_devguard.checkpoint.reading import manifest_of, read_outline
 from lightning_devguard.parity import worker
 from lightning_devguard.parity.live.checks import local_copy
 from lightning_devguard.parity.report import ParityReport, unverified

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_devguard.checkpoint.keys import match_keys, rename_state
+from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state
 from lightning_devguard.findings import Finding
 
 if TYPE_CHECKING:

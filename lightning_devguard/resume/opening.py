@@ -12,11 +12,11 @@ from urllib.parse import urlparse
 import torch
 from fsspec.core import url_to_fs
 
-from lightning_devguard.checkpoint.damage import require_intact
-from lightning_devguard.checkpoint.formats import SHARD_INDEX, DamageError
+from lightning_devguard.checkpoint.loading.damage import require_intact
+from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
+from lightning_devguard.checkpoint.loading.placeholders import first_placeholder
+from lightning_devguard.checkpoint.loading.reading import NeedsTrustError, read
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.checkpoint.placeholders import first_placeholder
-from lightning_devguard.checkpoint.reading import NeedsTrustError, read
 from lightning_devguard.findings import Finding
 from lightning_devguard.lightning_internals import NAMESPACES, namespace_of, patched
 from lightning_devguard.tree import children

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from lightning_devguard.checkpoint.keys import COMPILED
+from lightning_devguard.checkpoint.loading.keys import COMPILED
 from lightning_devguard.lightning_internals import fit_loaders
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from lightning_devguard import lightning_internals as internals
+from lightning_devguard.checkpoint.loading.reading import manifest_of
 from lightning_devguard.checkpoint.manifest import Manifest
-from lightning_devguard.checkpoint.reading import manifest_of
 from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.resume import adapt, drift, exact, limits
 from lightning_devguard.resume.conditions import Conditions, inferred_conditions, present_conditions

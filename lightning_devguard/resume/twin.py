@@ -11,8 +11,8 @@ import torch
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_devguard.checkpoint.loading.reading import read
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
-from lightning_devguard.checkpoint.reading import read
 from lightning_devguard.memory import available_bytes
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tqdm import tqdm
 
 from lightning_devguard.checkpoint.manifest import Manifest
-from lightning_devguard.checkpoint.saver import Saver
+from lightning_devguard.checkpoint.saving.saver import Saver
 from lightning_devguard.findings import FindingLog, describe, say
 from lightning_devguard.parity.live.checks import Checks, Job, Outcome
 from lightning_devguard.parity.live.curves import Curves

@@ -1,0 +1,76 @@
+"""Find the checkpoint to resume from."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_devguard.checkpoint.loading.damage import require_intact, survey_intact
+from lightning_devguard.checkpoint.loading.formats import Format, identify, opened, reachable
+from lightning_devguard.checkpoint.loading.reading import manifest_of
+from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
+from lightning_devguard.findings import say
+
+
+def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
+    """The newest undamaged portable checkpoint in or below `folder`, else None: a value for `fit(ckpt_path=...)`.
+
+    "Newest" is by the time in the file's manifest, so copying files does not change the answer. Each file that is
+    passed over for damage is named on stderr. Nothing from a file is run.
+
+    Args:
+        folder: A path or an fsspec URL. It need not exist.
+
+    Raises:
+        CheckpointError: The folder cannot be listed, or its newest file is of a newer format version.
+    """
+    manifests, faults = {}, []
+    for path in _candidates(os.fspath(folder)):
+        try:
+            if (manifest := _manifest(path)) is not None:
+                manifests[path] = manifest
+        except CheckpointError as error:
+            faults.append(error)
+    chosen = None
+    for path in sorted(manifests, key=lambda path: (_created(manifests[path]), path), reverse=True):
+        try:
+            require_intact(path)
+        except CheckpointError as error:
+            faults.append(error)
+            continue
+        # Falling back from a sound file that is merely too new would throw training away.
+        manifest_of({MANIFEST_KEY: manifests[path]}, path)
+        chosen = path
+        break
+    outcome = f"Falling back on {chosen}." if chosen else "No undamaged portable checkpoint is left to resume from."
+    for fault in faults:
+        say(f"DeviceGuard warning: {str(fault).splitlines()[0]} latest_checkpoint skipped it.\n  {outcome}")
+    return chosen
+
+
+def _candidates(folder: str) -> list[str]:
+    with reachable(folder):
+        fs, root = fsspec.url_to_fs(folder)
+        # Another process writes these files, so a remembered listing may be stale.
+        fs.invalidate_cache()
+        try:
+            names = [name for name in fs.find(root) if name.endswith(".ckpt")]
+        except FileNotFoundError:
+            return []
+    return names if isinstance(fs, LocalFileSystem) else [fs.unstrip_protocol(name) for name in names]
+
+
+def _manifest(path: str) -> Mapping[str, Any] | None:
+    if identify(path) is not Format.ZIP:
+        return None
+    with reachable(path), opened(path) as stream:
+        content = survey_intact(stream, Format.ZIP, path).literal
+    manifest = content.get(MANIFEST_KEY) if isinstance(content, Mapping) else None
+    return manifest if isinstance(manifest, Mapping) else None
+
+
+def _created(manifest: Mapping[str, Any]) -> float:
+    created = manifest.get("created_ns")
+    return created if isinstance(created, int) else float("inf")

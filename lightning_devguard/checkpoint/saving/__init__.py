@@ -1,0 +1,1 @@
+"""Write checkpoints that open anywhere, in the background: `saver` is the way in."""

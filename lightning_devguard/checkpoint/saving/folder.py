@@ -1,0 +1,163 @@
+"""A folder, local or remote, in which a file appears whole or not at all and never replaces another."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import uuid
+from collections.abc import Callable
+from typing import IO
+
+from fsspec import AbstractFileSystem
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX
+from lightning_devguard.checkpoint.saving.leftovers import is_abandoned, target_of, temporary_name
+
+Fill = Callable[[IO[bytes]], object]
+# These have no folders to make, and asking for one would create a mistyped bucket.
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
+
+
+def open_folder(location: str) -> "Folder":
+    """The folder at a path or an fsspec URL. It is made when the first file is written."""
+    # Lightning writes in a transaction on the cached filesystem object, which would capture another thread's files.
+    fs, root = url_to_fs(location, skip_instance_cache=True)
+    if type(fs) is LocalFileSystem:
+        return _LocalFolder(fs, root, os.path.abspath(root))
+    return Folder(fs, root.rstrip("/"), location.rstrip("/"))
+
+
+class Folder:
+    """Files go by their bare names. `location` is what the user would pass to reach the folder."""
+
+    def __init__(self, fs: AbstractFileSystem, root: str, location: str) -> None:
+        self.location = location
+        self._fs = fs
+        self._root = root
+        self._has_folders = _OBJECT_STORES.isdisjoint([fs.protocol] if isinstance(fs.protocol, str) else fs.protocol)
+
+    def path(self, name: str) -> str:
+        return posixpath.join(self.location, name)
+
+    def below(self, relative: str) -> "Folder":
+        return type(self)(self._fs, self._at(relative), self.path(relative))
+
+    def probe(self) -> None:
+        """Do all that a save does, raising what it would raise, and leave nothing behind."""
+        existed = not self._has_folders or self._fs.exists(self._root)
+        name = temporary_name("probe")
+        self._write(name, lambda file: file.write(b"\0"), exclusive=True)
+        self.remove(name)
+        if not existed:
+            with contextlib.suppress(OSError):
+                self._fs.rmdir(self._root)
+
+    def add(self, stem: str, fill: Fill) -> str:
+        """Write `stem.ckpt`, or a variant if that name is taken, and return the name."""
+        name = f"{stem}.ckpt"
+        while not self._write(name, fill, exclusive=True):
+            name = f"{stem}-{uuid.uuid4().hex[:8]}.ckpt"
+        return name
+
+    def write(self, name: str, fill: Fill) -> None:
+        """Write a file whose name no other run can want."""
+        self._write(name, fill, exclusive=False)
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.rm_file(self._at(name))
+
+    def identity(self, name: str) -> tuple[object, ...] | None:
+        """What changes when another file takes this name. None if there is no such file."""
+        self._fs.invalidate_cache()
+        try:
+            info = self._fs.info(self._at(name))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return tuple(info.get(key) for key in ("size", "mtime", "ETag", "etag"))
+
+    def sweep(self) -> None:
+        """Delete the temporary files of runs that were killed. What cannot be deleted does no harm."""
+        with contextlib.suppress(OSError):
+            for name in self.names():
+                with contextlib.suppress(OSError, NotImplementedError):
+                    if is_abandoned(name, functools.partial(self._modified, name)):
+                        self.remove(name)
+
+    def names(self) -> list[str]:
+        self._fs.invalidate_cache()
+        return [posixpath.basename(path.rstrip("/")) for path in self._fs.ls(self._root, detail=False)]
+
+    def _write(self, name: str, fill: Fill, *, exclusive: bool) -> bool:
+        temporary = temporary_name(name)
+        if self._has_folders:
+            self._fs.makedirs(self._root, exist_ok=True)
+        try:
+            if exclusive and not self._claim(name, temporary):
+                self.remove(temporary)
+                return False
+            with self._fs.open(self._at(temporary), "wb") as file:
+                fill(file)
+                self._flush(file)
+            self._rename(temporary, name)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.remove(temporary)
+            raise
+        return True
+
+    def _claim(self, name: str, temporary: str) -> bool:
+        """Announce first and look second: of two runs that want one name, at least one sees the other.
+
+        That needs neither locks nor hard links, which many filesystems lack. The finished file is looked for last,
+        since a rival's temporary file may be renamed during the listing.
+        """
+        self._fs.pipe_file(self._at(temporary), b"")
+        rivals = (other for other in self.names() if other != temporary)
+        if any(target_of(other) == name or other == name + COMPANION_SUFFIX for other in rivals):
+            return False
+        return self.identity(name) is None
+
+    def _at(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+    def _modified(self, name: str) -> float:
+        return self._fs.modified(self._at(name)).timestamp()
+
+    def _flush(self, file: IO[bytes]) -> None:
+        """Closing a remote file commits it."""
+
+    def _rename(self, source: str, target: str) -> None:
+        self._fs.mv(self._at(source), self._at(target))
+
+
+class _LocalFolder(Folder):
+    """Adds what fsspec leaves out: fsync, and a rename that never turns into a copy."""
+
+    def probe(self) -> None:
+        # Making the folder and removing it again could pull it from under a run that starts at the same moment.
+        nearest = self.location
+        while not os.path.lexists(nearest) and nearest != os.path.dirname(nearest):
+            nearest = os.path.dirname(nearest)
+        if not os.path.isdir(nearest):
+            raise NotADirectoryError(f"{nearest} is not a folder")
+        Folder.probe(_LocalFolder(self._fs, nearest, nearest))
+
+    def names(self) -> list[str]:
+        return os.listdir(self._root)
+
+    def _flush(self, file: IO[bytes]) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+
+    def _rename(self, source: str, target: str) -> None:
+        os.replace(self._at(source), self._at(target))
+        # The new name must be on disk before an older file goes. Windows and some mounts cannot sync a folder.
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self._root, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

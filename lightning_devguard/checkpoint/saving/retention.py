@@ -1,0 +1,100 @@
+"""Which of a run's own files stay."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX
+from lightning_devguard.checkpoint.saving.folder import Folder
+from lightning_devguard.findings import Finding, FindingLog, describe
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A file that this run wrote. It is `held` while it waits for its check."""
+
+    name: str
+    identity: object
+    held: bool
+    passed: bool = False
+
+
+def expendable(files: Sequence[Saved], keep_last: int) -> list[Saved]:
+    """Of `files`, oldest first, all but the last few, those that are held and the newest that passed."""
+    if keep_last == -1:
+        return []
+    newest_passed = next((file for file in reversed(files) if file.passed), None)
+    return [file for file in files[:-keep_last] if not file.held and file is not newest_passed]
+
+
+class Retention:
+    """Remembers what this run wrote, and deletes nothing else. Any thread may call it."""
+
+    def __init__(self, folder: Folder, keep_last: int, log: FindingLog) -> None:
+        self._folder = folder
+        self._keep_last = keep_last
+        self._log = log
+        self._files: list[Saved] = []
+        self._undeleted: list[Saved] = []
+        self._lock = threading.Lock()
+
+    def paths(self) -> list[str]:
+        with self._lock:
+            files = self._undeleted + self._files
+        # A folder that cannot be read at the moment has not lost its files.
+        with contextlib.suppress(Exception):
+            files = [file for file in files if self._is_ours(file)]
+        return [self._folder.path(file.name) for file in files]
+
+    def newest(self) -> str | None:
+        """The last file written, from memory, since the folder may be out of reach."""
+        with self._lock:
+            return self._folder.path(self._files[-1].name) if self._files else None
+
+    def add(self, name: str, *, held: bool) -> None:
+        saved = Saved(name, self._folder.identity(name), held)
+        with self._lock:
+            self._files.append(saved)
+        self._prune()
+
+    def release(self, path: str, passed: bool) -> None:
+        with self._lock:
+            self._files = [
+                replace(file, held=False, passed=passed) if self._folder.path(file.name) == path else file
+                for file in self._files
+            ]
+        self._prune()
+
+    def _prune(self) -> None:
+        with self._lock:
+            doomed = expendable(self._files, self._keep_last)
+            self._files = [file for file in self._files if file not in doomed]
+            doomed, self._undeleted = self._undeleted + doomed, []
+        for file in doomed:
+            try:
+                self._delete(file)
+            except Exception as error:
+                with self._lock:
+                    self._undeleted.append(file)
+                self._log.add(_not_deleted(self._folder, file, error))
+
+    def _delete(self, file: Saved) -> None:
+        # The user may have moved the file away, and another run may have taken its name since.
+        if self._is_ours(file):
+            self._folder.remove(file.name + COMPANION_SUFFIX)
+            self._folder.remove(file.name)
+
+    def _is_ours(self, file: Saved) -> bool:
+        return file.identity is not None and self._folder.identity(file.name) == file.identity
+
+
+def _not_deleted(folder: Folder, file: Saved, error: Exception) -> Finding:
+    return Finding(
+        "warning",
+        "prune-failed",
+        folder.location,
+        f"The old checkpoint {folder.path(file.name)} could not be deleted ({describe(error)}), "
+        "so the folder holds more files than keep_last. The guard tries again at each save.",
+        "allow deleting in that folder, or pass DeviceGuard(keep_last=-1).",
+    )

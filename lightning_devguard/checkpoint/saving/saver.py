@@ -1,0 +1,251 @@
+"""Takes checkpoints from a Trainer and has one thread at a time write them."""
+
+import contextlib
+import os
+import posixpath
+import random
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, MANIFEST_KEY, Manifest
+from lightning_devguard.checkpoint.saving import save_findings
+from lightning_devguard.checkpoint.saving.buffer import HostBuffer, expected_bytes
+from lightning_devguard.checkpoint.saving.folder import open_folder
+from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
+from lightning_devguard.checkpoint.saving.retention import Retention
+from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot
+from lightning_devguard.checkpoint.saving.writer import write_archive
+from lightning_devguard.findings import Finding, FindingError, FindingLog
+from lightning_devguard.lightning_internals import consolidated_checkpoints, namespace_of, patched
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_DEFAULT_NAME = "portable"
+# A write is slow once it has taken this long, plus what its size would take at this rate.
+_SLOW_AFTER_S = 2.0
+_SLOW_BYTES_PER_S = 20e6
+# How long a run that is being stopped waits for its last write.
+_GRACE_S = 30.0
+
+
+def capture(trainer: "Trainer") -> dict[str, Any] | None:
+    """What Lightning would save now, in one piece and still made of the live tensors. None on all ranks but the first.
+
+    Call it on every rank.
+    """
+    taken = []
+    with (
+        _random_state_kept(trainer.strategy.root_device),
+        consolidated_checkpoints(trainer),
+        patched(trainer.strategy, "save_checkpoint", lambda checkpoint, *args, **kwargs: taken.append(checkpoint)),
+    ):
+        trainer.save_checkpoint("never-written.ckpt", weights_only=False)
+    return taken[0] if trainer.is_global_zero else None
+
+
+@contextlib.contextmanager
+def _random_state_kept(device: torch.device) -> Iterator[None]:
+    """The user's save hooks may draw numbers. Lightning's `isolate_rng` would wake every GPU and miss other devices."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def unsupported_strategy(trainer: "Trainer") -> Finding | None:
+    """Why no portable checkpoint can be taken under this Trainer's strategy, if that is so."""
+    strategies, name = namespace_of(trainer).strategies, type(trainer.strategy).__name__
+    if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
+        return save_findings.unsupported_deepspeed(name)
+    if isinstance(trainer.strategy, (strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy)):
+        return save_findings.unsupported_xla(name)
+    return None
+
+
+def _default_folder(trainer: "Trainer") -> str:
+    """ModelCheckpoint's rule. `trainer.log_dir` follows it for two loggers only."""
+    if not trainer.loggers:
+        return os.path.join(trainer.default_root_dir, _DEFAULT_NAME)
+    logger = trainer.loggers[0]
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return os.path.join(root, str(logger.name), version, _DEFAULT_NAME)
+
+
+class UnwritableFolderError(FindingError, OSError):
+    """Checkpoints could not be saved where the user asked."""
+
+
+class Saver:
+    """Saves the checkpoints of one fit. Every rank builds one; only the first touches the folder."""
+
+    def __init__(
+        self, trainer: "Trainer", dirpath: str | os.PathLike[str] | None, keep_last: int, log: FindingLog
+    ) -> None:
+        self._trainer = trainer
+        self._log = log
+        self._versioned = dirpath is None and bool(trainer.loggers)
+        self._buffer = HostBuffer(trainer.strategy.root_device)
+        self._idle = threading.Event()
+        self._idle.set()
+        self._cancelled = threading.Event()
+        self._slow_at = 0.0
+        self._failure: Finding | None = None
+        self._examined: frozenset[int] = frozenset()
+        self._retention: Retention | None = None
+        location, problem = "", None
+        if trainer.is_global_zero:
+            location = _default_folder(trainer) if dirpath is None else os.fspath(dirpath)
+            try:
+                self._folder = open_folder(location)
+                location = self._folder.location
+                self._folder.probe()
+                self._retention = Retention(self._folder, keep_last, log)
+            except Exception as error:
+                problem = save_findings.unwritable(location, error)
+        self.folder, problem = trainer.strategy.broadcast((location, problem))
+        if problem:
+            log.add(problem, quiet=True)
+            raise UnwritableFolderError(str(problem))
+
+    @property
+    def files(self) -> list[str]:
+        """This run's files that still exist, oldest first."""
+        return self._retention.paths() if self._retention else []
+
+    def start(self) -> None:
+        """Clear what killed runs left, and get the buffer ready, while the first epoch trains."""
+        if self._trainer.is_global_zero:
+            self._wait()
+            with self._log.contained("preparing to save"):
+                nbytes = expected_bytes(self._trainer.lightning_module, self._trainer.optimizers)
+                self._in_background(partial(self._prepare, nbytes), nbytes)
+
+    def save(self, checkpoint: dict[str, Any], manifest: Manifest, companion: Path | None = None) -> "Future[str]":
+        """Copy `checkpoint` and write it in the background. The result is its path.
+
+        `companion` is copied beside it; such a checkpoint is not pruned before `release`.
+        """
+        self._wait()
+        future: Future[str] = Future()
+        future.set_running_or_notify_cancel()
+        stem = f"epoch={manifest.epoch}-step={manifest.step}"
+        try:
+            checkpoint = with_plain_numbers(checkpoint) | {MANIFEST_KEY: manifest.to_dict()}
+            live = take_snapshot(checkpoint)
+            copy = self._buffer.hold(live)
+            self._examine(checkpoint, live)
+            self._in_background(partial(self._write, stem, copy or live, companion, future), live.nbytes)
+        except Exception as error:
+            path = self._folder.path(f"{stem}.ckpt")
+            self._fail(future, save_findings.not_copied(path, unpicklable_path(checkpoint), error))
+            return future
+        if copy is None:
+            self._log.add(save_findings.no_room_for_copy(self.folder, live.nbytes))
+            self._wait()
+        return future
+
+    def release(self, path: str, passed: bool) -> None:
+        """Record the end of a file's check, and prune. Any thread may call this, also after `finish`."""
+        if self._retention:
+            self._retention.release(path, passed)
+
+    def finish(self) -> None:
+        """Wait for the pending write, and raise if the last save failed."""
+        self._wait()
+        if self._failure:
+            raise FindingError(f"Training ended, but its last checkpoint is missing. {self._failure}")
+
+    def close(self) -> None:
+        """Give a pending write some time to finish, else drop it. Then free the buffer."""
+        if self._cancelled.is_set():
+            return
+        with contextlib.suppress(KeyboardInterrupt):
+            self._idle.wait(_GRACE_S)
+        self._cancelled.set()
+        with contextlib.suppress(KeyboardInterrupt, RuntimeError):
+            # A thread that is stuck in the filesystem keeps the memory alive through its snapshot.
+            self._idle.wait(_GRACE_S / 10)
+            self._buffer.free()
+
+    def _in_background(self, job: Callable[[], None], nbytes: int) -> None:
+        idle = threading.Event()
+
+        def run() -> None:
+            try:
+                with self._log.contained("work in the checkpoint folder"):
+                    job()
+            finally:
+                idle.set()
+
+        # A daemon, so that a dead disk cannot keep the process alive. An event, because Ctrl-C breaks `Thread.join`.
+        threading.Thread(target=run, name="devguard-writer", daemon=True).start()
+        self._idle = idle
+        self._slow_at = time.monotonic() + _SLOW_AFTER_S + nbytes / _SLOW_BYTES_PER_S
+
+    def _wait(self) -> None:
+        if self._idle.wait(max(0.0, self._slow_at - time.monotonic())):
+            return
+        self._log.add(save_findings.slow_disk(self.folder, _SLOW_BYTES_PER_S))
+        while not self._idle.wait(0.1):
+            # Lightning only takes note of SIGTERM, and would act on it after a wait that may never end.
+            if self._trainer.received_sigterm:
+                raise namespace_of(self._trainer).utilities.exceptions.SIGTERMException
+
+    def _examine(self, checkpoint: dict[str, Any], snapshot: Snapshot) -> None:
+        # The search is too slow for every save, and a new kind of value shows as a new import.
+        if not snapshot.imports <= self._examined:
+            self._examined |= snapshot.imports
+            with self._log.contained("looking for values that weights_only=True refuses"):
+                for note in portability_notes(checkpoint):
+                    self._log.add(note)
+
+    def _prepare(self, nbytes: int) -> None:
+        self._folder.sweep()
+        if self._versioned:
+            # Each run has a new version folder, so a killed run's leftovers lie in a neighbour.
+            versions = open_folder(posixpath.dirname(posixpath.dirname(self.folder)))
+            with contextlib.suppress(OSError):
+                for version in versions.names():
+                    versions.below(f"{version}/{_DEFAULT_NAME}").sweep()
+        self._buffer.prepare(nbytes)
+
+    def _write(self, stem: str, snapshot: Snapshot, companion: Path | None, future: "Future[str]") -> None:
+        assert self._retention
+        try:
+            name = self._folder.add(stem, partial(write_archive, snapshot, cancelled=self._cancelled))
+            if companion:
+                self._copy_companion(companion, name + COMPANION_SUFFIX)
+            self._retention.add(name, held=companion is not None)
+        except Exception as error:
+            path = self._folder.path(f"{stem}.ckpt")
+            self._fail(future, save_findings.not_written(path, self._retention.newest(), error))
+            return
+        self._failure = None
+        future.set_result(self._folder.path(name))
+        self._buffer.pin()
+
+    def _copy_companion(self, source: Path, name: str) -> None:
+        try:
+            with open(source, "rb") as file:
+                self._folder.write(name, partial(shutil.copyfileobj, file))
+        except Exception as error:
+            self._log.add(save_findings.companion_not_written(self._folder.path(name), error))
+
+    def _fail(self, future: "Future[str]", finding: Finding) -> None:
+        self._failure = finding
+        self._log.add(finding)
+        future.set_exception(FindingError(finding.message))

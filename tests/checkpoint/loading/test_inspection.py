@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from lightning_devguard.checkpoint.loading.inspection import inspect_file
+
+from tests.checkpoint.files import GPU_FILES, CreatesFile, portable, saved
+from tests.data.gpu.digits_model import FOLDER
+
+
+@pytest.mark.parametrize("path", GPU_FILES, ids=lambda path: path.name)
+def test_gpu_files_are_described(path):
+    found = inspect_file(str(path))
+    assert (found.tensors, found.values) == ((8, 1402) if "legacy" in path.name else (9, 1403))
+    assert "cuda:0" in found.devices
+    assert not found.loads_anywhere
+    assert bool(found.classes) == (path.stem in ("rich_hparams", "whole_model"))
+    assert bool(found.prefixes) == ("compiled" in path.stem or "dataparallel" in path.stem)
+    assert found.checksums_verified == ("legacy" not in path.name)
+
+
+def test_the_text_gives_the_facts_and_the_fix():
+    text = " ".join(str(inspect_file(str(FOLDER / "compiled_child.ckpt"))).split())
+    for part in (
+        *("Lightning 2.6.6 checkpoint", "Epoch 2 Step 90", "float32 (8), int64 (1)", "28.4kB", "net._orig_mod."),
+        *("tensors are on cuda:0", 'map_location="cpu"', "lightning-devguard convert"),
+    ):
+        assert part in text
+
+
+def test_a_portable_file_has_nothing_in_its_way():
+    found = inspect_file(saved(portable(1)))
+    assert found.findings == []
+    assert "portable, of Net trained on cpu" in found.kind
+
+
+def test_safetensors_dtypes():
+    dtypes = (torch.bfloat16, torch.float16, torch.uint8, torch.int64, torch.bool, torch.float8_e4m3fn)
+    safetensors.torch.save_file({str(dtype): torch.zeros(2, dtype=dtype) for dtype in dtypes}, "file")
+    assert {f"torch.{name}" for name in inspect_file("file").dtypes} == set(map(str, dtypes))
+
+
+def test_a_file_that_the_safe_loader_refuses_is_still_described():
+    found = inspect_file(saved(portable(1) | {"x": CreatesFile(os.mkdir, "marker")}))
+    assert (found.step, found.classes) == (8, [f"{os.name}.mkdir"])
+    assert [finding.kind for finding in found.findings] == ["needs-trust"]
+    assert not Path("marker").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript():
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("traced.pt")
+    assert "TorchScript archive, which is code as well as weights" in str(inspect_file("traced.pt"))
