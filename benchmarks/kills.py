@@ -21,10 +21,10 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning_devguard.checkpoint.saving.saver import Saver
 
 from benchmarks.saving import Stack, fit
 from lightning_devguard import DeviceGuard
+from lightning_devguard.checkpoint.saving.saver import Saver
 
 
 class Progress(ctypes.Structure):

@@ -22,8 +22,8 @@ _HOMES = {
     "check_inputs": "parity.inputs",
     "compare": "parity.compare",
     "explain": "placement.explain",
-    "latest_checkpoint": "checkpoint.latest",
-    "load_model": "checkpoint.load",
+    "latest_checkpoint": "checkpoint.loading.latest",
+    "load_model": "checkpoint.loading.load",
     "rehearsal": "rehearsal",
 }
 

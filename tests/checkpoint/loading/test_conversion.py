@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 import torchmetrics
 from lightning.fabric.utilities import AttributeDict
-from lightning_devguard.checkpoint.loading.conversion import convert
 from torch import nn
 
 from lightning_devguard import load_model
+from lightning_devguard.checkpoint.loading.conversion import convert
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from tests.checkpoint.files import GPU_FILES, assert_same_state, lightning, saved
 from tests.checkpoint.loading.test_load import Config, Configured, Tied

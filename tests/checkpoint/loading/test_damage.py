@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+
 from lightning_devguard.checkpoint.loading.damage import require_intact
 from lightning_devguard.checkpoint.loading.formats import DamageError
 from lightning_devguard.checkpoint.loading.inspection import inspect_file
-
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from tests.checkpoint.files import flip, saved, tensor_bytes
 from tests.data.gpu.digits_model import FOLDER

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from lightning_devguard.checkpoint.loading.inspection import inspect_file
 
+from lightning_devguard.checkpoint.loading.inspection import inspect_file
 from tests.checkpoint.files import GPU_FILES, CreatesFile, portable, saved
 from tests.data.gpu.digits_model import FOLDER
 

@@ -1,6 +1,7 @@
 import pytest
-from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state, strip_wrappers
 from torch import nn
+
+from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state, strip_wrappers
 
 
 @pytest.mark.parametrize(

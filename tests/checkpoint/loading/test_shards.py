@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+from lightning_devguard import load_model
 from lightning_devguard.checkpoint.loading.conversion import convert
 from lightning_devguard.checkpoint.loading.damage import require_intact
 from lightning_devguard.checkpoint.loading.formats import DamageError
 from lightning_devguard.checkpoint.loading.inspection import inspect_file
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
-from lightning_devguard import load_model
 from tests.checkpoint.files import CreatesFile, assert_same_state
 from tests.toys import Classifier, loader, make_trainer
 

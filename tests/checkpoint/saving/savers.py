@@ -4,10 +4,9 @@ import os
 import threading
 from pathlib import Path
 
-from lightning_devguard.checkpoint.saving import saver
-
 from lightning_devguard import DeviceGuard
 from lightning_devguard.checkpoint.manifest import Manifest
+from lightning_devguard.checkpoint.saving import saver
 from lightning_devguard.findings import FindingLog
 from tests.toys import Classifier, loader, make_trainer
 

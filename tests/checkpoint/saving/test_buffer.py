@@ -2,10 +2,10 @@ import mmap
 
 import pytest
 import torch
+
 from lightning_devguard.checkpoint.saving import buffer
 from lightning_devguard.checkpoint.saving.buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
-
 from tests.checkpoint.saving.savers import fit, listing, make_saver, manifest, of_kind
 from tests.toys import Classifier, problems
 

@@ -12,9 +12,9 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
+
 from lightning_devguard.checkpoint.saving import leftovers
 from lightning_devguard.checkpoint.saving.folder import open_folder
-
 from tests.checkpoint.saving.savers import Gate, epochs, fit, listing, make_saver, manifest
 from tests.toys import Classifier, problems
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning_devguard.checkpoint.saving.portability import portability_notes
 
+from lightning_devguard.checkpoint.saving.portability import portability_notes
 from lightning_devguard.findings import FindingError
 from tests.checkpoint.saving.savers import fit, listing, make_saver, manifest, of_kind
 from tests.toys import Classifier, problems

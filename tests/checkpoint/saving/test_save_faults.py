@@ -7,9 +7,9 @@ import threading
 import pytest
 import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning_devguard.checkpoint.saving import saver as saver_module
 
 from lightning_devguard import DeviceGuard
+from lightning_devguard.checkpoint.saving import saver as saver_module
 from lightning_devguard.findings import FindingError
 from tests.checkpoint.saving.savers import Gate, epochs, fit, listing, make_saver, manifest, of_kind
 from tests.toys import Classifier, loader, make_trainer

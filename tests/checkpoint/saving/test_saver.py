@@ -13,10 +13,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrategy
-from lightning_devguard.checkpoint.saving.saver import capture, unsupported_strategy
 
 from lightning_devguard import DeviceGuard
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, Manifest
+from lightning_devguard.checkpoint.saving.saver import capture, unsupported_strategy
 from tests.checkpoint.saving.savers import fit, listing
 from tests.toys import Classifier, loader, make_trainer, problems
 

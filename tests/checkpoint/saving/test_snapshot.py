@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
+from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
 from tests.checkpoint.saving.savers import Gate, make_saver, manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage|quantiz|TypedStorage|Sparse invariant)")
