@@ -32,7 +32,8 @@ def say(text: str) -> None:
     """Print to stderr without tearing a progress bar. Unlike a Python warning, no filter can hide or raise it."""
     from tqdm import tqdm
 
-    tqdm.write(text, file=sys.stderr)
+    # In one write: under a rich progress bar in a notebook, a line without its end makes the flush recurse.
+    tqdm.write(f"{text}\n", file=sys.stderr, end="")
 
 
 class FindingLog:

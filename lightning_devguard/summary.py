@@ -9,7 +9,7 @@ from lightning_devguard.findings import Finding
 from lightning_devguard.parity.live.checks import Outcome
 from lightning_devguard.parity.report import UNVERIFIED, listed
 
-_MOST_NOTES = 8
+_NOTES_PER_KIND = 2
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:
@@ -41,6 +41,19 @@ def _files(files: Sequence[str], outcomes: Sequence[Outcome]) -> list[str]:
     return [line, f"Resume with: trainer.fit(model, ckpt_path={json.dumps(path, ensure_ascii=False)})"]
 
 
+def _notes(findings: Sequence[Finding]) -> list[str]:
+    by_kind: dict[str, list[Finding]] = {}
+    for finding in findings:
+        if finding.severity == "note":
+            by_kind.setdefault(finding.kind, []).append(finding)
+    lines = []
+    for notes in by_kind.values():
+        lines += [f"Note: {note}" for note in notes[:_NOTES_PER_KIND]]
+        if rest := notes[_NOTES_PER_KIND:]:
+            lines.append(f"  Likewise {listed((note.path for note in rest), 6)}; see guard.findings.")
+    return lines
+
+
 def summary(
     batches_checked: Mapping[str, int],
     device: str,
@@ -57,8 +70,5 @@ def summary(
     severities = Counter(finding.severity for finding in findings)
     if loud := [_count(severities[name], name) for name in ("error", "warning") if severities[name]]:
         lines.append(f"{' and '.join(loud)}: printed above, and kept in guard.findings.")
-    notes = [finding for finding in findings if finding.severity == "note"]
-    lines += [f"Note: {note}" for note in notes[:_MOST_NOTES]]
-    if len(notes) > _MOST_NOTES:
-        lines.append(f"{_count(len(notes) - _MOST_NOTES, 'more note')} in guard.findings.")
+    lines += _notes(findings)
     return "DeviceGuard summary\n" + textwrap.indent("\n".join(lines), "  ")
