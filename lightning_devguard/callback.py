@@ -104,6 +104,8 @@ class DeviceGuard(Callback):
         from lightning_devguard.placement.watch import PlacementWatch
         from lightning_devguard.resume.resumer import Resumer
 
+        if sum(isinstance(callback, DeviceGuard) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise ValueError("This Trainer has more than one DeviceGuard among its callbacks; keep only one.")
         self._close()
         self._cleanup, settings = contextlib.ExitStack(), self._settings
         log = FindingLog(

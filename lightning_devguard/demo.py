@@ -77,9 +77,9 @@ def _loaders() -> tuple[DataLoader[Any], DataLoader[Any]]:
     return DataLoader(train, 128, shuffle=True), DataLoader(val, 128)
 
 
-def _train(model_class: type[Healthy], folder: str) -> ParityReport:
+def _train(model_class: type[Healthy], folder: str, seed: int) -> ParityReport:
     name = model_class.__name__.lower()
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     guard = DeviceGuard()
     trainer = pl.Trainer(
         callbacks=[guard],
@@ -99,4 +99,4 @@ def run_demo(folder: str) -> DemoResult:
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning[.]")  # advice on workers and logging intervals
-        return DemoResult(_train(Healthy, folder), _train(Faulty, folder), folder)
+        return DemoResult(_train(Healthy, folder, seed=0), _train(Faulty, folder, seed=1), folder)

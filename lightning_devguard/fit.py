@@ -140,7 +140,7 @@ class Fit:
                 self._saver.finish()
             except FindingError as error:
                 failure = str(error)
-            monitor.wait(stop=lambda: trainer.received_sigterm)
+            monitor.wait()
         share_findings(trainer, self._log)
         if trainer.is_global_zero:
             if monitor is not None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import cloudpickle
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -39,6 +41,16 @@ class Settings:
         self._expect(
             "ignore", 'a list of globs, such as ["batch.meta*"]', tuple, lambda v: all(isinstance(g, str) for g in v)
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `load_fn` is often a lambda, which plain pickle refuses.
+        return {**vars(self), "load_fn": cloudpickle.dumps(self.load_fn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, load_fn=cloudpickle.loads(state["load_fn"]))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Settings":
+        return self
 
     def _expect(self, name: str, expected: str, types: Any, valid: Callable[[Any], bool] = lambda v: True) -> None:
         value = getattr(self, name)

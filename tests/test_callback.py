@@ -51,13 +51,18 @@ def test_a_wrong_argument_fails_in_the_constructor(name, value, error, expected)
         assert part in str(raised.value)
 
 
+def test_two_guards_in_one_trainer_are_refused():
+    with pytest.raises(ValueError, match="more than one DeviceGuard"):
+        make_trainer(DeviceGuard(), DeviceGuard()).fit(Classifier(), loader())
+
+
 def passes(guard, count):
     assert [report.verdict for report in guard.reports] == ["pass"] * count, "\n".join(map(str, guard.findings))
     assert problems(guard.findings) == []
 
 
 def test_the_guard_can_be_copied_and_pickled_in_the_middle_of_a_fit():
-    guard, copies = DeviceGuard(keep_last=3), []
+    guard, copies = DeviceGuard(load_fn=lambda path: Classifier.load_from_checkpoint(path)), []
 
     def take(*args):
         copies.extend([copy.deepcopy(guard), pickle.loads(pickle.dumps(guard))])

@@ -150,6 +150,7 @@ def main():
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # oneDNN has no bfloat16 LSTM on many processors
     if arguments.reload:
         return reload_all(arguments.reload)
     if {"tf32", "16-mixed"} & set(arguments.precisions) and not torch.cuda.is_available():

@@ -37,7 +37,6 @@ def _environment(scratch: Path) -> dict[str, str]:
         REPLAY_VARIABLE: "1",
         "PYTHONHASHSEED": str(1000 + secrets.randbelow(2**31)),
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-        "PYTHONDONTWRITEBYTECODE": "1",
         "PYTHONWARNINGS": "ignore",
         "WANDB_MODE": "disabled",
         **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""),

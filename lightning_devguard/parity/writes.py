@@ -16,6 +16,8 @@ import torch
 from lightning_devguard.lightning_internals import patched
 
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
+# Trainers in two threads could undo their patches out of order, and leave one in place for good.
+_ONE_THREAD = threading.RLock()
 
 
 def is_harmless(path: Any, scratch: str) -> bool:
@@ -78,7 +80,7 @@ def dropped_writes(scratch: str | None = None, project: str | None = None) -> It
 
     A relative path that is read and is not in `scratch` is looked for in `project`.
     """
-    with contextlib.ExitStack() as stack:
+    with _ONE_THREAD, contextlib.ExitStack() as stack:
         shadow = _Shadow(scratch or stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")), project)
         for owner in (builtins, io):
             stack.enter_context(patched(owner, "open", shadow.opening(owner.open)))

@@ -1,6 +1,7 @@
 """The guard never changes a run, and its worker never touches the user's files."""
 
 import random
+import threading
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -14,6 +15,7 @@ from torch.testing import assert_close
 from benchmarks.parity import controls
 from benchmarks.parity.models import Base, loaders
 from lightning_devguard import DeviceGuard
+from lightning_devguard.parity.model.calls import every_call
 from tests.toys import Classifier, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")
@@ -160,3 +162,23 @@ def test_every_patch_is_undone_after_an_exception_in_a_recorded_step():
     assert nn.Module.__call__ is call
     assert "increment_completed" not in vars(trainer.fit_loop.epoch_progress)
     assert problems(guard.findings) == []
+
+
+def test_threads_may_stop_watching_in_any_order():
+    call, seen = nn.Module.__call__, []
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def other_thread():
+        with every_call(lambda *args: seen.append("other")):
+            entered.set()
+            may_leave.wait()
+            nn.Identity()(1)
+
+    with every_call(lambda *args: seen.append("main")):
+        (thread := threading.Thread(target=other_thread)).start()
+        entered.wait()
+        nn.Identity()(1)
+    may_leave.set()
+    thread.join()
+    assert seen == ["main", "other"]
+    assert nn.Module.__call__ is call

@@ -1,6 +1,7 @@
 """Put reports into the Trainer's loggers. Only the main thread may: CSVLogger loses rows otherwise."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Curves:
         """Show the findings that are new since the last call, each under a tag of its own."""
         for finding in findings[self._findings_shown :]:
             self._findings_shown += 1
-            text = "\n".join(f"    {line}" for line in f"{finding.severity}: {finding}".splitlines())
+            # Indented, Markdown shows it as code and leaves underscores alone; but then it does not wrap.
+            lines = f"{finding.severity}: {finding}".splitlines()
+            text = "\n".join(textwrap.fill(line, 90, initial_indent="    ", subsequent_indent="    ") for line in lines)
             for board in _tensorboards(self._loggers):
                 board.add_text(f"DeviceGuard/{self._findings_shown}_{finding.kind}", text, step)

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -95,8 +95,8 @@ class Monitor:
         with self._log.contained("logging findings"):
             self._curves.log_findings(list(self._log.findings), step)
 
-    def wait(self, stop: Callable[[], bool]) -> None:
-        """Wait for every open check, showing progress, unless `stop` says otherwise."""
+    def wait(self) -> None:
+        """Wait for every open check, showing progress."""
         if self._checks is None or not (total := self._checks.wait(0)):
             self.collect()
             return
@@ -105,7 +105,7 @@ class Monitor:
         with tqdm(total=total, bar_format=shape, leave=False, disable=None) as bar:
             if bar.disable:
                 say(f"DeviceGuard: waiting for the CPU reload of {total} file{'s' * (total > 1)}.")
-            while (left := self._checks.wait(0.5)) and not stop():
+            while left := self._checks.wait(0.5):
                 self.collect()
                 bar.n = total - left
                 bar.refresh()

@@ -16,18 +16,47 @@ Watcher = Callable[[nn.Module, Proceed, tuple[Any, ...], dict[str, Any]], Any]
 LayerWatcher = Callable[[str, Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
+class _Switchboard:
+    """Replaces `nn.Module.__call__` for as long as any thread has a watcher, in whatever order they come and go."""
+
+    def __init__(self) -> None:
+        self._watchers: dict[int, Watcher] = {}
+        self._lock = threading.Lock()
+        self._patch = contextlib.ExitStack()
+
+    def connect(self, watcher: Watcher | None) -> Watcher | None:
+        """Give this thread a watcher, or none. Return the one that it had."""
+        watchers, thread = self._watchers, threading.get_ident()
+        with self._lock:
+            was_idle, previous = not watchers, watchers.pop(thread, None)
+            if watcher is not None:
+                watchers[thread] = watcher
+            if not watchers:
+                self._patch.close()
+            elif was_idle:
+                self._patch.enter_context(patched(nn.Module, "__call__", self._routing(nn.Module.__call__)))
+        return previous
+
+    def _routing(self, real: Proceed) -> Proceed:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or (watcher := self._watchers.get(threading.get_ident())) is None:
+                return real(module, *args, **kwargs)
+            return watcher(module, real, args, kwargs)
+
+        return call
+
+
+_SWITCHBOARD = _Switchboard()
+
+
 @contextlib.contextmanager
-def every_call(watcher: Watcher) -> Iterator[None]:
-    """Route this thread's module calls through `watcher(module, real_call, args, kwargs)`."""
-    real, thread = nn.Module.__call__, threading.get_ident()
-
-    def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or threading.get_ident() != thread:
-            return real(self, *args, **kwargs)
-        return watcher(self, real, args, kwargs)
-
-    with patched(nn.Module, "__call__", call):
+def every_call(watcher: Watcher | None) -> Iterator[None]:
+    """Route this thread's module calls through `watcher(module, real_call, args, kwargs)`, or through nothing."""
+    previous = _SWITCHBOARD.connect(watcher)
+    try:
         yield
+    finally:
+        _SWITCHBOARD.connect(previous)
 
 
 def is_metric(module: nn.Module) -> bool:
@@ -45,7 +74,7 @@ def outermost_calls(model: nn.Module, watcher: LayerWatcher, *, wrapped: bool = 
 
     def route(module: nn.Module, real: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def run() -> Any:
-            with patched(nn.Module, "__call__", real):
+            with every_call(None):
                 return real(module, *args, **kwargs)
 
         if pending and module is model:
