@@ -6,7 +6,7 @@ Nothing here imports Lightning: the functions serve `lightning.pytorch` and `pyt
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -18,11 +18,32 @@ NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
 Surrounding = Callable[[], contextlib.AbstractContextManager[Any]]
 _ABSENT = object()
 
+# A checkpoint's entries for the hyperparameters of the module and the DataModule, and for their containers' classes.
+HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+HYPERPARAMETER_TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
+# LightningCLI adds these to the hyperparameters, and no constructor takes them.
+CLI_INSTANTIATOR, CLI_CLASS_PATH = "_instantiator", "_class_path"
+# WeightAveraging puts the average in "state_dict", and adds these.
+TRAINED_WEIGHTS_KEY, AVERAGING_KEY = "current_model_state", "averaging_state"
+# The file in a sharded folder that holds all but the weights and the optimizers.
+SHARDED_REST = "meta.pt"
+
 
 def namespace_of(instance: object) -> ModuleType:
     """The Lightning package that a Trainer, module or DataModule derives from."""
     homes = [cls.__module__ for cls in type(instance).__mro__]
     return importlib.import_module(next((n for n in NAMESPACES for h in homes if h.startswith(f"{n}.")), NAMESPACES[0]))
+
+
+def lightning_home(cls: Any) -> str | None:
+    """The Lightning package that a class derives from, if any. This imports nothing."""
+    homes = [base.__module__ for base in getattr(cls, "__mro__", ()) if base.__name__ == "LightningModule"]
+    return next((name for name in NAMESPACES for home in homes if home.startswith(f"{name}.")), None)
+
+
+def overrides(cls: Any, method: str) -> bool:
+    """Whether a LightningModule's class has its own version of `method`."""
+    return not getattr(cls, method).__module__.startswith(tuple(f"{name}.core." for name in NAMESPACES))
 
 
 @contextlib.contextmanager
@@ -100,6 +121,22 @@ def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
 def is_last_validation_batch(trainer: "Trainer") -> bool:
     """`trainer.is_last_batch` is about training, and an unsized loader has no count to go by."""
     return trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch
+
+
+def batch_in_frames(frames: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Any, int]:
+    """The running batch, if any, and its loader's index, from each frame's module name and variables, outermost first.
+
+    `on_exception` gets no batch, and keeping each one for it would hold its device memory.
+    """
+    for module, variables in reversed(frames):
+        if "lightning" in module and ".loops." in module and "batch" in variables:
+            return variables["batch"], variables.get("dataloader_idx", 0)
+    return None, 0
+
+
+def is_batch_transfer(module: str) -> bool:
+    """Whether frames of this module take a batch apart to move or cast it. Their errors do not name the container."""
+    return module.startswith("lightning_utilities")
 
 
 def set_progress(trainer: "Trainer", epoch: int, step: int) -> None:

@@ -4,7 +4,6 @@ import copy
 import enum
 import functools
 import heapq
-import json
 import re
 import types
 from collections import defaultdict, deque
@@ -14,6 +13,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+
+from lightning_devguard.names import subscript
 
 BUDGET = 10_000
 MAX_DEPTH = 100
@@ -44,10 +45,6 @@ class _Visit:
     inner: list["_Visit"] | None
 
 
-def _item(key: Any) -> str:
-    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
-
-
 @functools.lru_cache(maxsize=256)
 def _slots(cls: type) -> dict[str, Any]:
     members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
@@ -71,7 +68,7 @@ def children(node: Any) -> Iterator[tuple[str, Any]] | None:
     if isinstance(node, _ATOMS):
         return None
     if isinstance(node, Mapping):
-        return ((_item(key), value) for key, value in node.items())
+        return ((subscript(key), value) for key, value in node.items())
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         return ((f".{name}", value) for name, value in zip(node._fields, node, strict=True))
     if isinstance(node, (list, tuple, deque, set, frozenset)):
@@ -233,6 +230,13 @@ def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
             if (value := updated(child.value)) is not child.value:
                 _put(shell, child.key, value)
     return updated(root)
+
+
+def map_plain(change: Callable[[Any], Any], root: Any) -> Any:
+    """A copy of exact dicts, lists and tuples, with `change` applied to everything else in them."""
+    if type(root) is dict:
+        return {key: map_plain(change, item) for key, item in root.items()}
+    return type(root)(map_plain(change, item) for item in root) if type(root) in (list, tuple) else change(root)
 
 
 def is_ignored(path: str, globs: Iterable[str]) -> bool:

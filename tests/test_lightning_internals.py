@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
 import importlib
+import sys
+import traceback
 import types
 
 import pytest
@@ -98,6 +101,95 @@ def marking(events, name):
 def test_namespace_of(pl, model):
     assert internals.namespace_of(model) is internals.namespace_of(make_trainer(pl)) is pl
     assert internals.namespace_of(pl.LightningDataModule()) is pl
+
+
+def test_lightning_home_and_overrides(pl, model):
+    assert internals.lightning_home(type(model)) == pl.__name__
+    assert internals.lightning_home(nn.Linear) is internals.lightning_home(lambda: model) is None
+    assert not internals.overrides(type(model), "load_from_checkpoint")
+    assert not internals.overrides(type(model), "on_load_checkpoint")
+    assert internals.overrides(type(model), "on_train_start")
+
+
+def test_hyperparameter_keys(pl):
+    for keys, name in (
+        (internals.HYPERPARAMETER_KEYS, "CHECKPOINT_HYPER_PARAMS_KEY"),
+        (internals.HYPERPARAMETER_TYPE_KEYS, "CHECKPOINT_HYPER_PARAMS_TYPE"),
+    ):
+        assert keys == (getattr(pl.LightningModule, name), getattr(pl.LightningDataModule, name))
+
+
+def test_what_the_cli_adds_to_hyperparameters(pl, model, monkeypatch):
+    cls = type(model)
+    cls.__qualname__ = "Model"  # the CLI imports the class by its name
+    monkeypatch.setattr(sys.modules[__name__], "Model", cls, raising=False)
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    cli = importlib.import_module(f"{pl.__name__}.cli").LightningCLI(
+        args=[f"--model={__name__}.Model"],
+        trainer_defaults=QUIET | {"accelerator": "cpu"},
+        seed_everything_default=False,
+        run=False,
+    )
+    assert cli.model.hparams.keys() - {"lr"} == {internals.CLI_INSTANTIATOR, internals.CLI_CLASS_PATH}
+    assert cli.model.hparams[internals.CLI_CLASS_PATH] == f"{__name__}.Model"
+
+
+def test_what_weight_averaging_adds_to_a_checkpoint(pl, model):
+    stock = last_checkpoint(pl, copy.deepcopy(model))
+    averaged = last_checkpoint(pl, model, callbacks=[pl.callbacks.WeightAveraging()])
+    assert averaged.keys() - stock.keys() == {internals.TRAINED_WEIGHTS_KEY, internals.AVERAGING_KEY}
+    assert averaged[internals.TRAINED_WEIGHTS_KEY].keys() == stock["state_dict"].keys()
+
+
+def test_the_rest_of_a_sharded_checkpoint(pl):
+    for strategy in (pl.strategies.fsdp, pl.strategies.model_parallel):
+        assert strategy._METADATA_FILENAME == internals.SHARDED_REST
+
+
+def frames_of(error):
+    return [(frame.f_globals["__name__"], frame.f_locals) for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+@pytest.mark.parametrize(
+    ("call", "step"),
+    [("fit", "training_step"), ("validate", "validation_step"), ("test", "test_step"), ("predict", "predict_step")],
+)
+def test_batch_in_frames_is_the_one_that_the_step_got(pl, model, call, step):
+    def failing(batch, batch_idx, dataloader_idx=0):
+        if batch_idx == 1 and (call == "fit" or dataloader_idx == 1):
+            raise ZeroDivisionError(batch, dataloader_idx)
+
+    setattr(model, step, failing)
+    loaders = loader() if call == "fit" else [loader(), loader()]
+    with pytest.raises(ZeroDivisionError) as caught:
+        getattr(make_trainer(pl, num_sanity_val_steps=0), call)(model, loaders)
+    batch, index = internals.batch_in_frames(frames_of(caught.value))
+    assert batch is caught.value.args[0]
+    assert index == caught.value.args[1]
+    assert internals.batch_in_frames([(__name__, {"batch": batch})]) == (None, 0)
+
+
+def test_is_batch_transfer_finds_the_frame_with_a_frozen_batch(pl):
+    batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)(torch.ones(1))
+    with pytest.raises(ValueError, match="frozen") as caught:
+        pl.utilities.move_data_to_device(batch, torch.device("cpu"))
+    frames = [variables for module, variables in frames_of(caught.value) if internals.is_batch_transfer(module)]
+    assert any(value is batch for variables in frames for value in variables.values())
+    assert not internals.is_batch_transfer(__name__)
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_is_last_validation_batch_only_at_the_end_of_the_last_loader(pl, model, sized):
+    class Unsized:
+        def __iter__(self):
+            return iter(loader(batch_size=96))
+
+    if not sized:
+        model.val_dataloader = lambda: [Unsized(), Unsized()]
+    seen = []
+    hooks = {"on_validation_batch_end": lambda trainer: seen.append(internals.is_last_validation_batch(trainer))}
+    make_trainer(pl, hooks, max_epochs=2, num_sanity_val_steps=0).fit(model)
+    assert seen == [False, False, False, True] * 2
 
 
 def test_patched_leaves_the_namespace_as_it_was():

@@ -9,6 +9,8 @@ MANIFEST_KEY = "lightning_devguard"
 FORMAT_VERSION = 1
 # Validation samples and the live model's results lie beside a checkpoint, under its name plus this suffix.
 COMPANION_SUFFIX = ".parity"
+# Where checkpoints go, beside Lightning's "checkpoints", when the user names no folder.
+DEFAULT_FOLDER = "portable"
 
 
 class CheckpointError(ValueError):

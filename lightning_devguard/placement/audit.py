@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import listed
 from lightning_devguard.placement.state import Layout, Loose, is_metric, label
 from lightning_devguard.placement.wording import register_advice
 
@@ -35,7 +36,7 @@ def _kind(value: object, registered: set[int]) -> str | None:
 
 
 def _describe(attribute: str, kind: str, items: list[Loose], layout: Layout) -> Finding:
-    names = ", ".join(item.path for item in items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")
+    names = listed(item.path for item in items)
     verb, them = ("is", "it is") if len(items) == 1 else ("are", "they are")
     outside = f"{names} {verb} outside the module tree, in a plain {type(vars(items[0].owner)[items[0].name]).__name__}"
     shape = "Dict" if isinstance(vars(items[0].owner)[items[0].name], dict) else "List"

@@ -13,6 +13,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lightning_devguard.lightning_internals import is_batch_transfer
+from lightning_devguard.names import dtype_name
 from lightning_devguard.placement import calls
 from lightning_devguard.placement.frames import Scope, may_be_tensor, operands, text, unpacks, users_scope
 from lightning_devguard.placement.origins import ARRAY, Aspect, Known, Origin
@@ -54,7 +56,7 @@ class Failure:
     dtype_was_chosen: bool
 
     def mentions(self, dtype: Any) -> bool:
-        spelling = _SPELLINGS.get(dtype, str(dtype).removeprefix("torch."))
+        spelling = _SPELLINGS.get(dtype, dtype_name(dtype))
         return bool(re.search(rf"\b({spelling})\b|({spelling})(tensor|type)\b", str(self.error), re.IGNORECASE))
 
 
@@ -87,7 +89,7 @@ def _frozen(failure: Failure) -> Fault | None:
     if not (isinstance(failure.error, ValueError) and isinstance(failure.error.__cause__, AttributeError)):
         return None
     for scope in reversed(failure.scopes):
-        for value in scope.variables.values() if scope.module.startswith("lightning_utilities") else ():
+        for value in scope.variables.values() if is_batch_transfer(scope.module) else ():
             if id(value) in failure.known and is_frozen(value):
                 return Fault("frozen-batch", Origin("batch", failure.known[id(value)].path, type(value).__name__))
     return None

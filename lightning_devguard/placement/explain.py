@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, FindingError, FindingLog
+from lightning_devguard.lightning_internals import batch_in_frames
 from lightning_devguard.placement.diagnosis import Failure, diagnose, may_be_placement
-from lightning_devguard.placement.frames import Scope, scopes, users_scope
+from lightning_devguard.placement.frames import scopes, users_scope
 from lightning_devguard.placement.origins import catalogue
 from lightning_devguard.placement.state import layout_of
 from lightning_devguard.placement.wording import finding_for
@@ -57,12 +58,11 @@ def explain_error(
         if isinstance(error, FindingError) or not may_be_placement(error):
             return
         frames = scopes(error)
-        step = _step_variables(frames) if stage else None
-        batch = step.variables["batch"] if step else None
+        batch, index = batch_in_frames([(f.module, f.variables) for f in frames]) if stage else (None, 0)
         known = catalogue(model, batch, frames)
         fault = diagnose(Failure(error, frames, known, layout_of(model, home), dtype_was_chosen))
         if fault is not None:
-            loader = loader_name(stage, step.variables.get("dataloader_idx", 0) if step else 0) if stage else None
+            loader = loader_name(stage, index) if stage else None
             finding = finding_for(fault, None if fault.kind == "frozen-batch" else users_scope(frames), loader)
             _attach(error, finding)
             log.add(finding, key=loader, quiet=True)
@@ -71,12 +71,6 @@ def explain_error(
 def loader_name(stage: str, index: int) -> str:
     """The loader as the hook that returns it is named. Several training loaders make up one batch."""
     return "train_dataloader" if stage == "train" else f"{stage}_dataloader {index}"
-
-
-def _step_variables(frames: list[Scope]) -> Scope | None:
-    """The frame of Lightning's loop that holds the batch. Keeping each batch instead would hold its device memory."""
-    loops = [f for f in frames if "lightning" in f.module and ".loops." in f.module and "batch" in f.variables]
-    return loops[-1] if loops else None
 
 
 def _attach(error: BaseException, finding: Finding) -> None:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
 from lightning_devguard.lightning_internals import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
+from lightning_devguard.names import dtype_name
 from lightning_devguard.tree import walk
 
 # Machinery and data that a model may refer to, but that are not its state.
@@ -102,4 +103,4 @@ def is_metric(value: Any) -> bool:
 
 def label(place: object) -> str:
     """A device or dtype as it follows "is" in a message."""
-    return f"on {place}" if isinstance(place, torch.device) else str(place).removeprefix("torch.")
+    return f"on {place}" if isinstance(place, torch.device) else dtype_name(place)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state
 from lightning_devguard.findings import Finding
+from lightning_devguard.lightning_internals import TRAINED_WEIGHTS_KEY
+from lightning_devguard.tree import map_plain
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -27,18 +29,14 @@ def adapt_weights(trainer: "Trainer", checkpoint: dict[str, Any]) -> list[Findin
     if not renamed:
         return []
     # With WeightAveraging the weights that are being trained lie under a key of their own.
-    for key in checkpoint.keys() & {"state_dict", "current_model_state"}:
+    for key in checkpoint.keys() & {"state_dict", TRAINED_WEIGHTS_KEY}:
         checkpoint[key] = rename_state(checkpoint[key], mapping)
     old, new = renamed[0]
     message = f"{len(renamed)} weight name(s) differed by torch.compile or DataParallel: {old} was loaded into {new}."
     return [Finding("note", "keys-renamed", new, message)]
 
 
-def _as_numbers(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_numbers, value))
-    if type(value) is dict:
-        return {key: _as_numbers(item) for key, item in value.items()}
+def _as_number(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
@@ -53,7 +51,7 @@ def _adapt_group(saved: dict[str, Any], own: dict[str, Any], device: torch.devic
                 changes[flag] = f"was saved with {flag}={saved.get(flag)} and runs with {flag}={wanted}, {reason}"
             saved[flag] = wanted
     if isinstance(saved.get("lr"), Tensor) and not isinstance(own.get("lr"), Tensor):
-        saved.update(_as_numbers(saved))
+        saved.update(map_plain(_as_number, saved))
         changes["lr"] = "was saved with a tensor for lr and runs with a number, as in your code"
     elif isinstance(own.get("lr"), Tensor) and "lr" in saved:
         saved["lr"] = torch.as_tensor(saved["lr"], dtype=own["lr"].dtype).to(own["lr"].device)
@@ -73,7 +71,7 @@ def adapt_optimizers(trainer: "Trainer", checkpoint: dict[str, Any]) -> list[Fin
         if "lr" in changes:
             for config, saved in zip(trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", ()), strict=False):
                 if config.scheduler.optimizer is optimizer:
-                    saved.update(_as_numbers(saved))
+                    saved.update(map_plain(_as_number, saved))
         findings += [
             Finding("note", "optimizer-adapted", f"optimizers[{index}].{name}", f"{type(optimizer).__name__} {change}.")
             for name, change in changes.items()

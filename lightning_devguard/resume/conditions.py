@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_devguard.lightning_internals import Position, fit_loaders
+from lightning_devguard.names import dtype_name
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -37,7 +38,7 @@ def _main_dtype(weights: Mapping[str, Any]) -> str | None:
     sizes: Counter[str] = Counter()
     for value in weights.values():
         if isinstance(value, torch.Tensor) and value.is_floating_point() and not torch.nn.parameter.is_lazy(value):
-            sizes[str(value.dtype).removeprefix("torch.")] += value.numel()
+            sizes[dtype_name(value.dtype)] += value.numel()
     return sizes.most_common(1)[0][0] if sizes else None
 
 

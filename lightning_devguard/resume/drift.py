@@ -5,8 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from fsspec.core import url_to_fs
-
+from lightning_devguard.checkpoint.loading.paths import exists
 from lightning_devguard.findings import Finding
 from lightning_devguard.lightning_internals import namespace_of
 from lightning_devguard.resume.conditions import Conditions
@@ -128,11 +127,6 @@ def schedule_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterato
                 yield Finding("note", "rate-overridden", f"optimizers[{index}].lr", message, fix)
 
 
-def _exists(path: str) -> bool:
-    filesystem, name = url_to_fs(path)
-    return bool(filesystem.exists(name))
-
-
 def forgotten_best_scores(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterator[Finding]:
     """A ModelCheckpoint whose folder has moved drops its scores, so the next model counts as the best."""
     for callback in trainer.checkpoint_callbacks:
@@ -147,10 +141,10 @@ def forgotten_best_scores(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> 
             f"{saved['dirpath']} and is now {folder}. The next model counts as the best, even a worse one"
         )
         fix = f"pass ModelCheckpoint(dirpath={str(saved['dirpath'])!r}), with the run's files there"
-        if _exists(moved):
+        if exists(moved):
             message, fix = f"{message}, and can replace {moved}.", f"copy that file aside now, or {fix}."
             yield Finding("warning", "best-score-forgotten", monitor, message, fix)
-        elif "://" not in best and _exists(best):
+        elif "://" not in best and exists(best):
             # Each run gets a new folder by default, and the old best file is safe in the old one.
             yield Finding("note", "best-score-forgotten", monitor, f"{message}. {best} stays.", f"{fix}.")
         else:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lightning_devguard import lightning_internals as internals
+from lightning_devguard.names import dtype_name
 from lightning_devguard.resume.randomness import capture_streams, restore_streams
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def capture_process(trainer: "Trainer") -> ProcessState:
         workers={hook: list(map(_workers_running, found)) for hook, found in internals.fit_loaders(trainer).items()},
         reload_epochs=internals.reload_epochs(trainer),
         metrics={
-            str(name): (value.item(), str(value.dtype).removeprefix("torch."))
+            str(name): (value.item(), dtype_name(value.dtype))
             for name, value in metrics.items()
             if isinstance(value, torch.Tensor) and value.ndim == 0
         },

@@ -15,7 +15,8 @@ from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.resume import adapt, drift, exact, limits
 from lightning_devguard.resume.conditions import Conditions, inferred_conditions, present_conditions
-from lightning_devguard.resume.opening import LeftOut, missed_objects_explained, open_checkpoint
+from lightning_devguard.resume.left_out import LeftOut, missed_objects_explained
+from lightning_devguard.resume.opening import open_checkpoint
 from lightning_devguard.resume.report import Report
 from lightning_devguard.resume.twin import find_twin
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
 
+from lightning_devguard.checkpoint.loading.paths import full_path
 from lightning_devguard.checkpoint.loading.reading import read
-from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
+from lightning_devguard.checkpoint.manifest import DEFAULT_FOLDER, CheckpointError, Manifest
 from lightning_devguard.memory import available_bytes
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def _candidates(folder: str, step: int) -> Iterator[str]:
     for name in filesystem.glob(f"{glob.escape(root)}/epoch=*-step={step}*.ckpt"):
         # The stock file is in memory already, and exactness is not worth running out of it.
         if 2 * filesystem.size(name) < available_bytes():
-            yield name if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(name)
+            yield full_path(filesystem, name)
 
 
 def _same_weights(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
@@ -41,7 +41,7 @@ def find_twin(
     """A portable file with the step and the very weights of `checkpoint`, in the guard's folder or a default one."""
     here = posixpath.dirname(path if "://" in path else os.path.abspath(path).replace(os.sep, "/"))
     homes = [] if path.startswith(("http://", "https://")) else [posixpath.dirname(here), here]
-    folders = [f"{home}/portable" for home in (*homes, trainer.default_root_dir)]
+    folders = [f"{home}/{DEFAULT_FOLDER}" for home in (*homes, trainer.default_root_dir)]
     step = checkpoint["global_step"]
     for folder in dict.fromkeys(folders if dirpath is None else [os.fspath(dirpath), *folders]):
         # The user did not name these files, so one that cannot be read is no fault.

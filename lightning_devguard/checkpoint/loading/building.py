@@ -13,22 +13,11 @@ from lightning_devguard.checkpoint.loading.placeholders import contents, first_p
 from lightning_devguard.checkpoint.loading.weights import is_lightning
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.findings import describe
-from lightning_devguard.lightning_internals import NAMESPACES
+from lightning_devguard.lightning_internals import CLI_CLASS_PATH, CLI_INSTANTIATOR, lightning_home, overrides
 
-# Where Lightning has kept them, oldest first.
-HYPERPARAMETER_KEYS = ("hparams", "module_arguments", "hyper_parameters")
+# Where Lightning has kept a model's hyperparameters, oldest first.
+ARGUMENT_KEYS = ("hparams", "module_arguments", "hyper_parameters")
 _FIX = "build the model yourself and pass the instance, or, if you trust the file to run code, weights_only=False."
-
-
-def lightning_home(cls: Any) -> str | None:
-    """The Lightning package that a class derives from, if any. This imports nothing."""
-    homes = [base.__module__ for base in getattr(cls, "__mro__", ()) if base.__name__ == "LightningModule"]
-    return next((name for name in NAMESPACES for home in homes if home.startswith(f"{name}.")), None)
-
-
-def overrides(cls: Any, method: str) -> bool:
-    """Whether a LightningModule's class has its own version of `method`."""
-    return not getattr(cls, method).__module__.startswith(tuple(f"{name}.core." for name in NAMESPACES))
 
 
 def _build_by_own_loader(cls: Any, path: str) -> Any:
@@ -50,10 +39,10 @@ def build(cls: Callable[..., Any], content: Any, path: str, *, weights_only: boo
     if home and not weights_only and is_lightning(content) and overrides(cls, "load_from_checkpoint"):
         return _build_by_own_loader(cls, path)
     saved = _saved_arguments(content, path) if is_lightning(content) else {}
-    from_cli = saved.pop("_instantiator", None) is not None
+    from_cli = saved.pop(CLI_INSTANTIATOR, None) is not None
     if from_cli and home and not weights_only:
         return importlib.import_module(f"{home}.cli").instantiate_module(cls, saved)
-    saved.pop("_class_path", None)
+    saved.pop(CLI_CLASS_PATH, None)
 
     parameters = inspect.signature(cls).parameters
     named = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
@@ -81,7 +70,7 @@ def build(cls: Callable[..., Any], content: Any, path: str, *, weights_only: boo
 
 def _saved_arguments(content: Mapping[str, Any], path: str) -> dict[str, Any]:
     saved: dict[str, Any] = {}
-    for key in HYPERPARAMETER_KEYS:
+    for key in ARGUMENT_KEYS:
         values = contents(content.get(key, {}))
         if not isinstance(values, Mapping) and (found := first_placeholder(values, key)):
             raise _not_built(path, "the model", found[0], found[1].name)

@@ -1,27 +1,19 @@
 """Rewrite any checkpoint as a file that opens anywhere."""
 
-import contextlib
-import os
-import posixpath
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
-import safetensors.torch
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard import tree
-from lightning_devguard.checkpoint.loading.formats import Format, opened
+from lightning_devguard.checkpoint.loading.formats import Format
 from lightning_devguard.checkpoint.loading.keys import COMPILED, PARALLEL, rename_state, strip_wrappers
-from lightning_devguard.checkpoint.loading.pickles import survey
+from lightning_devguard.checkpoint.loading.output import require_free, save_safetensors, save_strictly, write_whole
 from lightning_devguard.checkpoint.loading.plain import Change, item_path, make_plain
 from lightning_devguard.checkpoint.loading.reading import Loaded, read
 from lightning_devguard.checkpoint.loading.weights import all_weights, likeliest
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import describe
 
 
 @dataclass(frozen=True)
@@ -37,15 +29,15 @@ class Conversion:
 
 def convert(source: str, target: str, *, overwrite: bool = False, weights_only: bool = True) -> Conversion:
     """Write `source` as a file that plain `torch.load` opens, or as weights alone for a `.safetensors` target."""
-    _require_free(target, overwrite)
+    require_free(target, overwrite)
     loaded = read(source, weights_only=weights_only)
     content, changes = make_plain(loaded.content)
     content = _strip_prefixes(content, changes)
     if target.endswith(".safetensors"):
         tensors, changes = _weights_alone(content, changes, source)
-        _write(target, overwrite, lambda path: _save_safetensors(tensors, path))
+        write_whole(target, overwrite, lambda path: save_safetensors(tensors, path))
     else:
-        _write(target, overwrite, lambda path: _save_strictly(content, path))
+        write_whole(target, overwrite, lambda path: save_strictly(content, path))
     return Conversion(source, target, [*_changes_in_reading(loaded), *changes])
 
 
@@ -127,49 +119,3 @@ def _left_out(node: Any, places: list[tuple[Any, ...]], here: tuple[Any, ...]) -
         return [_path(here)]
     items = node.items() if isinstance(node, Mapping) else enumerate(node)
     return [path for key, item in items for path in _left_out(item, places, (*here, key))]
-
-
-def _save_safetensors(tensors: dict[str, torch.Tensor], path: str) -> None:
-    fs, inner = fsspec.url_to_fs(path)
-    fs.pipe_file(inner, safetensors.torch.save(tensors, metadata={"format": "pt"}))
-
-
-def _save_strictly(content: Any, path: str) -> None:
-    fs, inner = fsspec.url_to_fs(path)
-    with fs.open(inner, "wb") as stream:
-        torch.save(content, stream)
-    with opened(path) as stream:
-        if refused := survey(stream, Format.ZIP).refused:
-            raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
-
-
-def _require_free(target: str, overwrite: bool) -> None:
-    fs, inner = fsspec.url_to_fs(target)
-    if fs.isdir(inner):
-        raise CheckpointError(f"{target} is a folder.\n  Fix: give the name of the file to write.")
-    if not overwrite and fs.exists(inner):
-        raise CheckpointError(f"{target} already exists.\n  Fix: choose another name, or pass --force to overwrite it.")
-
-
-def _write(target: str, overwrite: bool, save: Callable[[str], None]) -> None:
-    """Write beside the target and rename, so that a failure leaves neither half a file nor a spoilt old one."""
-    fs, inner = fsspec.url_to_fs(target)
-    folder, name = posixpath.split(inner)
-    partial = posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        fs.makedirs(folder, exist_ok=True)
-        save(fs.unstrip_protocol(partial))
-        _require_free(target, overwrite)
-        if isinstance(fs, LocalFileSystem):
-            with open(partial, "rb+") as stream:
-                os.fsync(stream.fileno())
-            os.replace(partial, inner)
-        else:
-            fs.mv(partial, inner)
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{target} could not be written: {describe(error)}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            fs.rm_file(partial)

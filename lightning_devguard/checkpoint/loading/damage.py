@@ -8,14 +8,8 @@ from typing import IO, Any
 import torch
 
 from lightning_devguard.checkpoint.loading import shards
-from lightning_devguard.checkpoint.loading.formats import (
-    DamageError,
-    Format,
-    identify,
-    identify_stream,
-    opened,
-    reachable,
-)
+from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify, identify_stream
+from lightning_devguard.checkpoint.loading.paths import opened, reachable
 from lightning_devguard.checkpoint.loading.pickles import Survey, has_checksums, survey
 from lightning_devguard.findings import describe
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state, unwrapped
+from lightning_devguard.checkpoint.loading.widening import widen
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import say
 
 _LISTED = 20
 
@@ -41,7 +41,7 @@ def fill(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
     try:
         if misfit and (misfit := _after_trial(model, state, own, misfit)):
             raise CheckpointError(_describe(misfit, state, own, f"{path} does not fit {type(model).__name__}"))
-        _widen(model, tensors, state, path)
+        widen(model, tensors, state, path)
         model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise CheckpointError(f"{type(model).__name__} refused {path}: {' '.join(str(error).split())}") from error
@@ -97,40 +97,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return torch.finfo(wide).eps <= torch.finfo(narrow).eps and torch.finfo(wide).max >= torch.finfo(narrow).max
-
-
-def _lossless_dtype(saved: Tensor, own: torch.dtype) -> torch.dtype:
-    if saved.dtype == own or saved.is_quantized:
-        return own
-    if saved.is_floating_point() and own.is_floating_point:
-        if _holds(own, saved.dtype):
-            return own
-        return saved.dtype if _holds(saved.dtype, own) else torch.float32
-    if saved.is_complex():
-        return torch.promote_types(saved.dtype, own)
-    return own if torch.equal(saved.to(own).to(saved.dtype), saved) else saved.dtype
-
-
-def _widen(model: nn.Module, own: Mapping[str, Tensor], state: Mapping[str, Any], path: str) -> None:
-    """Give the model the file's dtype wherever its own would round the saved values."""
-    needed = {key: _lossless_dtype(state[key], own[key].dtype) for key in own if isinstance(state.get(key), Tensor)}
-    changed = {key: dtype for key, dtype in needed.items() if dtype != own[key].dtype}
-    if not changed:
-        return
-    first, dtype = next(iter(changed.items()))
-    others = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
-    say(f"load_model: made {first}{others} {dtype}, since {own[first].dtype} would round the values in {path}.")
-    cast_all = {torch.float64: model.double, torch.float32: model.float}.get(dtype)
-    if cast_all and {needed[key] for key in needed if own[key].is_floating_point()} == {dtype}:
-        # Unsaved buffers and Lightning's `dtype` have to follow, or the first forward pass fails.
-        cast_all()
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        if key in changed:
-            tensor.data = tensor.data.to(changed[key])
 
 
 def _likely(key: str, value: Any, others: Mapping[str, Any]) -> str | None:

@@ -1,16 +1,14 @@
 """Tell what a file is from its content. Names lie: a `.ckpt` may be Flax's, or a server's error page."""
 
-import contextlib
 import enum
 import pickletools
 import zipfile
-from collections.abc import Iterator
 from typing import IO
 
 import fsspec
 
+from lightning_devguard.checkpoint.loading.paths import opened, reachable
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import describe
 
 SHARD_INDEX = ".metadata"
 _ZIP = b"PK\x03\x04"
@@ -46,29 +44,6 @@ class Format(enum.Enum):
     SAFETENSORS = "safetensors"
     TORCHSCRIPT = "TorchScript"
     SHARDED = "sharded folder"
-
-
-@contextlib.contextmanager
-def reachable(path: str) -> Iterator[None]:
-    """Word a file system's refusal. Each remote one has exception types of its own, hence the wide net."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} does not exist.\n  Fix: check the path.") from None
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{path} cannot be read: {describe(error)}.") from error
-
-
-@contextlib.contextmanager
-def opened(path: str) -> Iterator[IO[bytes]]:
-    """Open a local path or a URL for reading."""
-    with reachable(path):
-        fs, inner = fsspec.url_to_fs(path)
-        stream = fs.open(inner, "rb")
-    with stream:
-        yield stream
 
 
 def identify(path: str) -> Format:

@@ -14,12 +14,14 @@ from tqdm import tqdm
 
 from lightning_devguard import tree
 from lightning_devguard.checkpoint.loading import damage
-from lightning_devguard.checkpoint.loading.formats import Format, identify, opened
+from lightning_devguard.checkpoint.loading.formats import Format, identify
 from lightning_devguard.checkpoint.loading.keys import COMPILED, PARALLEL
+from lightning_devguard.checkpoint.loading.paths import opened
 from lightning_devguard.checkpoint.loading.placeholders import contents
 from lightning_devguard.checkpoint.loading.reading import TRUST, Loaded, NeedsTrustError, manifest_of, read_outline
 from lightning_devguard.checkpoint.loading.weights import Weights, all_weights, is_lightning, is_module, likeliest
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import dtype_name, listed
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def inspect_file(path: str) -> Inspection:
         weights_at=[weights.label for weights in chosen],
         tensors=len(tensors),
         values=sum(tensor.numel() for tensor in tensors),
-        dtypes=dict(Counter(str(tensor.dtype).removeprefix("torch.") for tensor in tensors).most_common()),
+        dtypes=dict(Counter(dtype_name(tensor.dtype) for tensor in tensors).most_common()),
         prefixes=prefixes,
         classes=classes,
         checksums_verified=checksummed,
@@ -155,8 +157,7 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
         message = f"Its tensors are on {', '.join(foreign)}: plain torch.load fails on a machine without that, {here}."
         found.append(Finding("error", "device-tensors", foreign[0], message, f'pass map_location="cpu", {convert}'))
     if classes:
-        named = ", ".join(classes[:3]) + (f" and {len(classes) - 3} more" if len(classes) > 3 else "")
-        message = f"It pickles {named}, which torch.load refuses under its default weights_only=True."
+        message = f"It pickles {listed(classes)}, which torch.load refuses under its default weights_only=True."
         found.append(Finding("error", "pickled-classes", classes[0], message, convert))
     if prefixes:
         message = f"Keys start with {prefixes[0]!r}, as under DataParallel or torch.compile; a plain model's do not."

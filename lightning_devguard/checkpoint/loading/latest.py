@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.loading.damage import require_intact, survey_intact
-from lightning_devguard.checkpoint.loading.formats import Format, identify, opened, reachable
+from lightning_devguard.checkpoint.loading.formats import Format, identify
+from lightning_devguard.checkpoint.loading.paths import full_path, opened, reachable
 from lightning_devguard.checkpoint.loading.reading import manifest_of
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
 from lightning_devguard.findings import say
@@ -59,7 +59,7 @@ def _candidates(folder: str) -> list[str]:
             names = [name for name in fs.find(root) if name.endswith(".ckpt")]
         except FileNotFoundError:
             return []
-    return names if isinstance(fs, LocalFileSystem) else [fs.unstrip_protocol(name) for name in names]
+    return [full_path(fs, name) for name in names]
 
 
 def _manifest(path: str) -> Mapping[str, Any] | None:

@@ -13,11 +13,17 @@ from lightning_devguard.checkpoint.loading.placeholders import contents, first_p
 from lightning_devguard.checkpoint.loading.reading import NeedsTrustError, read
 from lightning_devguard.checkpoint.loading.weights import all_weights, is_lightning, likeliest
 from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.lightning_internals import (
+    HYPERPARAMETER_KEYS,
+    HYPERPARAMETER_TYPE_KEYS,
+    lightning_home,
+    overrides,
+)
 
 M = TypeVar("M", bound=nn.Module)
 # Lightning's own entries, which a model's hook can do without.
 _TRAINER_KEYS = frozenset(
-    {*building.HYPERPARAMETER_KEYS, "hparams_type", "datamodule_hyper_parameters", "datamodule_hparams_type"}
+    {*building.ARGUMENT_KEYS, *HYPERPARAMETER_KEYS, *HYPERPARAMETER_TYPE_KEYS}
     | {"callbacks", "loops", "lr_schedulers", "optimizer_states"}
 )
 
@@ -52,7 +58,7 @@ def load_model(model_or_class: Any, path: str | os.PathLike[str], *, weights_onl
         model = building.build(model, content, path, weights_only=weights_only)
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_model expects an nn.Module or its class; got one that makes {type(model).__name__}.")
-    if building.lightning_home(type(model)):
+    if lightning_home(type(model)):
         content = _run_hooks(model, content, path)
     fill(_on_cpu(model), _state_for(model, content, path), path)
     return model.eval()
@@ -61,7 +67,7 @@ def load_model(model_or_class: Any, path: str | os.PathLike[str], *, weights_onl
 def _run_hooks(model: Any, content: Any, path: str) -> Any:
     """Call what `load_from_checkpoint` calls before it loads the weights, and keep placeholders from those hooks."""
     model.configure_model()
-    if not (is_lightning(content) and building.overrides(type(model), "on_load_checkpoint")):
+    if not (is_lightning(content) and overrides(type(model), "on_load_checkpoint")):
         return content
     withheld = {key: found for key, value in content.items() if (found := first_placeholder(value, key))}
     content = {key: value for key, value in content.items() if key not in withheld}

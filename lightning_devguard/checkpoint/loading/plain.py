@@ -4,7 +4,6 @@ import argparse
 import collections
 import datetime
 import enum
-import json
 import pathlib
 import types
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ import torch
 from lightning_devguard import tree
 from lightning_devguard.checkpoint.loading.placeholders import Placeholder
 from lightning_devguard.checkpoint.loading.weights import is_module, module_state
+from lightning_devguard.names import subscript
 
 _ACCEPTED = (
     *(type(None), bool, int, float, complex, str, bytearray),
@@ -46,7 +46,7 @@ class Change:
 def item_path(path: str, key: Any) -> str:
     if not path and isinstance(key, str):
         return key
-    return f"{path}[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
+    return path + subscript(key)
 
 
 def make_plain(root: Any) -> tuple[Any, list[Change]]:

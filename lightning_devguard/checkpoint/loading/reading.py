@@ -13,7 +13,8 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.loading import damage, shards
-from lightning_devguard.checkpoint.loading.formats import Format, identify, identify_stream, opened, reachable
+from lightning_devguard.checkpoint.loading.formats import Format, identify, identify_stream
+from lightning_devguard.checkpoint.loading.paths import opened, reachable
 from lightning_devguard.checkpoint.loading.pickles import Survey
 from lightning_devguard.checkpoint.loading.placeholders import StandIns
 from lightning_devguard.checkpoint.loading.revival import revive

@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import IO, Any
 
-import fsspec
 import torch
 
-from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError, opened
+from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
+from lightning_devguard.checkpoint.loading.paths import exists, opened
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.findings import describe
+from lightning_devguard.lightning_internals import SHARDED_REST
 
-# Lightning keeps all but the weights and the optimizers in this file.
-_REST = "meta.pt"
 _INDEX_CLASSES = re.compile(
     r"torch\.distributed\.checkpoint\.metadata:(Metadata|MetadataIndex|StorageMeta|TensorProperties"
     r"|(Tensor|Bytes|Chunk)StorageMetadata|_MEM_FORMAT_ENCODING)"
@@ -50,7 +49,7 @@ def _index(folder: str) -> Any:
 
 def _piece(folder: str, place: Any) -> tuple[str, IO[bytes]]:
     path = f"{folder}/{place.relative_path}"
-    if not _exists(path):
+    if not exists(path):
         raise DamageError(folder, f"is incomplete: the shard {place.relative_path} is missing")
     with opened(path) as stream:
         stream.seek(place.offset)
@@ -60,16 +59,11 @@ def _piece(folder: str, place: Any) -> tuple[str, IO[bytes]]:
     return path, io.BytesIO(data)
 
 
-def _exists(path: str) -> bool:
-    fs, inner = fsspec.url_to_fs(path)
-    return fs.exists(inner)
-
-
 def pieces(folder: str) -> Iterator[tuple[str, IO[bytes]]]:
     """Each `torch.save` stream in the folder, one at a time, with the file that holds it."""
     for place in _index(folder).storage_data.values():
         yield _piece(folder, place)
-    if _exists(path := f"{folder}/{_REST}"):
+    if exists(path := f"{folder}/{SHARDED_REST}"):
         with opened(path) as stream:
             yield path, stream
 
@@ -97,7 +91,7 @@ def join(folder: str, load: Callable[[str, IO[bytes]], Any], *, outline: bool) -
             node = node.setdefault(parent, {})
         node[last] = values[key]
     checkpoint = _with_lists(nested)
-    if _exists(path := f"{folder}/{_REST}"):
+    if exists(path := f"{folder}/{SHARDED_REST}"):
         with opened(path) as stream:
             checkpoint.update(load(path, stream))
     return _for_trainer(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint

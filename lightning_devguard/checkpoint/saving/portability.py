@@ -14,28 +14,28 @@ import torch
 from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
 from lightning_devguard.checkpoint.saving.writer import write_archive
 from lightning_devguard.findings import Finding
-from lightning_devguard.tree import children
+from lightning_devguard.lightning_internals import HYPERPARAMETER_KEYS
+from lightning_devguard.tree import children, map_plain
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
 _ALWAYS_ACCEPTED = (str, int, float, bool, type(None), torch.Tensor)
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _MOST_NOTES = 100
 
 
 def with_plain_numbers(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Replace the NumPy scalars that a schedule such as `np.cos` leaves in schedulers and optimizers."""
     return checkpoint | {
-        key: _plain(checkpoint[key]) for key in ("lr_schedulers", "optimizer_states") if key in checkpoint
+        key: map_plain(_python_number, checkpoint[key])
+        for key in ("lr_schedulers", "optimizer_states")
+        if key in checkpoint
     }
 
 
-def _plain(value: Any) -> Any:
+def _python_number(value: Any) -> Any:
     # Narrower floats stay: as Python numbers they would round differently from here on.
     if type(value) is np.float64 or isinstance(value, (np.integer, np.bool_)):
         return value.item()
-    if type(value) is dict:
-        return {key: _plain(item) for key, item in value.items()}
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+    return value
 
 
 def portability_notes(checkpoint: dict[str, Any]) -> list[Finding]:
@@ -77,7 +77,7 @@ def _values(checkpoint: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _note(path: str, value: Any) -> Finding | None:
     if isinstance(value, torch.device):
-        if value.type in ("cpu", "meta") or not path.startswith(_HYPERPARAMETERS):
+        if value.type in ("cpu", "meta") or not path.startswith(HYPERPARAMETER_KEYS):
             return None
         message = f"{path} is the device {value}. The portable checkpoint says cpu instead, so that it loads anywhere."
         fix = "use self.device in the model, or pass that argument again to load_from_checkpoint."
@@ -91,7 +91,7 @@ def _note(path: str, value: Any) -> Finding | None:
         "torch.load and load_from_checkpoint, refuses. It accepts tensors, numbers, strings and plain containers."
     )
     remedy = "store a plain value instead"
-    if path.startswith(_HYPERPARAMETERS):
+    if path.startswith(HYPERPARAMETER_KEYS):
         remedy = "pass a plain value or leave it out with save_hyperparameters(ignore=...)"
     fix = f"{remedy}; or load with weights_only=False; or run `lightning-devguard convert` on the file."
     return Finding("note", "refused-by-weights-only", path, message, fix)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import posixpath
 import random
 import shutil
 import threading
@@ -23,6 +22,7 @@ from lightning_devguard.checkpoint.saving.folder import open_folder
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot
+from lightning_devguard.checkpoint.saving.versions import default_folder, sweep_other_versions
 from lightning_devguard.checkpoint.saving.writer import write_archive
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.lightning_internals import consolidated_checkpoints, namespace_of, patched
@@ -30,7 +30,6 @@ from lightning_devguard.lightning_internals import consolidated_checkpoints, nam
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_DEFAULT_NAME = "portable"
 # A write is slow once it has taken this long, plus what its size would take at this rate.
 _SLOW_AFTER_S = 2.0
 _SLOW_BYTES_PER_S = 20e6
@@ -75,16 +74,6 @@ def unsupported_strategy(trainer: "Trainer") -> Finding | None:
     return None
 
 
-def _default_folder(trainer: "Trainer") -> str:
-    """ModelCheckpoint's rule. `trainer.log_dir` follows it for two loggers only."""
-    if not trainer.loggers:
-        return os.path.join(trainer.default_root_dir, _DEFAULT_NAME)
-    logger = trainer.loggers[0]
-    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
-    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    return os.path.join(root, str(logger.name), version, _DEFAULT_NAME)
-
-
 class UnwritableFolderError(FindingError, OSError):
     """Checkpoints could not be saved where the user asked."""
 
@@ -108,7 +97,7 @@ class Saver:
         self._retention: Retention | None = None
         location, problem = "", None
         if trainer.is_global_zero:
-            location = _default_folder(trainer) if dirpath is None else os.fspath(dirpath)
+            location = default_folder(trainer) if dirpath is None else os.fspath(dirpath)
             try:
                 self._folder = open_folder(location)
                 location = self._folder.location
@@ -216,11 +205,7 @@ class Saver:
     def _prepare(self, nbytes: int) -> None:
         self._folder.sweep()
         if self._versioned:
-            # Each run has a new version folder, so a killed run's leftovers lie in a neighbour.
-            versions = open_folder(posixpath.dirname(posixpath.dirname(self.folder)))
-            with contextlib.suppress(OSError):
-                for version in versions.names():
-                    versions.below(f"{version}/{_DEFAULT_NAME}").sweep()
+            sweep_other_versions(self.folder)
         self._buffer.prepare(nbytes)
 
     def _write(self, stem: str, snapshot: Snapshot, companion: Path | None, future: "Future[str]") -> None:
