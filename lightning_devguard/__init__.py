@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lightning_devguard.checkpoint.loading.latest import latest_checkpoint
     from lightning_devguard.checkpoint.loading.load import load_model
     from lightning_devguard.parity.compare import compare
-    from lightning_devguard.parity.inputs import check_inputs
+    from lightning_devguard.parity.inputs.check import check_inputs
     from lightning_devguard.placement.explain import explain
     from lightning_devguard.rehearsal import rehearsal
 
@@ -19,7 +19,7 @@ __all__ = ["DeviceGuard", "check_inputs", "compare", "explain", "latest_checkpoi
 # Each name is imported on first use, so that the command starts without waiting for Lightning.
 _HOMES = {
     "DeviceGuard": "callback",
-    "check_inputs": "parity.inputs",
+    "check_inputs": "parity.inputs.check",
     "compare": "parity.compare",
     "explain": "placement.explain",
     "latest_checkpoint": "checkpoint.loading.latest",

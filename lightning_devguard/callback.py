@@ -146,10 +146,6 @@ class DeviceGuard(Callback):
         if self._fit:
             self._fit.on_train_batch_end(batch_idx)
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and self._fit.recorder:
-            self._fit.recorder.on_validation_start()
-
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:

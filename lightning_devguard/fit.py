@@ -12,7 +12,7 @@ import torch
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.checkpoint.saving.saver import Saver, capture, unsupported_strategy
 from lightning_devguard.findings import FindingError, FindingLog, say
-from lightning_devguard.lightning_internals import after_each_epoch, logger_step, namespace_of
+from lightning_devguard.lightning_internals import after_each_epoch, around_each_validation, logger_step, namespace_of
 from lightning_devguard.parity.live.monitor import Monitor
 from lightning_devguard.parity.live.recorder import Recorder
 from lightning_devguard.parity.report import ParityReport
@@ -56,6 +56,8 @@ class Fit:
             self._monitor = Monitor(trainer, settings, log, self._saver, reports)
             self._cleanup.callback(self._monitor.close)
             self.recorder = self._monitor.recorder
+        if self.recorder is not None:
+            self._cleanup.enter_context(around_each_validation(trainer, self.recorder.around_validation))
 
     def start(self) -> None:
         if self._saver is None:
@@ -72,8 +74,7 @@ class Fit:
         trainer = self._trainer
         ends_epoch = trainer.is_last_batch or batch_index + 1 == trainer.num_training_batches
         if self.recorder is not None and (ends_epoch or self._stops_early()):
-            with self._log.contained("recording the weights"):
-                self.recorder.on_last_train_batch_end()
+            self.recorder.expect_last_validation()
         if self._monitor.collect() and trainer.world_size == 1:
             self._stop_on_divergence()
 

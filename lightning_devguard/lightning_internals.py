@@ -60,9 +60,22 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-def _in_turn(*actions: Callable[[], None]) -> None:
-    for action in actions:
-        action()
+class _Detour:
+    """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
+
+    def __init__(self, through: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self._through, self._method = through, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self._method, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._method,)
+
+
+def detoured(owner: Any, name: str, through: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send the calls of a method to `through(method, *args, **kwargs)`."""
+    return patched(owner, name, _Detour(through, getattr(owner, name)))
 
 
 def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
@@ -71,8 +84,22 @@ def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextl
     No callback hook is that late: plateau schedulers step after the last one, and by the next one the following
     epoch has begun.
     """
-    progress = trainer.fit_loop.epoch_progress
-    return patched(progress, "increment_completed", functools.partial(_in_turn, action, progress.increment_completed))
+
+    def act_first(increment: Callable[[], None]) -> None:
+        action()
+        increment()
+
+    return detoured(trainer.fit_loop.epoch_progress, "increment_completed", act_first)
+
+
+def around_each_validation(trainer: "Trainer", around: Surrounding) -> contextlib.AbstractContextManager[None]:
+    """Surround each validation of a fit. A callback's own hooks come before or after those of other callbacks."""
+
+    def surround(run: Callable[[], Any]) -> Any:
+        with around():
+            return run()
+
+    return detoured(trainer.fit_loop.epoch_loop.val_loop, "run", surround)
 
 
 def logger_step(trainer: "Trainer") -> int:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import listed
 from lightning_devguard.parity.live.checks import Outcome
-from lightning_devguard.parity.report import UNVERIFIED, listed
+from lightning_devguard.parity.report import UNVERIFIED
 
 _NOTES_PER_KIND = 2
 

@@ -54,7 +54,10 @@ def _slots(cls: type) -> dict[str, Any]:
 def _attributes(node: Any) -> dict[str, Any]:
     """What `node` stores as attributes, read without running its `__getattr__`."""
     cls: type = type(node)
-    found = dict(vars(node)) if cls.__dictoffset__ else {}
+    try:
+        found = dict(vars(node)) if cls.__dictoffset__ else {}
+    except TypeError:  # a native type, such as asyncio's Future, can have room for attributes and not show them
+        found = {}
     for name, slot in _slots(cls).items():
         try:
             found[name] = slot.__get__(node)

@@ -74,6 +74,19 @@ def test_the_guard_can_be_copied_and_pickled_in_the_middle_of_a_fit():
     assert len(guard.reports) == 1
 
 
+class PicklesItsTrainer(Classifier):
+    def on_train_epoch_start(self):
+        """As a spawned loader worker does when its dataset leads to the Trainer."""
+        self.size = len(pickle.dumps(self.trainer))
+
+
+def test_the_trainer_can_be_pickled_in_the_middle_of_a_fit():
+    model, guard = PicklesItsTrainer(), DeviceGuard(on_mismatch="repair")
+    make_trainer(guard, num_sanity_val_steps=0).fit(model, loader(), loader())
+    assert model.size > 0
+    passes(guard, 1)
+
+
 def test_a_second_fit_and_the_other_stages_with_the_same_guard():
     class Everything(Classifier):
         test_step = Classifier.validation_step

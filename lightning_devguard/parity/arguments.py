@@ -70,6 +70,8 @@ def _follow(statements: list[ast.stmt], known: dict[str, set[str]], conditions: 
 def read_constructor(cls: type, saved: Collection[str]) -> Constructor:
     """Read `cls.__init__`. Without its source, every unsaved argument is a candidate for every attribute."""
     unsaved = [parameter.name for parameter in parameters(cls) if parameter.name not in saved]
+    if not saved:
+        unsaved += filter(None, [inspect.getfullargspec(cls).varkw])
     known = {name: {name} for name in unsaved}
     try:
         (function,) = ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))).body  # type: ignore[misc]

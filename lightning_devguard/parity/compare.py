@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import listed
 from lightning_devguard.parity.arguments import Constructor, read_constructor, takes_no_arguments
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.copies import is_torch_code, twin
 from lightning_devguard.parity.model.digests import digests
 from lightning_devguard.parity.model.isolation import seeded
 from lightning_devguard.parity.model.sketch import distance, sketches
-from lightning_devguard.parity.model.slots import slots
+from lightning_devguard.parity.model.slots import shared_generators, slots
 from lightning_devguard.parity.model.state import record_state, references, resolver
 from lightning_devguard.parity.model.steps import predictions
 from lightning_devguard.parity.model.trace import Call, record_layers
@@ -29,7 +30,7 @@ from lightning_devguard.parity.reload.probe import Observation, StepWatcher, Tra
 from lightning_devguard.parity.reload.saved_state import compare_saved, non_finite
 from lightning_devguard.parity.reload.transplants import transplanted
 from lightning_devguard.parity.reload.unproven import unproven_tensors
-from lightning_devguard.parity.report import ParityReport, listed, unverified
+from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.parity.writes import dropped_writes
 
 
@@ -48,7 +49,12 @@ def compare(model: nn.Module, *inputs: Any) -> ParityReport:
     if not inputs:
         raise TypeError("compare expected the model's inputs after the model, as in compare(model, batch).")
     device = next((t.device for t in itertools.chain(model.parameters(), model.buffers())), torch.device("cpu"))
-    with seeded(0, device), dropped_writes(), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+    with (
+        seeded(0, device, shared_generators(model)),
+        dropped_writes(),
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
         return _compare(model, pack((inputs, {}), references(model)), device)
 
 

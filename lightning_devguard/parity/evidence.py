@@ -47,6 +47,7 @@ class Run:
     precision: str
     world_size: int
     sharded: bool
+    learning_rates: list[list[float]]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copyreg
+import importlib
 import io
 import pickle
 import sys
@@ -148,6 +149,8 @@ class _Packer(cloudpickle.Pickler):
             return _placeholder, ("tensor", len(self.tensors) - 1)
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
             return _placeholder, ("device", None)
+        if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)  # cloudpickle fails on subclasses, such as torch.classes
         if isinstance(value, _DEFINITIONS):
             reduced = super().reducer_override(value)
             if reduced is not NotImplemented:
@@ -167,7 +170,7 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, _NEVER_LEFT_BEHIND) or hasattr(type(value), "val_dataloader"):
             return False
         try:
-            _Packer(self.references, self.file.left, tolerant=False).dump(value)
+            _Trial(self.references, self.file.left, tolerant=False).dump(value)
         except TooLargeError:
             raise
         except Exception:
@@ -183,6 +186,15 @@ class _Packer(cloudpickle.Pickler):
             for tensor, copy in zip(self.tensors, copies, strict=True)
         ]
         return Parcel(self.file.getvalue(), copies, [not tensor.is_cpu for tensor in self.tensors], self.lossy)
+
+
+class _Trial(_Packer):
+    """Tries one object. What its class or its functions refer to is judged on its own, by the real pickle."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _DEFINITIONS) and cloudpickle.Pickler.reducer_override(self, value) is not NotImplemented:
+            return _placeholder, ("definition", None)
+        return super().reducer_override(value)
 
 
 def pack_with_definitions(

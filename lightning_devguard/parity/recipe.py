@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.lightning_internals import RUN_ATTRIBUTES
+from lightning_devguard.lightning_internals import CLI_CLASS_PATH, CLI_INSTANTIATOR, RUN_ATTRIBUTES
 from lightning_devguard.parity.arguments import Constructor, parameters, read_constructor
 from lightning_devguard.parity.model import structure
+from lightning_devguard.parity.model.state import code_references
 from lightning_devguard.parity.parcel import Parcel, pack, pack_with_definitions, unimportable_by_value
 from lightning_devguard.settings import Settings
 
@@ -79,7 +80,7 @@ def _data_arguments(datamodule: Any) -> dict[str, Any]:
         kept = next((name for name in (parameter.name, f"_{parameter.name}") if name in vars(datamodule)), None)
         if parameter.name not in arguments and kept:
             arguments[parameter.name] = vars(datamodule)[kept]
-    return {name: value for name, value in arguments.items() if name not in ("_instantiator", "_class_path")}
+    return {name: value for name, value in arguments.items() if name not in (CLI_INSTANTIATOR, CLI_CLASS_PATH)}
 
 
 def make_recipe(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[Recipe, list[Any]]:
@@ -90,7 +91,7 @@ def make_recipe(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[
     with unimportable_by_value([*type(model).__mro__, *classes, code.load_fn, code.data_class]):
         scripted = [cls for cls in classes if cls.__module__ == "__main__"]
         code_parcel, definitions = pack_with_definitions((code, scripted), saved)
-        known: dict[int, Hashable] = {id(item): ("definition", index) for index, item in enumerate(definitions)}
+        known = code_references(definitions)
         blank = data_arguments = None
         with contextlib.suppress(Exception):  # needed only if the constructor cannot be called; the report says so then
             blank = pack(model, saved | known)

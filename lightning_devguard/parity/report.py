@@ -71,9 +71,3 @@ class ParityReport:
 def unverified(path: str, reason: str, fix: str = "", *, expected: bool = False) -> Finding:
     """Why a check has no answer. An `expected` limit of the set-up is a note; anything else deserves a warning."""
     return Finding("note" if expected else "warning", UNVERIFIED, path, f"The reload is unverified: {reason}.", fix)
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    names = list(names)
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

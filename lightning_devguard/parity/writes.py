@@ -5,6 +5,8 @@ import contextlib
 import hashlib
 import io
 import os
+import pathlib
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -88,4 +90,9 @@ def dropped_writes(scratch: str | None = None, project: str | None = None) -> It
         operations = {"mkdir": 1, "remove": 1, "unlink": 1, "rmdir": 1, "chmod": 1, "rename": 2, "replace": 2}
         for name, paths in operations.items():
             stack.enter_context(patched(os, name, shadow.skipping(getattr(os, name), paths)))
+        if sys.version_info < (3, 11):  # there, pathlib keeps its own references to these functions
+            for name in {"open", *operations} - {"remove"}:
+                stack.enter_context(
+                    patched(pathlib._normal_accessor, name, getattr(io if name == "open" else os, name))
+                )
         yield

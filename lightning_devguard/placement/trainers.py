@@ -1,6 +1,5 @@
 """How a Trainer gets batches to its model, and a way to step in between."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,19 +10,6 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
-
-
-class Detour:
-    """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
-
-    def __init__(self, through: Callable[..., Any], method: Callable[..., Any]) -> None:
-        self._through, self._method = through, method
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through(self._method, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._method,)
 
 
 def users_transfer_hooks(trainer: "Trainer") -> dict[str, Callable[..., Any]]:

@@ -8,14 +8,14 @@ import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.lightning_internals import patched
+from lightning_devguard.lightning_internals import detoured
 from lightning_devguard.placement.audit import audit_loose, audit_split
 from lightning_devguard.placement.batch import BatchRules, contents_of, device_warning, dtype_note, skipped_note
 from lightning_devguard.placement.explain import explain_error, loader_name
 from lightning_devguard.placement.repair import ModelRepair, cast_floats, frozen_parts, frozen_warning, repair_batch
 from lightning_devguard.placement.rounding import ruined
 from lightning_devguard.placement.state import Layout, layout_of, loose_state
-from lightning_devguard.placement.trainers import Detour, is_sharded, step_that_fetches, users_transfer_hooks
+from lightning_devguard.placement.trainers import is_sharded, step_that_fetches, users_transfer_hooks
 from lightning_devguard.tree import is_ignored, tensors
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class PlacementWatch:
             self._repair.undo()
 
     def _detour(self, owner: Any, name: str, through: Callable[..., Any]) -> None:
-        self._patches.enter_context(patched(owner, name, Detour(through, getattr(owner, name))))
+        self._patches.enter_context(detoured(owner, name, through))
 
     def _stage(self) -> str:
         stage = self._trainer.state.stage

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_devguard import DeviceGuard, check_inputs, latest_checkpoint, tree
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError, Manifest
-from lightning_devguard.parity.input_statistics import InputStatistics
+from lightning_devguard.parity.inputs.statistics import InputStatistics
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0.229, 0.224, 0.225])[:, None, None]

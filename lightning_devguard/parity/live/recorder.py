@@ -1,6 +1,7 @@
 """Decide which validation to record, and put together the evidence for each checkpoint."""
 
 import contextlib
+import dataclasses
 import inspect
 import itertools
 import shutil
@@ -17,11 +18,19 @@ from lightning_devguard import tree
 from lightning_devguard.findings import FindingLog, describe
 from lightning_devguard.lightning_internals import has_compiled_steps, is_last_validation_batch, logger_step
 from lightning_devguard.parity.evidence import EVIDENCE, RECIPE, Evidence, Run, add_entry
-from lightning_devguard.parity.input_statistics import InputStatistics
+from lightning_devguard.parity.inputs.statistics import InputStatistics
 from lightning_devguard.parity.live.validation import ValidationRecord
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.digests import Digest, changed_keys, digests, swapped_keys
-from lightning_devguard.parity.model.state import ModelState, record_state, references, resolver
+from lightning_devguard.parity.model.slots import Slot
+from lightning_devguard.parity.model.state import (
+    ModelState,
+    code_references,
+    copy_slots,
+    record_state,
+    references,
+    resolver,
+)
 from lightning_devguard.parity.model.trace import LayerRecord, record_layers
 from lightning_devguard.parity.parcel import Parcel, pack, script_definitions
 from lightning_devguard.parity.recipe import make_recipe
@@ -55,7 +64,10 @@ class Recorder:
         self._failure = ""
         self._recording: ValidationRecord | None = None
         self._latest: ValidationRecord | None = None
-        self._trained: dict[str, Digest] | None = None
+        self._is_last = False
+        self._seen: dict[str, Digest] = {}
+        self._swapped: list[str] = []
+        self._at_start: dict[Slot, Any] = {}
         self._validated: _Look | None = None
         self._validation_step: int | None = None
         self._statistics_complete = False
@@ -67,22 +79,30 @@ class Recorder:
     def _digests(self) -> dict[str, Digest]:
         return {} if self._sharded else digests(structure.saved_tensors(self._model))
 
-    def on_last_train_batch_end(self) -> None:
-        """The weights as training leaves them, before any callback can swap others in for the validation."""
-        if self.limit and self._trainer.enable_validation:
-            self._trained = self._digests()
+    def expect_last_validation(self) -> None:
+        """Only the validation that ends an epoch sees the weights that get saved. Any other can lend its batches."""
+        self._is_last = bool(self.limit)
 
-    def on_validation_start(self) -> None:
-        # Only the validation that ends an epoch sees the weights that get saved. Any other can still lend its batches.
+    @contextlib.contextmanager
+    def around_validation(self) -> Iterator[None]:
+        """Surrounds all of a validation's hooks, so it sees weights that one swaps in and another swaps out."""
         trainer = self._trainer
         statistics = None if self._statistics_complete or trainer.sanity_checking else InputStatistics()
-        if self._trained is not None or statistics is not None or (self.limit and self._latest is None):
+        trained, self._seen = {}, {}
+        if self._is_last or statistics is not None or (self.limit and self._latest is None):
             path = self._scratch / f"{next(self._names)}.zip"
             with self._giving_up_on_error():
+                trained = self._digests() if self.limit and not trainer.sanity_checking else {}
                 known = references(self._model, self._definitions)
                 self._recording = ValidationRecord(
                     trainer, self._log, path, known, self.limit, self.by_time, statistics
                 )
+        yield
+        self._give_up(self._failure)  # a validation without batches leaves its record open
+        with self._giving_up_on_error():
+            if trained and self._seen:
+                differ = changed_keys(trained, self._seen)
+                self._swapped = swapped_keys(trained, self._seen, self._digests()) if differ else []
 
     def on_validation_batch_start(self, batch: Any, loader: int) -> None:
         if self._recording is None:
@@ -91,6 +111,8 @@ class Recorder:
             self._give_up("validation_step fetches its own batches from `dataloader_iter`, so none can be kept")
             return
         with self._giving_up_on_error():
+            if self._is_last and not self._recording.loaders:
+                self._at_start, _ = copy_slots(self._model, self._definitions)
             self._recording.batch_start(batch, loader)
 
     def on_validation_batch_end(self) -> None:
@@ -114,8 +136,10 @@ class Recorder:
         self._recording, self._latest, self._failure = None, record, ""
         if record.statistics is not None:
             self.inputs, self._statistics_complete = record.statistics.summary(), True
-        if self._trained is not None:
-            self._validated = self._look(self._digests())
+        self._seen = self._digests() if self.limit and not self._trainer.sanity_checking else {}
+        if self._is_last:
+            look = self._look(self._seen)
+            self._validated = _Look(dataclasses.replace(look.state, at_start=self._at_start), look.layers)
             self._validation_step = logger_step(self._trainer)
 
     @contextlib.contextmanager
@@ -161,16 +185,18 @@ class Recorder:
         if self._sharded:
             return self._look(digests(in_file)), look is not None, []
         now = self._digests()
-        if look is not None and self._trained is not None:
+        swapped = [key for key in self._swapped if key in now and key in in_file]
+        saves_others = any(not now[key].matches(in_file[key]) for key in swapped)
+        if look is not None:
             validated = look.state.digests
             changed = changed_keys(validated, now)
             if all(key in validated and key in in_file and validated[key].matches(in_file[key]) for key in changed):
                 return look, True, []
-            if swapped := swapped_keys(self._trained, validated, now):
+            if swapped and not saves_others:
                 return look, True, swapped
-        if _live_weights_are_set_aside(checkpoint, self._model):
+        if saves_others or _live_weights_are_set_aside(checkpoint, self._model):
             return self._look(now | digests({key: t for key, t in in_file.items() if key in now}), in_file), False, []
-        return self._look(now), False, []
+        return self._look(now), False, swapped
 
     def write_companion(self, checkpoint: Mapping[str, Any], run_id: str) -> tuple[Path, int]:
         """Write the evidence for this checkpoint. Return the file, and the logger's step for its scalars."""
@@ -185,6 +211,7 @@ class Recorder:
             str(trainer.precision),
             trainer.world_size,
             self._sharded,
+            [[float(group.get("lr") or 0) for group in optimizer.param_groups] for optimizer in trainer.optimizers],
         )
         absent = "no validation has run yet" if trainer.enable_validation else "the fit has no validation loader"
         evidence = Evidence(
@@ -210,11 +237,12 @@ class Recorder:
         bulk = ("state_dict", "optimizer_states", "loops")
         return pack(
             script_definitions({key: value for key, value in checkpoint.items() if key not in bulk}),
-            references(nn.Module(), self._definitions),
+            code_references(self._definitions),
         )
 
     def on_epoch_done(self) -> None:
-        self._trained = self._validated = self._validation_step = None
+        self._is_last, self._at_start = False, {}
+        self._validated = self._validation_step = None
 
     def close(self) -> None:
         if self._recording is not None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_devguard.findings import FindingLog
 from lightning_devguard.lightning_internals import has_compiled_steps
 from lightning_devguard.parity.evidence import LoaderRecord, add_entry, batch_entry
-from lightning_devguard.parity.input_statistics import InputStatistics
+from lightning_devguard.parity.inputs.statistics import InputStatistics
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.calls import outermost_calls
 from lightning_devguard.parity.model.readings import read_metrics, update_counts
@@ -43,10 +43,10 @@ class ValidationRecord:
         self.calls: list[Call] = []
         self.modes: dict[str, bool] = {}
         self._trainer, self._log, self._references, self._limit = trainer, log, references, limit
-        batch_counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-        self._room = _AUTO_BYTES / len(batch_counts) if by_size else float("inf")
+        self._batch_counts: list[int | float] = []
+        self._by_size = by_size
         self._spent = 0
-        self._counts = update_counts(trainer.lightning_module)
+        self._counts: dict[str, int] = {}
         self._archive = zipfile.ZipFile(path, "w")
         self._step = contextlib.ExitStack()
         self._unread: LoaderRecord | None = None
@@ -55,12 +55,17 @@ class ValidationRecord:
         self._predictions: Predictions | None = None
 
     def batch_start(self, batch: Any, loader: int) -> None:
+        if not self.loaders:  # the loaders are set up and the start hooks have run only now
+            trainer = self._trainer
+            self._batch_counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+            self._counts = update_counts(trainer.lightning_module)
         if loader >= len(self.loaders):
             self._read()
             self.loaders += [LoaderRecord() for _ in range(loader + 1 - len(self.loaders))]
             self._spent = 0
         record = self.loaders[loader]
-        self._keeping = record.batches < self._limit and self._spent < self._room
+        is_full = self._by_size and self._spent >= _AUTO_BYTES / len(self._batch_counts)
+        self._keeping = record.batches < self._limit and not is_full
         if self.statistics is not None:
             self.statistics.add_batch(batch, loader)
         if self._keeping:
@@ -121,6 +126,8 @@ class ValidationRecord:
     def finish(self) -> None:
         """Take the last reading, before any end hook can reset a metric."""
         self._read()
+        # An empty last loader still decides the metrics' names.
+        self.loaders += [LoaderRecord() for count in self._batch_counts[len(self.loaders) :] if not count]
         self.close()
 
     def close(self) -> None:

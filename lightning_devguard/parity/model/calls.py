@@ -1,6 +1,7 @@
 """See a model's module calls without registering hooks, which would turn off fused paths and change its numbers."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -67,21 +68,29 @@ def is_metric(module: nn.Module) -> bool:
 def outermost_calls(model: nn.Module, watcher: LayerWatcher, *, wrapped: bool = False) -> Iterator[None]:
     """Route the calls that a step makes to `model` or its layers through `watcher(path, run, args, kwargs)`.
 
-    Inside such a call torch is untouched. A `wrapped` model, as under DDP, is first called to run the step itself.
+    `model.forward(...)` counts as one. Inside such a call torch is untouched.
+    A `wrapped` model, as under DDP, is first called to run the step itself.
     """
     paths = {id(module): plain_name(name) for name, module in model.named_modules()}
-    pending = [model] if wrapped else []
+    pending, forward = [model] if wrapped else [], model.forward
+
+    def watched(module: nn.Module, call: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def run() -> Any:
+            with every_call(None), patched(model, "forward", forward):
+                return call()
+
+        return run() if is_metric(module) else watcher(paths[id(module)], run, args, kwargs)
 
     def route(module: nn.Module, real: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def run() -> Any:
-            with every_call(None):
-                return real(module, *args, **kwargs)
-
         if pending and module is model:
             return real(pending.pop(), *args, **kwargs)
         if id(module) not in paths:
             return real(module, *args, **kwargs)
-        return run() if is_metric(module) else watcher(paths[id(module)], run, args, kwargs)
+        return watched(module, lambda: real(module, *args, **kwargs), args, kwargs)
 
-    with every_call(route):
+    @functools.wraps(forward)
+    def forward_called_directly(*args: Any, **kwargs: Any) -> Any:
+        return watched(model, lambda: forward(*args, **kwargs), args, kwargs)
+
+    with every_call(route), patched(model, "forward", forward_called_directly):
         yield

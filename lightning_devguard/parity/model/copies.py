@@ -46,6 +46,7 @@ class _Copier:
 
     def __init__(self, model: nn.Module, memo: dict[int, Any], dtype: torch.dtype | None, seed: int) -> None:
         self.memo, self.dtype, self.seed = memo, dtype, seed
+        self._originals: list[Tensor] = []  # an id means nothing once its object is gone
         small = sum(map(_nbytes, model.parameters())) <= _CHEAP_BYTES
         for module in model.modules():
             # Of torch's own layers, only an embedding with `max_norm` writes to its parameters in `forward`.
@@ -54,21 +55,24 @@ class _Copier:
                 self._tensor(parameter, share=share)
             for buffer in module.buffers(recurse=False):
                 self._tensor(buffer)
+            # A handle that removes its hook, as a lazy layer's does, must find the copy of its table.
+            self.memo |= {id(table): copy.copy(table) for table in _hook_tables(module)}
 
     def _tensor(self, tensor: Tensor, *, share: bool = False) -> None:
         if id(tensor) in self.memo or nn.parameter.is_lazy(tensor):
             return
+        self._originals.append(tensor)
         data = tensor.detach()
         wide = data if self.dtype is None else widen(data, self.dtype)
         data = data.clone() if wide is data and not share else wide
         self.memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
     def _rebound(self, function: types.FunctionType) -> types.FunctionType:
-        """A closure over the original's modules would read and write them, so point it at the copies."""
+        """A closure over the original's parts would read and write them, so point it at the copies."""
         cells = []
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):
-                if isinstance(getattr(cell.cell_contents, "__self__", cell.cell_contents), nn.Module):
+                if id(getattr(cell.cell_contents, "__self__", cell.cell_contents)) in self.memo:
                     cell = types.CellType(self.value(cell.cell_contents))
             cells.append(cell)
         made = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
@@ -82,7 +86,7 @@ class _Copier:
         if isinstance(value, (*_IMMUTABLE, *_SHARED)):
             return value
         if isinstance(value, (dict, list, set)) and not value:
-            return copy.copy(value)
+            return self.memo.setdefault(id(value), copy.copy(value))
         if isinstance(value, GENERATORS):
             return _reseeded(value, self.seed)
         if isinstance(value, types.FunctionType):
@@ -109,11 +113,20 @@ class _Copier:
                 state[name] = value
             elif name in ("_parameters", "_buffers", "_modules"):
                 state[name] = {key: self.value(item) for key, item in value.items()}
-            elif name.startswith("_") and "_hooks" in name and isinstance(value, dict):
-                state[name] = copy.copy(value)
             else:
                 state[name] = self.value(value)
         return state
+
+    def rebind_hooks(self, module: nn.Module) -> None:
+        """Call this last: a hook that fills an attribute must fill that attribute's copy."""
+        for table in (self.memo[id(vars(module)[name])] for name in FORWARD_HOOKS):
+            for key, hook in table.items():
+                if id(getattr(hook, "__self__", hook)) in self.memo or isinstance(hook, types.FunctionType):
+                    table[key] = self.value(hook)
+
+
+def _hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [v for name, v in vars(module).items() if name.startswith("_") and "_hooks" in name and isinstance(v, dict)]
 
 
 def _python_modules(model: nn.Module) -> list[nn.Module]:
@@ -148,7 +161,10 @@ def twin(model: nn.Module, dtype: torch.dtype | None = None, seed: int = 0) -> n
     for module in originals:
         state = copier.state(module)
         state |= {name: memo[id(value)] for name, value in state.items() if id(value) in trainers}
-        state |= {name: {k: h for k, h in state[name].items() if is_torch_code(h)} for name in FORWARD_HOOKS}
+        for table in (state[name] for name in FORWARD_HOOKS):
+            for key in [key for key, hook in table.items() if not is_torch_code(hook)]:
+                del table[key]
+        copier.rebind_hooks(module)
         if attached_trainers(module):
             state |= dict.fromkeys(("log", "log_dict", "print"), Absent())
         vars(memo[id(module)]).update(state)
@@ -165,13 +181,16 @@ def preserved(model: nn.Module, seed: int = 0) -> Iterator[None]:
     """Let `model` itself work on a copy of its state, so that hooks and closures still find it."""
     modules = _python_modules(model)
     copier = _Copier(model, {id(module): module for module in model.modules()}, None, seed)
-    before = [dict(vars(module)) for module in modules]
+    before = [(type(module), dict(vars(module))) for module in modules]
     copies = [copier.state(module) for module in modules]
+    for module in modules:
+        copier.rebind_hooks(module)
     try:
         for module, state in zip(modules, copies, strict=True):
             vars(module).update(state)
         yield
     finally:
-        for module, state in zip(modules, before, strict=True):
+        for module, (cls, state) in zip(modules, before, strict=True):
+            module.__class__ = cls  # a lazy layer changes its class at its first call
             vars(module).clear()
             vars(module).update(state)

@@ -80,14 +80,14 @@ def changed_keys(before: Mapping[str, Digest], after: Mapping[str, Digest]) -> l
 
 
 def swapped_keys(
-    trained: Mapping[str, Digest], validated: Mapping[str, Digest], saved: Mapping[str, Digest]
+    trained: Mapping[str, Digest], validated: Mapping[str, Digest], after: Mapping[str, Digest]
 ) -> list[str]:
-    """The tensors that had other values for the length of a validation, and got their own back before the save."""
+    """The tensors that had other values for the length of a validation, and got their own back at its end."""
 
     def restored(key: str) -> bool:
         # Swapping by interpolation, as schedule-free optimizers do, restores a tensor only up to rounding.
-        drift, swing = abs(saved[key].norm - trained[key].norm), abs(validated[key].norm - trained[key].norm)
-        return saved[key].same(trained[key]) or (drift < 1e-6 * trained[key].norm and drift < 0.01 * swing)
+        drift, swing = abs(after[key].norm - trained[key].norm), abs(validated[key].norm - trained[key].norm)
+        return after[key].same(trained[key]) or (drift < 1e-6 * trained[key].norm and drift < 0.01 * swing)
 
-    common = trained.keys() & validated.keys() & saved.keys()
-    return [key for key in changed_keys(validated, saved) if key in common and restored(key)]
+    common = trained.keys() & validated.keys() & after.keys()
+    return [key for key in changed_keys(validated, after) if key in common and restored(key)]

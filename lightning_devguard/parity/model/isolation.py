@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,24 @@ def host_random_state() -> object:
     return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(key).tobytes(), position
 
 
+def _seed_for_now(stack: contextlib.ExitStack, generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        bits: Any = generator.bit_generator
+        stack.callback(setattr, bits, "state", bits.state)
+        bits.state = type(bits)(seed).state
+    elif isinstance(generator, torch.Generator):
+        stack.callback(generator.set_state, generator.get_state())
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.RandomState):
+        stack.callback(generator.set_state, generator.get_state())
+        generator.seed(seed)
+    elif not isinstance(generator, random.SystemRandom):
+        stack.callback(generator.setstate, generator.getstate())
+        generator.seed(seed)
+
+
 @contextlib.contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def seeded(seed: int, device: torch.device | None = None, generators: Iterable[Any] = ()) -> Iterator[None]:
     """Run under `seed`, then give every stream its place back. `torch.manual_seed` would reseed other GPUs too."""
     module = None if device is None else _device_module(device)
     with contextlib.ExitStack() as stack:
@@ -34,6 +50,8 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         if module is not None:
             stack.callback(module.set_rng_state, module.get_rng_state(device), device)
             (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)
+        for generator in generators:
+            _seed_for_now(stack, generator, seed)
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)

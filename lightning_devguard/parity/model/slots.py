@@ -1,10 +1,11 @@
 """Every place outside `state_dict` where a model can keep something that decides its output."""
 
+import contextlib
 import functools
 import sysconfig
 import types
 from argparse import Namespace
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -47,7 +48,7 @@ class Slot:
 
 
 def _is_stateless(module: nn.Module) -> bool:
-    return not is_metric(module) and not structure.saved_tensors(module)
+    return not structure.saved_tensors(module)
 
 
 def _layer_slots(path: str, layer: nn.Module) -> Iterator[tuple[Slot, Any]]:
@@ -89,7 +90,7 @@ def _is_data(value: Any) -> bool:
     return value is None or isinstance(value, _DATA) or is_users_record
 
 
-def _outside_slots(model: nn.Module) -> dict[Slot, Any]:
+def _outside_slots(model: nn.Module, wanted: Callable[[Any], bool] = _is_data) -> dict[Slot, Any]:
     """The class variables of the user's layers and the globals that their methods name, each with what holds it."""
     holders: dict[Slot, Any] = {}
     functions: list[Any] = []
@@ -97,16 +98,30 @@ def _outside_slots(model: nn.Module) -> dict[Slot, Any]:
         members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
         if methods := [member for member in members.values() if _is_users(member)]:
             functions += methods
-            variables = [name for name, member in members.items() if _is_data(member) and not name.startswith("__")]
+            variables = [name for name, member in members.items() if wanted(member) and not name.startswith("__")]
             holders |= {Slot("class", cls.__name__, name): cls for name in variables}
     for function in functions:
         space = function.__globals__
         for name in _names(function.__code__):
             if _is_users(value := space.get(name, Missing)) and value not in functions:
                 functions.append(value)
-            elif _is_data(value) and not name.startswith("__"):
+            elif wanted(value) and not name.startswith("__"):
                 holders[Slot("global", space.get("__name__", ""), name)] = space
     return holders
+
+
+def _held(slot: Slot, holder: Any) -> Any:
+    return holder[slot.name] if slot.place == "global" else getattr(holder, slot.name)
+
+
+def shared_generators(model: nn.Module) -> list[Any]:
+    """The random generators that a copy of `model` would share with it: globals, class variables, closures."""
+    found = [_held(*place) for place in _outside_slots(model, lambda value: isinstance(value, GENERATORS)).items()]
+    for cls in {cls for module in model.modules() for cls in type(module).__mro__}:
+        for cell in (cell for method in vars(cls).values() if _is_users(method) for cell in method.__closure__ or ()):
+            with contextlib.suppress(ValueError):
+                found += [cell.cell_contents] if isinstance(cell.cell_contents, GENERATORS) else []
+    return list({id(generator): generator for generator in found}.values())
 
 
 def slots(model: nn.Module) -> dict[Slot, Any]:
@@ -116,7 +131,7 @@ def slots(model: nn.Module) -> dict[Slot, Any]:
         if not isinstance(layer, torch.jit.ScriptModule):
             found.update(_layer_slots(path, layer))
     for slot, holder in _outside_slots(model).items():
-        found[slot] = holder[slot.name] if slot.place == "global" else getattr(holder, slot.name)
+        found[slot] = _held(slot, holder)
     return found
 
 
@@ -124,6 +139,22 @@ def _set_hooks(table: MutableMapping[Any, Any], hooks: Any) -> None:
     for key in [key for key, hook in table.items() if not is_torch_code(hook)]:
         del table[key]
     table.update({-1 - index: hook for index, hook in enumerate(() if hooks is Missing else hooks)})
+
+
+def _refill(old: Any, new: Any) -> bool:
+    """Give a container its new contents in place, if it is one, so that a hook that fills it stays connected."""
+    if type(old) is not type(new) or old is new:
+        return False
+    if type(old) is list:
+        old[:] = new
+        return True
+    is_plain_object = hasattr(old, "__dict__") and type(old).__new__ is object.__new__ and not callable(old)
+    if type(old) is dict or (is_plain_object and not isinstance(old, Mapping)):
+        old, new = (old, new) if type(old) is dict else (vars(old), vars(new))
+        old.clear()
+        old.update(new)
+        return True
+    return False
 
 
 def put(model: nn.Module, slot: Slot, value: Any) -> None:
@@ -143,6 +174,8 @@ def put(model: nn.Module, slot: Slot, value: Any) -> None:
     home = {"buffer": state["_buffers"], "layer": state["_modules"]}.get(slot.place, state)
     if value is Missing:
         home.pop(slot.name, None)
+        return
+    if slot.place == "attribute" and _refill(state.get(slot.name), value):
         return
     for other in (state, state["_buffers"], state["_modules"]):
         if other is not home:

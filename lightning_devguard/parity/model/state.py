@@ -1,7 +1,7 @@
 """The record of a live model's state: digests of its saved tensors, and copies of all the rest."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,15 +21,19 @@ _PLAIN = (bool, int, float, str, type(None))
 
 @dataclass(frozen=True)
 class ModelState:
-    """A value in `slots` is a Parcel unless it is a plain scalar. `uncopied` slots were too large or unpicklable."""
+    """A value in `slots` is a Parcel unless it is a plain scalar. `uncopied` slots were too large or unpicklable.
+
+    `at_start` has the slots as the validation found them, which tells state that it carries from state that was lost.
+    """
 
     digests: dict[str, Digest]
-    parameters: frozenset[str]
+    trainable: frozenset[str]
     slots: dict[Slot, Any]
     uncopied: list[Slot]
     modes: dict[str, bool]
     device: str
     dtype: torch.dtype
+    at_start: dict[Slot, Any] = field(default_factory=dict)
 
 
 class OrderedSet(set[Any]):
@@ -44,9 +48,13 @@ class OrderedSet(set[Any]):
         return iter([*known, *self.difference(known)])
 
 
+def code_references(definitions: Sequence[Any]) -> dict[int, Hashable]:
+    return {id(item): ("definition", index) for index, item in enumerate(definitions)}
+
+
 def references(model: nn.Module, definitions: Sequence[Any] = ()) -> dict[int, Hashable]:
     """Keys for what the other side has its own version of: the layers, their saved tensors, and shipped code."""
-    found: dict[int, Hashable] = {id(item): ("definition", index) for index, item in enumerate(definitions)}
+    found = code_references(definitions)
     for name, module in model.named_modules():
         path = structure.plain_name(name)
         found[id(module)] = ("layer", path)
@@ -67,15 +75,10 @@ def resolver(model: nn.Module, definitions: Sequence[Any] = ()) -> Resolver:
     return resolve
 
 
-def record_state(
-    model: nn.Module,
-    digests: dict[str, Digest],
-    modes: dict[str, bool],
-    device: torch.device,
-    definitions: Sequence[Any] = (),
-) -> ModelState:
+def copy_slots(model: nn.Module, definitions: Sequence[Any] = ()) -> tuple[dict[Slot, Any], list[Slot]]:
+    """A copy of each slot's value, and the slots that could not be copied."""
     known = references(model, definitions)
-    code = references(nn.Module(), definitions)
+    code = code_references(definitions)
     copies: dict[Slot, Any] = {}
     uncopied, room = [], _TOTAL_BYTES
     for slot, value in slots(model).items():
@@ -91,5 +94,17 @@ def record_state(
             uncopied.append(slot)
         else:
             copies[slot], room = parcel, room - parcel.nbytes
-    parameters = frozenset(structure.plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False))
-    return ModelState(digests, parameters, copies, uncopied, modes, str(device), structure.float_dtype(model))
+    return copies, uncopied
+
+
+def record_state(
+    model: nn.Module,
+    digests: dict[str, Digest],
+    modes: dict[str, bool],
+    device: torch.device,
+    definitions: Sequence[Any] = (),
+) -> ModelState:
+    copies, uncopied = copy_slots(model, definitions)
+    parameters = model.named_parameters(remove_duplicate=False)
+    trainable = frozenset(structure.plain_name(name) for name, parameter in parameters if parameter.requires_grad)
+    return ModelState(digests, trainable, copies, uncopied, modes, str(device), structure.float_dtype(model))

@@ -1,6 +1,7 @@
 """Replay recorded calls in strict precision, and keep a sketch of what every layer returns."""
 
 import contextlib
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,8 +17,10 @@ from lightning_devguard.parity.model.calls import Proceed, every_call
 from lightning_devguard.parity.model.copies import twin
 from lightning_devguard.parity.model.isolation import device_random_state, seeded, strict_precision
 from lightning_devguard.parity.model.sketch import Sketch, distance, sketches
+from lightning_devguard.parity.model.slots import shared_generators
 from lightning_devguard.parity.model.state import Resolver
-from lightning_devguard.parity.parcel import Parcel
+from lightning_devguard.parity.model.steps import MOST_CALLS
+from lightning_devguard.parity.parcel import Parcel, pack
 from lightning_devguard.parity.writes import dropped_writes
 
 _ROWS = 8
@@ -75,10 +78,12 @@ def trace(
     seed: int = 1,
     jitter: float = 0.0,
     prepare: Callable[[nn.Module], None] | None = None,
+    leaf_calls: list[Call] | None = None,
 ) -> tuple[Trace, bool]:
     """Run `calls` on a twin of `model`. Return the trace, and whether the device's random stream was used.
 
     `jitter` adds that much relative noise to each layer's output, to show how far rounding alone can carry.
+    `leaf_calls` is filled with the first calls to layers that have parameters and no children.
     """
     copy = twin(model, dtype, seed)
     structure.set_modes(copy, modes)
@@ -93,6 +98,8 @@ def trace(
     def watch(module: nn.Module, real: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (path := paths.get(id(module))) is None:
             return real(module, *args, **kwargs)
+        if leaf_calls is not None and len(leaf_calls) < MOST_CALLS and _is_weighted_leaf(module):
+            leaf_calls.append(Call(path, pack((args, kwargs))))
         output = real(layers[path], *args, **kwargs)  # a global name may still lead to the original layer
         if jitter and isinstance(output, Tensor) and output.is_floating_point():
             output = output * (1 + jitter * torch.randn(output.shape, generator=noise)).to(output.dtype)
@@ -104,8 +111,10 @@ def trace(
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        for context in (seeded(seed, device), strict_precision(device, dtype), dropped_writes(), every_call(watch)):
-            stack.enter_context(context)
+        stack.enter_context(dropped_writes())
+        stack.enter_context(seeded(seed, device, shared_generators(model)))
+        stack.enter_context(strict_precision(device, dtype))
+        stack.enter_context(every_call(watch))
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             stack.enter_context(_NoCollectives())
         before = device_random_state(device)
@@ -113,6 +122,10 @@ def trace(
             args, kwargs = call.inputs.open(resolver(copy), _cut_and_widen(call.rows, dtype), device)
             layers[call.layer](*args, **kwargs)
         return found, device_random_state(device) != before
+
+
+def _is_weighted_leaf(module: nn.Module) -> bool:
+    return not list(module.children()) and bool(list(module.parameters()))
 
 
 def _cut_and_widen(rows: int | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -139,19 +152,28 @@ def record_layers(
     """Trace the live model twice, under two seeds, to tell which layers sample."""
     dtype = structure.strict_dtype(structure.float_dtype(model))
 
-    def run(calls: Sequence[Call], seed: int) -> tuple[Trace, bool]:
-        return trace(model, calls, resolver, modes, dtype, device=device, seed=seed, prepare=prepare)
+    run = functools.partial(trace, model, resolver=resolver, modes=modes, dtype=dtype, device=device, prepare=prepare)
 
     large = sum(tensor.numel() for tensor in structure.saved_tensors(model).values()) > 1_000_000
     chosen = [replace(call, rows=_ROWS) if _can_cut(call, large) else call for call in calls]
     try:
-        first, draws = run(chosen, 1)
+        first, draws = run(chosen)
     except Exception:
         if not any(call.rows for call in chosen):
             raise
         chosen = list(calls)
-        first, draws = run(chosen, 1)
-    second, _ = run(chosen, 2)
+        first, draws = run(chosen)
+    steady = _steady(first, run(chosen, seed=2)[0])
+    sampled = list(dict.fromkeys(at.layer for at in first if at not in steady))
+    if sampled and not steady:
+        # The noise comes first, and reaches every output. But a layer that is given the same inputs can be compared.
+        run(chosen, leaf_calls=(leaves := list[Call]()))
+        first, draws = run(leaves)
+        chosen, steady = leaves, _steady(first, run(leaves, seed=2)[0])
+        sampled = [layer for layer in sampled if layer not in {at.layer for at in steady}]
+    return LayerRecord(chosen, steady, sampled, draws)
+
+
+def _steady(first: Trace, second: Trace) -> Trace:
     # Atomic adds on a GPU make two runs differ by rounding, which is no sampling.
-    steady = {at: one for at, one in first.items() if at in second and distance(one, second[at]) < 1e-5}
-    return LayerRecord(chosen, steady, list(dict.fromkeys(at.layer for at in first if at not in steady)), draws)
+    return {at: one for at, one in first.items() if at in second and distance(one, second[at]) < 1e-5}

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from lightning_devguard import tree
 from lightning_devguard.findings import Finding, describe
+from lightning_devguard.names import listed
 from lightning_devguard.parity.arguments import Constructor
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.sameness import same
 from lightning_devguard.parity.model.slots import Missing, Slot, slots
 from lightning_devguard.parity.reload.probe import Observation
 from lightning_devguard.parity.reload.transplants import Culprit
-from lightning_devguard.parity.report import listed
 
 _LOSS = re.compile(r"loss|elbo|nll|objective|penalty|(?<![a-z])(kld?|reg)(?![a-z])", re.IGNORECASE)
 
@@ -132,9 +132,19 @@ def _cause(slot: Slot, live: Any, witnesses: Witnesses, effect: str) -> Finding:
         why = f"the constructor argument {names} is not in the checkpoint, so the reload used its default"
         path = arguments[0] if len(arguments) == 1 else slot.path
         return finding("unsaved-argument", why, "call self.save_hyperparameters() in __init__.", path)
+    if edited := _edited_hyperparameters(witnesses):
+        name = slot.name if slot.name in edited else edited[0]
+        why = f"hparams.{name} was changed after the model was built, and the reload builds it with the new value"
+        return finding("edited-argument", why, "pass the final value to the constructor.", f"hparams.{name}")
     why = "it had its live value before training began, but the constructor does not give it that value"
     kind = "non-persistent-buffer" if slot.place == "buffer" else "unsaved-state"
     return finding(kind, why, f"pass it through a saved constructor argument, or {_keep(slot, live)}")
+
+
+def _edited_hyperparameters(witnesses: Witnesses) -> list[str]:
+    first, saved = getattr(witnesses.untrained(), "hparams_initial", {}), getattr(witnesses.model, "hparams", {})
+    plain = {name: value for name, value in first.items() if isinstance(value, (int, float, str))}
+    return [name for name, value in plain.items() if name in saved and not same(saved[name], value)]
 
 
 def _unchanged(slot: Slot, untrained: Any, live: Any) -> bool:
@@ -148,16 +158,16 @@ def is_bookkeeping(culprit: Culprit, base: Observation, own: dict[Slot, Any], re
     effect, slot = culprit.effect, culprit.transplant.slot
     if effect.error is not None:
         return not culprit.without.error_in_layer
-    if any(_is_batched(culprit, key) for key in effect.outputs):
+    if any(_is_prediction(culprit, key) for key in effect.outputs):
         return False
     if not same(base.slots_after.get(slot, Missing), own.get(slot, Missing)) and base.error is None:
         return True  # a running total that validation itself keeps
     return not any(responds(name) for name in effect.metrics if not _LOSS.search(name))
 
 
-def _is_batched(culprit: Culprit, key: tuple[int, str]) -> bool:
+def _is_prediction(culprit: Culprit, key: tuple[int, str]) -> bool:
     sketch = culprit.without.outputs.get(key)
-    return sketch is None or bool(sketch.shape)
+    return sketch is None or (bool(sketch.shape) and key not in culprit.without.losses)
 
 
 def explain_culprits(culprits: Iterable[Culprit], restored: Observation, witnesses: Witnesses) -> list[Finding]:

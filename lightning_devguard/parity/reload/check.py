@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, describe
+from lightning_devguard.names import listed
 from lightning_devguard.parity.evidence import EVIDENCE, RECIPE, Evidence, read_entry
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.slots import slots
@@ -28,7 +29,7 @@ from lightning_devguard.parity.reload.replay import Replay
 from lightning_devguard.parity.reload.sandbox import Sandbox
 from lightning_devguard.parity.reload.saved_state import compare_saved, non_finite, rounded_keys
 from lightning_devguard.parity.reload.unproven import unproven_tensors
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 from lightning_devguard.parity.wire import Answer, Request
 from lightning_devguard.tree import is_ignored
 

@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 from lightning_devguard import tree
 from lightning_devguard.findings import Finding, describe
 from lightning_devguard.lightning_internals import namespace_of
+from lightning_devguard.names import listed
 from lightning_devguard.parity.evidence import Evidence
 from lightning_devguard.parity.model.isolation import seeded
 from lightning_devguard.parity.model.sameness import same
 from lightning_devguard.parity.reload.replay import Replay
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 
 _BATCHES = 4
 Fields = dict[tuple[int, str], list[Any]]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from lightning_devguard.findings import Finding, describe
+from lightning_devguard.names import listed
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.slots import slots
 from lightning_devguard.parity.model.state import ModelState, resolver
@@ -15,7 +16,7 @@ from lightning_devguard.parity.reload.causes import Witnesses, explain_culprits,
 from lightning_devguard.parity.reload.function import compare_layers
 from lightning_devguard.parity.reload.probe import Observation, Probe, Transplant
 from lightning_devguard.parity.reload.transplants import find_differences, investigate
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 from lightning_devguard.tree import is_ignored
 
 
@@ -26,7 +27,7 @@ class Diagnosis:
     Attributes:
         base: The run of the model as it was loaded.
         restored: The run with the live state transplanted; `transplants` made it.
-        lent: Ignored values, and those that only the step's own accounting needs.
+        lent: Ignored values, and those without which the step's own accounting raises.
         layer_error: The worst layer's error in strict precision, if any layer was compared.
     """
 
@@ -44,7 +45,12 @@ def _crash(run: Observation, state: ModelState) -> Finding:
     if state.device != "cpu":
         fix = f"look for a hard-coded device, such as .cuda(); other {fix}"
     where = "forward" if run.error_in_layer else "validation_step"
-    return unverified(where, f"{where} raised {describe(run.error)} on the CPU, also with the live state", fix)
+    return unverified(
+        where,
+        f"{where} raised {describe(run.error)} on the CPU, also with the live state",
+        fix,
+        expected=not run.error_in_layer,
+    )
 
 
 def _train_mode(model: nn.Module, state: ModelState, base: Observation) -> list[Finding]:
@@ -89,9 +95,9 @@ def diagnose(
         paths = [culprit.transplant.slot.path for culprit in minor]
         message = f"{listed(paths)} is not saved. It enters validation_step's own accounting, not the model's output."
         findings.append(Finding("note", "unsaved-bookkeeping", paths[0], message))
-    transplants, layer_error = [*found.applied, *differences.rounded], None
+    transplants, layer_error = [*found.applied, *differences.minor], None
     if isinstance(layers, LayerRecord):
         diverged, layer_error = compare_layers(model, state, layers, transplants, lambda m: resolver(m, definitions))
         findings += diverged
-    lent = [*ignored, *(culprit.transplant for culprit in minor)]
+    lent = [*ignored, *(culprit.transplant for culprit in minor if culprit.effect.error is not None)]
     return Diagnosis(findings, base, found.restored, transplants, lent, layer_error)

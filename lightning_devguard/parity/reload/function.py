@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, describe
+from lightning_devguard.names import listed
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.sketch import distance
 from lightning_devguard.parity.model.state import ModelState, Resolver
 from lightning_devguard.parity.model.trace import LayerRecord, Point, Trace, trace
 from lightning_devguard.parity.reload.probe import Transplant
 from lightning_devguard.parity.reload.transplants import transplanted
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 
 THRESHOLD = 1e-4
 # The CPU's own rounding sets the bar for a chaotic model, and jitter does so where rounding flips a discrete choice,

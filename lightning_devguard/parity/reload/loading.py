@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, Manifest
 from lightning_devguard.findings import Finding, describe
 from lightning_devguard.lightning_internals import forget_run
+from lightning_devguard.names import listed
 from lightning_devguard.parity.evidence import Evidence
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.isolation import seeded
 from lightning_devguard.parity.recipe import Code, Recipe, scrambler
 from lightning_devguard.parity.reload.sandbox import RefusedError
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 
 
 class NotLoadedError(Exception):

@@ -29,6 +29,7 @@ class Observation:
     """Sketches are of the first step of each loader, keyed by loader and then by call and output."""
 
     outputs: dict[tuple[int, str], Sketch] = field(default_factory=dict)
+    losses: set[tuple[int, str]] = field(default_factory=set)
     inputs: dict[tuple[int, str], Sketch] = field(default_factory=dict)
     metrics: dict[str, Reading] = field(default_factory=dict)
     first_metrics: dict[str, Reading] = field(default_factory=dict)
@@ -66,7 +67,10 @@ class StepWatcher:
         seen.error_in_layer = False
         self.predictions = predictions(output) or self.predictions
         if index < MOST_CALLS:
+            known = set(seen.outputs)
             self.add_output(output, f"{index}:{layer}")
+            if self._first and type(structure.layers(self._model)[layer]).__name__.endswith("Loss"):
+                seen.losses |= seen.outputs.keys() - known
         return output
 
     def add_output(self, output: Any, name: str) -> None:

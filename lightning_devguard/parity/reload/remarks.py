@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import listed
 from lightning_devguard.parity.evidence import Evidence
 from lightning_devguard.parity.model.trace import LayerRecord
 from lightning_devguard.parity.reload.diagnosis import Diagnosis
 from lightning_devguard.parity.reload.function import THRESHOLD
 from lightning_devguard.parity.reload.step_logic import beyond_precision, reduced_precision
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 
 Pairs = Mapping[str, tuple[float, float]]
 

@@ -52,10 +52,9 @@ class _Observer(Callback):
         self.step = contextlib.ExitStack()
         self._seen, self._modes, self._substitute = seen, modes, substitute
 
-    def on_validation_start(self, trainer: Any, model: Any) -> None:
-        self._counts = update_counts(model)
-
     def on_validation_batch_start(self, trainer: Any, model: Any, batch: Any, index: int, loader: int = 0) -> None:
+        if not self._seen.predictions:
+            self._counts = update_counts(model)
         structure.set_modes(model, self._modes)
         self._watcher = watcher = StepWatcher(self._seen, model, loader, first=index == 0)
         self._random, self._began = host_random_state(), time.monotonic()
@@ -125,6 +124,10 @@ class Replay:
             enable_autolog_hparams=False,
         )
         set_progress(trainer, run.epoch, run.step)
+        trainer.optimizers = [  # a step may log the learning rate
+            torch.optim.SGD([{"params": [torch.zeros(1)], "lr": rate} for rate in rates])
+            for rates in run.learning_rates
+        ]
         return trainer
 
     def __call__(
@@ -138,7 +141,6 @@ class Replay:
         ]
         with contextlib.ExitStack() as stack:
             observer = _Observer(seen, stack.enter_context(transplanted(model, transplants)), substitute)
-            stack.push(observer.step)
             trainer = self.trainer(observer)
             buffers = digests(dict(model.named_buffers()))
             try:
@@ -149,6 +151,7 @@ class Replay:
                 raise
             except Exception as error:
                 seen.error = error
+            observer.step.close()
             seen.slots_after = slots(model)
             seen.rewrites_saved_tensors = bool(changed_keys(buffers, digests(dict(model.named_buffers()))))
         return seen

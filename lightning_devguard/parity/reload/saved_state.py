@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import listed
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.state import ModelState
-from lightning_devguard.parity.report import listed, unverified
+from lightning_devguard.parity.report import unverified
 
 
 def _error(kind: str, keys: list[str], message: str, fix: str) -> list[Finding]:
@@ -36,7 +37,6 @@ def compare_saved(
     wrong = [key for key in live if key in own and not live[key].matches(own[key])]
     scrambled = {id(tensor) for tensor in invented}
     unknown = [key for key in wrong if key not in in_file and id(own[key]) in scrambled]
-    exchanged = [key for key in wrong if key in swapped]
     wrong = [key for key in wrong if key not in unknown and key not in swapped]
     absent = [key for key in wrong if key not in in_file]
     not_loaded = [key for key in wrong if key in in_file and live[key].matches(in_file[key])]
@@ -44,7 +44,7 @@ def compare_saved(
     findings = [
         *_error(
             "validated-not-saved",
-            exchanged,
+            list(swapped),
             "had other values during validation than the checkpoint holds: the validated weights are not the saved "
             "ones, so the logged metrics belong to a model that the file does not contain.",
             "save the weights that you swap in (put them into checkpoint['state_dict'] in on_save_checkpoint), or use "
@@ -88,11 +88,11 @@ def compare_saved(
 
 
 def non_finite(state: ModelState) -> list[Finding]:
-    """Other buffers may hold an infinity on purpose, as masks and observers do; if that hurts, the output shows it."""
+    """Other tensors may hold an infinity on purpose, as masks and observers do; if that hurts, the output shows it."""
     keys = [
         key
         for key, digest in state.digests.items()
-        if not math.isfinite(digest.norm) and (key in state.parameters or key.endswith(("running_mean", "running_var")))
+        if not math.isfinite(digest.norm) and (key in state.trainable or key.endswith(("running_mean", "running_var")))
     ]
     fix = "training diverged: resume from an earlier checkpoint with a lower learning rate or gradient clipping."
     return _error("non-finite", keys, "holds NaN or infinity.", fix)

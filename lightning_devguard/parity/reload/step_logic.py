@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.names import dtype_name
 from lightning_devguard.parity.evidence import Evidence
 from lightning_devguard.parity.model.readings import Reading
 from lightning_devguard.parity.model.sameness import same
@@ -27,7 +28,7 @@ def reduced_precision(evidence: Evidence) -> str | None:
     if precision not in ("32-true", "64-true"):
         return precision
     if evidence.state.dtype.itemsize < 4:
-        return str(evidence.state.dtype).removeprefix("torch.")
+        return dtype_name(evidence.state.dtype)
     return "TF32 or fused kernels" if evidence.state.device != "cpu" and precision == "32-true" else None
 
 

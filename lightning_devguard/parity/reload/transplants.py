@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from lightning_devguard import tree
 from lightning_devguard.parity.model import structure
+from lightning_devguard.parity.model.calls import is_metric
 from lightning_devguard.parity.model.copies import GENERATORS, preserved
 from lightning_devguard.parity.model.sameness import same
 from lightning_devguard.parity.model.slots import Missing, Slot, put, slots
@@ -37,12 +38,15 @@ def transplanted(model: nn.Module, transplants: Sequence[Transplant], seed: int 
             put(model, slot, before.get(slot, Missing))
 
 
-def live_value(state: ModelState, slot: Slot, resolve: Resolver, dtype: torch.dtype | None = None) -> Any:
+def _opened(recorded: Mapping[Slot, Any], slot: Slot, resolve: Resolver, dtype: torch.dtype | None = None) -> Any:
     """The slot's live value, with half-precision tensors cast to `dtype` if given."""
-    value = state.slots.get(slot, Missing)
+    value = recorded.get(slot, Missing)
     if not isinstance(value, Parcel):
         return value
-    return value.open(resolve, lambda t: t.to(dtype) if dtype and t.dtype in structure.HALF else t)
+    value = value.open(resolve, lambda t: t.to(dtype) if dtype and t.dtype in structure.HALF else t)
+    if slot.place == "layer" and is_metric(value):
+        value.reset()
+    return value
 
 
 def _holds_generator(value: Any) -> bool:
@@ -54,22 +58,26 @@ def _is_poorer(recorded: Any, reloaded: Any) -> bool:
     return isinstance(recorded, Parcel) and recorded.lossy and reloaded is not Missing and reloaded is not None
 
 
+def _hook_names(hooks: Any) -> list[str]:
+    return [] if hooks is Missing else [getattr(hook, "__qualname__", type(hook).__name__) for hook in hooks]
+
+
 def _kind_of(layer: Any) -> str:
     return next(cls.__name__ for cls in type(layer).__mro__ if not cls.__name__.startswith("FSDP"))
 
 
 @dataclass(frozen=True)
 class Differences:
-    """`suspects` differ in substance. `rounded` ones differ by no more than the live precision explains."""
+    """`suspects` differ in substance. `minor` ones differ by rounding, or by what validation itself did to them."""
 
     suspects: list[Transplant]
-    rounded: list[Transplant]
+    minor: list[Transplant]
 
 
 def find_differences(model: nn.Module, state: ModelState, resolve: Resolver, base: Observation) -> Differences:
     own, saved = slots(model), structure.saved_tensors(model)
     dtype = structure.float_dtype(model)
-    suspects, rounded = [], []
+    suspects, minor = [], []
     replaced: list[str] = []
     for slot in {**state.slots, **own}:
         if slot in state.uncopied or slot.path in saved or any(f"{slot.owner}.".startswith(p) for p in replaced):
@@ -77,24 +85,29 @@ def find_differences(model: nn.Module, state: ModelState, resolve: Resolver, bas
         if slot.place in ("global", "class") and not (slot in own and slot in state.slots):
             continue
         try:
-            live, reloaded = live_value(state, slot, resolve), own.get(slot, Missing)
+            live, reloaded = _opened(state.slots, slot, resolve), own.get(slot, Missing)
         except Exception:  # it cannot be rebuilt here; if it matters, the layers will differ
             continue
-        transplant = Transplant(slot, functools.partial(live_value, state, slot, resolve, dtype))
+        transplant = Transplant(slot, functools.partial(_opened, state.slots, slot, resolve, dtype))
         if slot.place == "layer":
             if _kind_of(live) != _kind_of(reloaded):
                 suspects.append(transplant)
                 replaced.append(f"{slot.path}.")
+        elif slot.place == "hook":
+            if _hook_names(live) != _hook_names(reloaded):
+                suspects.append(transplant)
         elif same(live, reloaded) or _holds_generator(live) or _is_poorer(state.slots.get(slot), reloaded):
             continue
-        elif any(same(live, value, state.dtype) for value in (reloaded, base.slots_after.get(slot, reloaded))):
-            rounded.append(transplant)
+        elif any(same(live, value, state.dtype) for value in (reloaded, base.slots_after.get(slot, reloaded))) or (
+            slot in state.at_start and same(_opened(state.at_start, slot, resolve), reloaded, state.dtype)
+        ):
+            minor.append(transplant)
         else:
             suspects.append(transplant)
     for path, training in state.modes.items():
         if base.modes.get(path, False) != training:
             suspects.append(Transplant(Slot("mode", path, "training"), functools.partial(bool, training)))
-    return Differences(suspects, rounded)
+    return Differences(suspects, minor)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,21 @@ from lightning_devguard.parity.model.slots import Slot, slots
 from lightning_devguard.parity.reload.probe import Observation, Probe, Transplant, difference
 
 
+def _is_shuffled(value: Any) -> bool:
+    is_integers = type(value) in (list, tuple) and len(value) > 4 and all(type(item) is int for item in value)
+    return is_integers and len(set(value)) == len(value) and sorted(value) not in (list(value), list(value)[::-1])
+
+
+def _is_pattern(mask: Tensor) -> bool:
+    """A causal or banded mask is constant along its diagonals, and a plain one has at most one edge."""
+    if mask.dim() > 1 and min(mask.shape[-2:]) > 1:
+        return torch.equal(mask[..., 1:, 1:], mask[..., :-1, :-1])
+    return int((mask.flatten()[1:] != mask.flatten()[:-1]).sum()) <= 1
+
+
 def _scramble(value: Any) -> Any:
+    if _is_shuffled(value):
+        return value[1:] + value[:1]
     for _, leaf in tree.walk(value, "").leaves:
         for item in leaf.parameters() if isinstance(leaf, nn.Module) else (leaf,):
             if _may_be_random(item):
@@ -23,7 +37,7 @@ def _scramble(value: Any) -> Any:
 
 
 def _may_be_random(value: Any) -> bool:
-    """Constants, masks and progressions, such as a ladder of frequencies, are the same in every process."""
+    """Constants, regular masks and progressions, such as a ladder of frequencies, are the same in every process."""
     if not (isinstance(value, Tensor) or getattr(getattr(value, "dtype", None), "kind", "O") in "fiu"):
         return False
     tensor = torch.as_tensor(value).detach()
@@ -32,7 +46,9 @@ def _may_be_random(value: Any) -> bool:
     values = tensor.flatten().double()
     if len(values) == 1:
         return tensor.is_floating_point() and bool(values * 1000 != (values * 1000).round()) and tensor.dim() > 0
-    return len(values.unique()) > 2 and not (_is_evenly_spaced(values) or _is_evenly_spaced(values.log()))
+    if len(values.unique()) <= 2:
+        return not _is_pattern(tensor)
+    return not (_is_evenly_spaced(values) or _is_evenly_spaced(values.log()))
 
 
 def _is_evenly_spaced(values: Tensor) -> bool:
@@ -48,7 +64,7 @@ def unproven_tensors(
     def holds_one(value: Any) -> bool:
         leaves = [leaf for _, leaf in tree.walk(value, "").leaves]
         stray = [p for leaf in leaves if isinstance(leaf, nn.Module) and leaf not in own for p in leaf.parameters()]
-        return any(id(leaf) not in saved and _may_be_random(leaf) for leaf in (*leaves, *stray))
+        return _is_shuffled(value) or any(id(leaf) not in saved and _may_be_random(leaf) for leaf in (*leaves, *stray))
 
     own, saved = set(model.modules()), {id(tensor) for tensor in structure.saved_tensors(model).values()}
     candidates = [

@@ -1,5 +1,6 @@
 """Trains until it is stopped, while its worker hangs in a check."""
 
+import signal
 import time
 
 from lightning_devguard import DeviceGuard
@@ -16,4 +17,5 @@ def hang(path):
     time.sleep(600)
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 make_trainer(DeviceGuard("portable", load_fn=hang), max_epochs=-1).fit(Slow(), loader(), loader())

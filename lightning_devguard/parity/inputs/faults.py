@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.parity.input_shifts import SAME_STATISTICS, Fault, fresh_margin, shift_faults
-from lightning_devguard.parity.input_statistics import (
+from lightning_devguard.names import dtype_name
+from lightning_devguard.parity.inputs.shifts import SAME_STATISTICS, Fault, fresh_margin, shift_faults
+from lightning_devguard.parity.inputs.statistics import (
     LOW,
     Field,
-    dtype_name,
     holds_quantities,
 )
 
@@ -83,7 +83,7 @@ def _shape_faults(tensor: Tensor, field: Field, layout: Layout) -> Iterator[Faul
 def _dtype_faults(tensor: Tensor, field: Field) -> Iterator[Fault]:
     # A reloaded model is float32 whatever the Trainer's precision was, and embeddings take both widths of id.
     wanted = "float32" if "float" in field.dtype else field.dtype
-    found = dtype_name(tensor)
+    found = dtype_name(tensor.dtype)
     if found not in (field.dtype, wanted) and {found, wanted} != {"int32", "int64"}:
         yield Fault("input-dtype", f"is {found}", f"was {field.dtype}", f"convert the tensor with .to(torch.{wanted}).")
 

@@ -17,8 +17,9 @@ from lightning_devguard.checkpoint.loading.formats import identify
 from lightning_devguard.checkpoint.loading.reading import manifest_of, read_outline
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.findings import Finding
-from lightning_devguard.parity.input_faults import faults, line_up, name_of
-from lightning_devguard.parity.input_statistics import Field, dtype_name, fields_of, holds_quantities, is_measurable
+from lightning_devguard.names import dtype_name
+from lightning_devguard.parity.inputs.faults import faults, line_up, name_of
+from lightning_devguard.parity.inputs.statistics import Field, fields_of, holds_quantities, is_measurable
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,9 @@ def _stand_ins(tensor: Tensor, placed: Sequence[Field], fields: Sequence[Field])
 
 
 def _suits(tensor: Tensor, field: Field) -> bool:
-    return line_up(tensor, field).misfit < 2 and holds_quantities(dtype_name(tensor)) == holds_quantities(field.dtype)
+    return line_up(tensor, field).misfit < 2 and holds_quantities(dtype_name(tensor.dtype)) == holds_quantities(
+        field.dtype
+    )
 
 
 def _compare(path: str, tensor: Tensor, field: Field, forward: Sequence[Field], table_rows: Sequence[int]) -> _Match:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_devguard import tree
+from lightning_devguard.names import dtype_name
 
 # What `measure` takes from each sample. The mean of each channel follows these.
 LOW, HIGH, MEAN, SPREAD, UNIT_RANGE, TINT, CHANNELS = range(7)
@@ -65,10 +66,6 @@ def measure(samples: Tensor, channel_axis: int | None) -> Tensor:
 def is_measurable(tensor: Tensor) -> bool:
     exotic = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
     return tensor.layout == torch.strided and not exotic and tensor.numel() > 0
-
-
-def dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
 
 
 def fields_of(summary: Mapping[str, Any]) -> list[Field]:
@@ -131,7 +128,7 @@ class _Tally:
     """The exact extremes of one field's measures, and the measures of an evenly spread subset of its samples."""
 
     def __init__(self, first: Tensor, batch_axis: int) -> None:
-        self._dtype = dtype_name(first)
+        self._dtype = dtype_name(first.dtype)
         self._batch_axis = batch_axis
         self._shape: list[int | None] = [None, *first.movedim(batch_axis, 0).shape[1:]]
         self._channel_axis = _channel_axis(first.movedim(batch_axis, 0))
@@ -206,7 +203,7 @@ def holds_quantities(dtype: str) -> bool:
 
 
 def _channel_axis(samples: Tensor) -> int | None:
-    if samples.ndim < 2 or not holds_quantities(dtype_name(samples)):
+    if samples.ndim < 2 or not holds_quantities(dtype_name(samples.dtype)):
         return None
     axis = min((samples.ndim - 1, 1), key=lambda axis: samples.shape[axis])
     axis = 1 if samples.ndim > 3 and samples.shape[1] <= 4 else axis

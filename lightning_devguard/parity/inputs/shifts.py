@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lightning_devguard.findings import Severity
-from lightning_devguard.parity.input_statistics import (
+from lightning_devguard.parity.inputs.statistics import (
     CHANNELS,
     HIGH,
     LOW,
