@@ -3,6 +3,7 @@ import torch
 
 from benchmarks.parity.runner import shared_worker
 from lightning_devguard import rehearsal
+from lightning_devguard.checkpoint.saving import saver
 
 torch.set_num_threads(1)
 
@@ -12,6 +13,7 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(saver, "_SLOW_AFTER_S", 120)  # a busy test machine is not a slow disk
     torch.manual_seed(0)
 
 

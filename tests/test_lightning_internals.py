@@ -220,6 +220,17 @@ def test_after_each_epoch_follows_hooks_and_plateau_schedulers(pl, model):
     assert seen == [(0, "end 0", 1, False), (1, "end 1", 1, True)]
 
 
+def test_around_each_validation_surrounds_the_first_and_last_hooks(pl, model):
+    events = []
+    hooks = {
+        name: lambda trainer, name=name: events.append(name) for name in ("on_validation_start", "on_validation_end")
+    }
+    trainer = make_trainer(pl, hooks, max_epochs=1, num_sanity_val_steps=1)
+    with internals.around_each_validation(trainer, marking(events, "val")):
+        trainer.fit(model)
+    assert events == ["<val", "on_validation_start", "on_validation_end", "val>"] * 2
+
+
 @pytest.mark.parametrize(("hook", "expected"), [("on_train_batch_end", True), ("on_validation_end", False)])
 def test_epoch_was_cut_short_by_should_stop(pl, model, hook, expected):
     hooks = {hook: lambda trainer: setattr(trainer, "should_stop", True)}

@@ -188,7 +188,7 @@ class EditsBatch(Base):
 
 class Pruned(Base):
     def configure_callbacks(self) -> Any:
-        return ModelPruning("l1_unstructured", [(self.head, "weight")], amount=0.2)
+        return ModelPruning("l1_unstructured", [(self.head, "weight")], amount=0.2, use_lottery_ticket_hypothesis=False)
 
 
 CONTROLS = {
