@@ -9,6 +9,7 @@ import contextlib
 import io
 import logging
 import statistics
+import tempfile
 import time
 import warnings
 
@@ -61,10 +62,12 @@ def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     batch = {"x": torch.randn(4, 4), "y": torch.randn(4, 4), "weight": torch.ones(4)}
+    folder = tempfile.TemporaryDirectory()
     rows = [
         ("another empty callback (noise)", pl.Callback(), batch),
-        ("DeviceGuard", DeviceGuard(every_n_epochs=0), batch),
-        ("DeviceGuard, float64 weights", DeviceGuard(every_n_epochs=0), batch | {"weight": torch.ones(4).double()}),
+        ("DeviceGuard", DeviceGuard(folder.name), batch),
+        ("DeviceGuard(every_n_epochs=0)", DeviceGuard(every_n_epochs=0), batch),
+        ("the same, with float64 weights", DeviceGuard(every_n_epochs=0), batch | {"weight": torch.ones(4).double()}),
     ]
     print(f"{'callback':34}{'device':>8}{'empty step, us':>16}{'ratio':>7}")
     for name, callback, data in rows:
