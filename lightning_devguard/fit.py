@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_devguard.checkpoint.manifest import Manifest
-from lightning_devguard.checkpoint.saving.saver import Saver, capture, unsupported_strategy
+from lightning_devguard.checkpoint.saving.capture import capture, unsupported_strategy
+from lightning_devguard.checkpoint.saving.saver import Saver
 from lightning_devguard.findings import FindingError, FindingLog, say
 from lightning_devguard.lightning_internals import after_each_epoch, around_each_validation, logger_step, namespace_of
 from lightning_devguard.parity.live.monitor import Monitor

@@ -4,19 +4,18 @@ Nothing here imports Lightning: the functions serve `lightning.pytorch` and `pyt
 """
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from lightning_devguard.patches import Surrounding, around_next_call, detoured, patched
+
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
-Surrounding = Callable[[], contextlib.AbstractContextManager[Any]]
-_ABSENT = object()
 
 # A checkpoint's entries for the hyperparameters of the module and the DataModule, and for their containers' classes.
 HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
@@ -44,38 +43,6 @@ def lightning_home(cls: Any) -> str | None:
 def overrides(cls: Any, method: str) -> bool:
     """Whether a LightningModule's class has its own version of `method`."""
     return not getattr(cls, method).__module__.startswith(tuple(f"{name}.core." for name in NAMESPACES))
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute in `owner`'s own namespace, and leave that namespace as it was."""
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-
-class _Detour:
-    """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
-
-    def __init__(self, through: Callable[..., Any], method: Callable[..., Any]) -> None:
-        self._through, self._method = through, method
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through(self._method, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._method,)
-
-
-def detoured(owner: Any, name: str, through: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Send the calls of a method to `through(method, *args, **kwargs)`."""
-    return patched(owner, name, _Detour(through, getattr(owner, name)))
 
 
 def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
@@ -199,19 +166,6 @@ def forget_run(module: object) -> None:
     """Clear what a copied LightningModule remembers of the original's run; it would refuse to log a torchmetric."""
     state = vars(module)
     state.update({name: None for name in ("_metric_attributes", "_compiler_ctx", "_current_fx_name") if name in state})
-
-
-def around_next_call(owner: Any, name: str, around: Surrounding) -> contextlib.ExitStack:
-    """Run the next call of a method inside `around()`. The patch is gone by then, or when the result is closed."""
-    method, undo = getattr(owner, name), contextlib.ExitStack()
-
-    def once(*args: Any, **kwargs: Any) -> Any:
-        undo.close()
-        with around():
-            return method(*args, **kwargs)
-
-    undo.enter_context(patched(owner, name, once))
-    return undo
 
 
 def around_restore(trainer: "Trainer", around: Surrounding) -> contextlib.ExitStack:

@@ -17,6 +17,17 @@ def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def simulated():
+    """Trainer arguments for the simulated device."""
+    if torch.cuda.is_available():
+        pytest.skip("hide the GPU with CUDA_VISIBLE_DEVICES= to run on the simulated device")
+    try:
+        return rehearsal()
+    except RuntimeError as refusal:
+        pytest.skip(str(refusal))
+
+
 @pytest.fixture(params=["simulated", "cuda"])
 def accelerator(request):
     """Trainer arguments for a second device. A process has one or the other, since the simulation displaces CUDA."""
@@ -24,12 +35,7 @@ def accelerator(request):
         if not torch.cuda.is_available():
             pytest.skip("needs CUDA")
         return {"accelerator": "cuda", "devices": 1}
-    if torch.cuda.is_available():
-        pytest.skip("hide the GPU with CUDA_VISIBLE_DEVICES= to run on the simulated device")
-    try:
-        return rehearsal()
-    except RuntimeError as refusal:
-        pytest.skip(str(refusal))
+    return request.getfixturevalue("simulated")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """What the guard assumes of Lightning's private names, checked against both of its packages."""
 
-import contextlib
 import copy
 import dataclasses
 import importlib
@@ -14,6 +13,7 @@ import torchmetrics
 from torch import nn
 
 from lightning_devguard import lightning_internals as internals
+from tests.test_patches import marking
 from tests.toys import loader
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -86,16 +86,6 @@ def last_checkpoint(pl, model, edit=lambda checkpoint: None, **options):
     torch.save(checkpoint, "last.ckpt")
     model.events.clear()
     return checkpoint
-
-
-def marking(events, name):
-    @contextlib.contextmanager
-    def around():
-        events.append(f"<{name}")
-        yield
-        events.append(f"{name}>")
-
-    return around
 
 
 def test_namespace_of(pl, model):
@@ -190,22 +180,6 @@ def test_is_last_validation_batch_only_at_the_end_of_the_last_loader(pl, model, 
     hooks = {"on_validation_batch_end": lambda trainer: seen.append(internals.is_last_validation_batch(trainer))}
     make_trainer(pl, hooks, max_epochs=2, num_sanity_val_steps=0).fit(model)
     assert seen == [False, False, False, True] * 2
-
-
-def test_patched_leaves_the_namespace_as_it_was():
-    owner = types.SimpleNamespace(old=1)
-    with contextlib.suppress(KeyError), internals.patched(owner, "old", 2), internals.patched(owner, "new", 3):
-        inside = dict(vars(owner))
-        raise KeyError
-    assert (inside, vars(owner)) == ({"old": 2, "new": 3}, {"old": 1})
-
-
-def test_around_next_call_serves_one_call_or_none():
-    events, owner = [], types.SimpleNamespace(method=str.upper)
-    internals.around_next_call(owner, "method", marking(events, "unused")).close()
-    with internals.around_next_call(owner, "method", marking(events, "once")):
-        assert [owner.method("a"), owner.method("b")] == ["A", "B"]
-    assert (events, owner.method) == (["<once", "once>"], str.upper)
 
 
 def test_after_each_epoch_follows_hooks_and_plateau_schedulers(pl, model):

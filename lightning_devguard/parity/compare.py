@@ -16,8 +16,9 @@ from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.copies import is_torch_code, twin
 from lightning_devguard.parity.model.digests import digests
 from lightning_devguard.parity.model.isolation import seeded
+from lightning_devguard.parity.model.shared import shared_generators
 from lightning_devguard.parity.model.sketch import distance, sketches
-from lightning_devguard.parity.model.slots import shared_generators, slots
+from lightning_devguard.parity.model.slots import slots
 from lightning_devguard.parity.model.state import record_state, references, resolver
 from lightning_devguard.parity.model.steps import predictions
 from lightning_devguard.parity.model.trace import Call, record_layers

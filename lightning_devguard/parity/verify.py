@@ -5,14 +5,12 @@ import os
 import tempfile
 from pathlib import Path
 
-import fsspec
-
 from lightning_devguard.checkpoint.loading.damage import require_intact
 from lightning_devguard.checkpoint.loading.formats import identify
+from lightning_devguard.checkpoint.loading.paths import exists, local_copy
 from lightning_devguard.checkpoint.loading.reading import manifest_of, read_outline
 from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, CheckpointError
 from lightning_devguard.parity import worker
-from lightning_devguard.parity.live.checks import local_copy
 from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.parity.wire import Answer, Request
 
@@ -29,8 +27,7 @@ def verify(path: str) -> ParityReport:
             "  Fix: use `lightning-devguard inspect` on it."
         )
     companion = path + COMPANION_SUFFIX
-    filesystem, name = fsspec.core.url_to_fs(companion)
-    if not filesystem.exists(name):
+    if not exists(companion):
         raise CheckpointError(
             f"{companion} is missing; it holds the validation samples and the live model's results.\n"
             "  Fix: copy it together with the checkpoint. A run with parity_batches=0 writes none."

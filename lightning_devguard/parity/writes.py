@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lightning_devguard.lightning_internals import patched
+from lightning_devguard.patches import patched
 
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
 # Trainers in two threads could undo their patches out of order, and leave one in place for good.

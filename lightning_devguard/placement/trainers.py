@@ -1,4 +1,4 @@
-"""How a Trainer gets batches to its model, and a way to step in between."""
+"""How a Trainer gets batches to its model, and where it keeps the parameters."""
 
 import inspect
 from collections.abc import Callable

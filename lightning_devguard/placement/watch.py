@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.lightning_internals import detoured
+from lightning_devguard.patches import detoured
 from lightning_devguard.placement.audit import audit_loose, audit_split
 from lightning_devguard.placement.batch import BatchRules, contents_of, device_warning, dtype_note, skipped_note
 from lightning_devguard.placement.explain import explain_error, loader_name

@@ -14,7 +14,8 @@ from fsspec.core import url_to_fs
 from lightning_devguard.checkpoint.loading.damage import require_intact
 from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.lightning_internals import namespace_of, patched
+from lightning_devguard.lightning_internals import namespace_of
+from lightning_devguard.patches import patched
 from lightning_devguard.resume.left_out import LeftOut, leave_out_placeholders, read_with_placeholders
 
 if TYPE_CHECKING:

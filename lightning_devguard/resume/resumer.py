@@ -13,6 +13,7 @@ from lightning_devguard import lightning_internals as internals
 from lightning_devguard.checkpoint.loading.reading import manifest_of
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.findings import Finding, FindingLog
+from lightning_devguard.patches import patched
 from lightning_devguard.resume import adapt, drift, exact, limits
 from lightning_devguard.resume.conditions import Conditions, inferred_conditions, present_conditions
 from lightning_devguard.resume.left_out import LeftOut, missed_objects_explained
@@ -122,8 +123,8 @@ class Resumer:
         load = functools.partial(self._load, strategy.load_checkpoint, left_out)
         load_weights = functools.partial(self._load_weights, strategy.load_model_state_dict)
         with (
-            internals.patched(strategy, "load_checkpoint", load),
-            internals.patched(strategy, "load_model_state_dict", load_weights),
+            patched(strategy, "load_checkpoint", load),
+            patched(strategy, "load_model_state_dict", load_weights),
             missed_objects_explained(self._trainer, left_out),
         ):
             yield

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import IO
 
 import fsspec
@@ -32,6 +33,20 @@ def opened(path: str) -> Iterator[IO[bytes]]:
         stream = fs.open(inner, "rb")
     with stream:
         yield stream
+
+
+@contextlib.contextmanager
+def local_copy(url: str, beside: Path) -> Iterator[str]:
+    """A local path for `url`, downloaded to `beside` if it has none."""
+    fs, path = fsspec.url_to_fs(url)
+    if getattr(fs, "local_file", False):
+        yield path
+        return
+    try:
+        fs.get_file(path, str(beside))
+        yield str(beside)
+    finally:
+        beside.unlink(missing_ok=True)
 
 
 def exists(path: str) -> bool:

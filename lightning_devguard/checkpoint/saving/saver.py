@@ -1,19 +1,15 @@
-"""Takes checkpoints from a Trainer and has one thread at a time write them."""
+"""Copies a fit's checkpoints and has one thread at a time write them."""
 
 import contextlib
 import os
-import random
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-import torch
 
 from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, MANIFEST_KEY, Manifest
 from lightning_devguard.checkpoint.saving import save_findings
@@ -25,7 +21,7 @@ from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapsho
 from lightning_devguard.checkpoint.saving.versions import default_folder, sweep_other_versions
 from lightning_devguard.checkpoint.saving.writer import write_archive
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.lightning_internals import consolidated_checkpoints, namespace_of, patched
+from lightning_devguard.lightning_internals import namespace_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -35,43 +31,6 @@ _SLOW_AFTER_S = 2.0
 _SLOW_BYTES_PER_S = 20e6
 # How long a run that is being stopped waits for its last write.
 _GRACE_S = 30.0
-
-
-def capture(trainer: "Trainer") -> dict[str, Any] | None:
-    """What Lightning would save now, in one piece and still made of the live tensors. None on all ranks but the first.
-
-    Call it on every rank.
-    """
-    taken = []
-    with (
-        _random_state_kept(trainer.strategy.root_device),
-        consolidated_checkpoints(trainer),
-        patched(trainer.strategy, "save_checkpoint", lambda checkpoint, *args, **kwargs: taken.append(checkpoint)),
-    ):
-        trainer.save_checkpoint("never-written.ckpt", weights_only=False)
-    return taken[0] if trainer.is_global_zero else None
-
-
-@contextlib.contextmanager
-def _random_state_kept(device: torch.device) -> Iterator[None]:
-    """The user's save hooks may draw numbers. Lightning's `isolate_rng` would wake every GPU and miss other devices."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-def unsupported_strategy(trainer: "Trainer") -> Finding | None:
-    """Why no portable checkpoint can be taken under this Trainer's strategy, if that is so."""
-    strategies, name = namespace_of(trainer).strategies, type(trainer.strategy).__name__
-    if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
-        return save_findings.unsupported_deepspeed(name)
-    if isinstance(trainer.strategy, (strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy)):
-        return save_findings.unsupported_xla(name)
-    return None
 
 
 class UnwritableFolderError(FindingError, OSError):

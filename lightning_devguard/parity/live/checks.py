@@ -4,13 +4,12 @@ import contextlib
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-import fsspec
-
+from lightning_devguard.checkpoint.loading.paths import local_copy
 from lightning_devguard.findings import Finding, describe
 from lightning_devguard.memory import available_bytes
 from lightning_devguard.parity import worker
@@ -42,20 +41,6 @@ class Outcome:
     report: ParityReport
     logger_step: int
     answer: Answer
-
-
-@contextlib.contextmanager
-def local_copy(url: str, beside: Path) -> Iterator[str]:
-    """A local path for `url`, downloaded to `beside` if it has none."""
-    filesystem, path = fsspec.core.url_to_fs(url)
-    if getattr(filesystem, "local_file", False):
-        yield path
-        return
-    try:
-        filesystem.get_file(path, str(beside))
-        yield str(beside)
-    finally:
-        beside.unlink(missing_ok=True)
 
 
 class Checks:

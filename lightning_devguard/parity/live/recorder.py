@@ -2,52 +2,33 @@
 
 import contextlib
 import dataclasses
-import inspect
 import itertools
 import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor, nn
-
-from lightning_devguard import tree
 from lightning_devguard.findings import FindingLog, describe
-from lightning_devguard.lightning_internals import has_compiled_steps, is_last_validation_batch, logger_step
+from lightning_devguard.lightning_internals import is_last_validation_batch, logger_step
 from lightning_devguard.parity.evidence import EVIDENCE, RECIPE, Evidence, Run, add_entry
 from lightning_devguard.parity.inputs.statistics import InputStatistics
+from lightning_devguard.parity.live.looks import LiveModel, Look
 from lightning_devguard.parity.live.validation import ValidationRecord
-from lightning_devguard.parity.model import structure
-from lightning_devguard.parity.model.digests import Digest, changed_keys, digests, swapped_keys
+from lightning_devguard.parity.model.digests import Digest, changed_keys, swapped_keys
 from lightning_devguard.parity.model.slots import Slot
 from lightning_devguard.parity.model.state import (
-    ModelState,
     code_references,
     copy_slots,
-    record_state,
     references,
-    resolver,
 )
-from lightning_devguard.parity.model.trace import LayerRecord, record_layers
 from lightning_devguard.parity.parcel import Parcel, pack, script_definitions
 from lightning_devguard.parity.recipe import make_recipe
+from lightning_devguard.placement.trainers import step_that_fetches
 from lightning_devguard.settings import Settings
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
-
-_SHARDING = ("FSDP", "ModelParallel")
-
-
-@dataclass(frozen=True)
-class _Look:
-    """The live model at one moment."""
-
-    state: ModelState
-    layers: LayerRecord | str
 
 
 class Recorder:
@@ -68,16 +49,13 @@ class Recorder:
         self._seen: dict[str, Digest] = {}
         self._swapped: list[str] = []
         self._at_start: dict[Slot, Any] = {}
-        self._validated: _Look | None = None
+        self._validated: Look | None = None
         self._validation_step: int | None = None
         self._statistics_complete = False
-        self._sharded = any(word in cls.__name__ for cls in type(trainer.strategy).__mro__ for word in _SHARDING)
         if self.limit:
             datamodule = getattr(trainer, "datamodule", None)
             self._recipe, self._definitions = make_recipe(self._model, datamodule, settings)
-
-    def _digests(self) -> dict[str, Digest]:
-        return {} if self._sharded else digests(structure.saved_tensors(self._model))
+        self._live = LiveModel(trainer, self._definitions)
 
     def expect_last_validation(self) -> None:
         """Only the validation that ends an epoch sees the weights that get saved. Any other can lend its batches."""
@@ -92,7 +70,7 @@ class Recorder:
         if self._is_last or statistics is not None or (self.limit and self._latest is None):
             path = self._scratch / f"{next(self._names)}.zip"
             with self._giving_up_on_error():
-                trained = self._digests() if self.limit and not trainer.sanity_checking else {}
+                trained = self._live.digests() if self.limit and not trainer.sanity_checking else {}
                 known = references(self._model, self._definitions)
                 self._recording = ValidationRecord(
                     trainer, self._log, path, known, self.limit, self.by_time, statistics
@@ -102,12 +80,12 @@ class Recorder:
         with self._giving_up_on_error():
             if trained and self._seen:
                 differ = changed_keys(trained, self._seen)
-                self._swapped = swapped_keys(trained, self._seen, self._digests()) if differ else []
+                self._swapped = swapped_keys(trained, self._seen, self._live.digests()) if differ else []
 
     def on_validation_batch_start(self, batch: Any, loader: int) -> None:
         if self._recording is None:
             return
-        if _steps_fetch_their_batches(self._model):
+        if step_that_fetches(self._model, "val"):
             self._give_up("validation_step fetches its own batches from `dataloader_iter`, so none can be kept")
             return
         with self._giving_up_on_error():
@@ -136,10 +114,10 @@ class Recorder:
         self._recording, self._latest, self._failure = None, record, ""
         if record.statistics is not None:
             self.inputs, self._statistics_complete = record.statistics.summary(), True
-        self._seen = self._digests() if self.limit and not self._trainer.sanity_checking else {}
+        self._seen = self._live.digests() if self.limit and not self._trainer.sanity_checking else {}
         if self._is_last:
-            look = self._look(self._seen)
-            self._validated = _Look(dataclasses.replace(look.state, at_start=self._at_start), look.layers)
+            look = self._live.look(self._seen, record)
+            self._validated = Look(dataclasses.replace(look.state, at_start=self._at_start), look.layers)
             self._validation_step = logger_step(self._trainer)
 
     @contextlib.contextmanager
@@ -154,54 +132,10 @@ class Recorder:
             self._recording.discard()
         self._recording, self._failure = None, reason
 
-    def _look(self, saved: dict[str, Digest], weights: Mapping[str, Tensor] | None = None) -> _Look:
-        """Record the live model, with `weights` in place of its own if given."""
-        device, record = self._trainer.strategy.root_device, self._latest
-        modes = record.modes if record else {}
-        state = record_state(self._model, saved, modes, device, self._definitions)
-        if self._sharded:
-            return _Look(state, "the model is sharded over several processes")
-        if record is None or not record.calls:
-            compiled = has_compiled_steps(self._model)
-            return _Look(state, "its steps are compiled" if compiled else "validation_step calls no layer")
-
-        def lend_weights(copy: nn.Module) -> None:
-            for key, tensor in structure.saved_tensors(copy).items():
-                if weights is not None and key in weights:
-                    tensor.data = weights[key].to(tensor, copy=True)
-
-        try:
-            layers = record_layers(
-                self._model, record.calls, lambda copy: resolver(copy, self._definitions), modes, device, lend_weights
-            )
-        except Exception as error:
-            return _Look(state, f"a float32 copy of the live model does not run ({describe(error)})")
-        return _Look(state, layers)
-
-    def _as_saved(self, checkpoint: Mapping[str, Any]) -> tuple[_Look, bool, list[str]]:
-        """The model that the file must reproduce, whether it is the validated one, and the tensors swapped for that."""
-        in_file = _file_tensors(checkpoint["state_dict"])
-        look = self._validated
-        if self._sharded:
-            return self._look(digests(in_file)), look is not None, []
-        now = self._digests()
-        swapped = [key for key in self._swapped if key in now and key in in_file]
-        saves_others = any(not now[key].matches(in_file[key]) for key in swapped)
-        if look is not None:
-            validated = look.state.digests
-            changed = changed_keys(validated, now)
-            if all(key in validated and key in in_file and validated[key].matches(in_file[key]) for key in changed):
-                return look, True, []
-            if swapped and not saves_others:
-                return look, True, swapped
-        if saves_others or _live_weights_are_set_aside(checkpoint, self._model):
-            return self._look(now | digests({key: t for key, t in in_file.items() if key in now}), in_file), False, []
-        return self._look(now), False, swapped
-
     def write_companion(self, checkpoint: Mapping[str, Any], run_id: str) -> tuple[Path, int]:
         """Write the evidence for this checkpoint. Return the file, and the logger's step for its scalars."""
         trainer, record = self._trainer, self._latest
-        look, validated, swapped = self._as_saved(checkpoint)
+        look, validated, swapped = self._live.as_saved(checkpoint, record, self._validated, self._swapped)
         run = Run(
             run_id,
             trainer.current_epoch,
@@ -210,7 +144,7 @@ class Recorder:
             trainer.max_steps,
             str(trainer.precision),
             trainer.world_size,
-            self._sharded,
+            self._live.sharded,
             [[float(group.get("lr") or 0) for group in optimizer.param_groups] for optimizer in trainer.optimizers],
         )
         absent = "no validation has run yet" if trainer.enable_validation else "the fit has no validation loader"
@@ -247,23 +181,3 @@ class Recorder:
     def close(self) -> None:
         if self._recording is not None:
             self._recording.close()
-
-
-def _steps_fetch_their_batches(model: Any) -> bool:
-    return "dataloader_iter" in inspect.signature(model.validation_step).parameters
-
-
-def _file_tensors(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {structure.plain_name(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
-
-
-def _live_weights_are_set_aside(checkpoint: Mapping[str, Any], model: nn.Module) -> bool:
-    """Whether `state_dict` holds other weights on purpose, such as an average, and the live ones lie elsewhere."""
-
-    def addresses(value: Any) -> set[int]:
-        return {t.data_ptr() for _, t in tree.tensors(value, "") if t.layout == torch.strided}
-
-    live = addresses(list(model.parameters()))
-    if live <= addresses(checkpoint["state_dict"]):
-        return False
-    return any(live <= addresses(value) for key, value in checkpoint.items() if key != "state_dict")

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_devguard.lightning_internals import patched
 from lightning_devguard.parity.model.structure import plain_name
+from lightning_devguard.patches import patched
 
 Proceed = Callable[..., Any]
 Watcher = Callable[[nn.Module, Proceed, tuple[Any, ...], dict[str, Any]], Any]

@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-
-def _device_module(device: torch.device) -> Any:
-    return None if device.type in ("cpu", "meta") else torch.get_device_module(device.type)
+from lightning_devguard.streams import device_module, streams_kept
 
 
 def device_random_state(device: torch.device) -> bytes:
-    module = _device_module(device)
+    module = device_module(device)
     return b"" if module is None else module.get_rng_state(device).numpy().tobytes()
 
 
@@ -42,13 +40,8 @@ def _seed_for_now(stack: contextlib.ExitStack, generator: Any, seed: int) -> Non
 @contextlib.contextmanager
 def seeded(seed: int, device: torch.device | None = None, generators: Iterable[Any] = ()) -> Iterator[None]:
     """Run under `seed`, then give every stream its place back. `torch.manual_seed` would reseed other GPUs too."""
-    module = None if device is None else _device_module(device)
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if module is not None:
-            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+    with streams_kept(device), contextlib.ExitStack() as stack:
+        if (module := device_module(device)) is not None:
             (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)
         for generator in generators:
             _seed_for_now(stack, generator, seed)

@@ -1,29 +1,23 @@
 """Every place outside `state_dict` where a model can keep something that decides its output."""
 
-import contextlib
-import functools
-import sysconfig
 import types
-from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_devguard.lightning_internals import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.calls import is_metric
 from lightning_devguard.parity.model.copies import FORWARD_HOOKS, GENERATORS, is_torch_code
+from lightning_devguard.parity.model.shared import Variable, shared_variables
 
 Place = Literal["attribute", "buffer", "layer", "hook", "global", "class", "mode"]
 _BOOKKEEPING = frozenset(vars(nn.Module())) | RUN_ATTRIBUTES
 _NOT_STATE = (*GENERATORS, Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
-_DATA = (int, float, str, dict, list, tuple, set, frozenset, Tensor, np.ndarray, np.generic, nn.Module, Namespace)
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 class Missing:
@@ -73,55 +67,8 @@ def _layer_slots(path: str, layer: nn.Module) -> Iterator[tuple[Slot, Any]]:
             yield Slot("hook", path, name), hooks
 
 
-def _is_users(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
-
-
-@functools.cache
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names(const))
-    return (*code.co_names, *inner)
-
-
-def _is_data(value: Any) -> bool:
-    is_users_record = not callable(value) and (
-        hasattr(value, "__dataclass_fields__") or type(value) is types.SimpleNamespace
-    )
-    return value is None or isinstance(value, _DATA) or is_users_record
-
-
-def _outside_slots(model: nn.Module, wanted: Callable[[Any], bool] = _is_data) -> dict[Slot, Any]:
-    """The class variables of the user's layers and the globals that their methods name, each with what holds it."""
-    holders: dict[Slot, Any] = {}
-    functions: list[Any] = []
-    for cls in dict.fromkeys(cls for module in model.modules() for cls in type(module).__mro__):
-        members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
-        if methods := [member for member in members.values() if _is_users(member)]:
-            functions += methods
-            variables = [name for name, member in members.items() if wanted(member) and not name.startswith("__")]
-            holders |= {Slot("class", cls.__name__, name): cls for name in variables}
-    for function in functions:
-        space = function.__globals__
-        for name in _names(function.__code__):
-            if _is_users(value := space.get(name, Missing)) and value not in functions:
-                functions.append(value)
-            elif wanted(value) and not name.startswith("__"):
-                holders[Slot("global", space.get("__name__", ""), name)] = space
-    return holders
-
-
-def _held(slot: Slot, holder: Any) -> Any:
-    return holder[slot.name] if slot.place == "global" else getattr(holder, slot.name)
-
-
-def shared_generators(model: nn.Module) -> list[Any]:
-    """The random generators that a copy of `model` would share with it: globals, class variables, closures."""
-    found = [_held(*place) for place in _outside_slots(model, lambda value: isinstance(value, GENERATORS)).items()]
-    for cls in {cls for module in model.modules() for cls in type(module).__mro__}:
-        for cell in (cell for method in vars(cls).values() if _is_users(method) for cell in method.__closure__ or ()):
-            with contextlib.suppress(ValueError):
-                found += [cell.cell_contents] if isinstance(cell.cell_contents, GENERATORS) else []
-    return list({id(generator): generator for generator in found}.values())
+def _outside_slots(model: nn.Module) -> dict[Slot, Variable]:
+    return {Slot(one.place, one.owner, one.name): one for one in shared_variables(model)}
 
 
 def slots(model: nn.Module) -> dict[Slot, Any]:
@@ -130,9 +77,7 @@ def slots(model: nn.Module) -> dict[Slot, Any]:
     for path, layer in structure.layers(model).items():
         if not isinstance(layer, torch.jit.ScriptModule):
             found.update(_layer_slots(path, layer))
-    for slot, holder in _outside_slots(model).items():
-        found[slot] = _held(slot, holder)
-    return found
+    return found | {slot: variable.get() for slot, variable in _outside_slots(model).items()}
 
 
 def _set_hooks(table: MutableMapping[Any, Any], hooks: Any) -> None:
@@ -160,9 +105,8 @@ def _refill(old: Any, new: Any) -> bool:
 def put(model: nn.Module, slot: Slot, value: Any) -> None:
     """Give `model` this value, in place of whatever it keeps under that name. `Missing` removes it."""
     if slot.place in ("global", "class"):
-        holder = _outside_slots(model).get(slot)
-        if holder is not None and value is not Missing:
-            holder.update({slot.name: value}) if slot.place == "global" else setattr(holder, slot.name, value)
+        if (variable := _outside_slots(model).get(slot)) is not None and value is not Missing:
+            variable.set(value)
         return
     if (layer := structure.layers(model).get(slot.owner)) is None:
         return

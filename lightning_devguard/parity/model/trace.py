@@ -16,8 +16,8 @@ from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.calls import Proceed, every_call
 from lightning_devguard.parity.model.copies import twin
 from lightning_devguard.parity.model.isolation import device_random_state, seeded, strict_precision
+from lightning_devguard.parity.model.shared import shared_generators
 from lightning_devguard.parity.model.sketch import Sketch, distance, sketches
-from lightning_devguard.parity.model.slots import shared_generators
 from lightning_devguard.parity.model.state import Resolver
 from lightning_devguard.parity.model.steps import MOST_CALLS
 from lightning_devguard.parity.parcel import Parcel, pack

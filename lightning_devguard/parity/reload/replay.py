@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor, nn
 
-from lightning_devguard.lightning_internals import forget_run, namespace_of, patched, set_progress
+from lightning_devguard.lightning_internals import forget_run, namespace_of, set_progress
 from lightning_devguard.parity.evidence import Evidence, batch_entry, read_entry
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.calls import outermost_calls
@@ -23,6 +23,7 @@ from lightning_devguard.parity.model.slots import slots
 from lightning_devguard.parity.model.state import resolver
 from lightning_devguard.parity.reload.probe import Observation, StepWatcher, Transplant
 from lightning_devguard.parity.reload.transplants import transplanted
+from lightning_devguard.patches import patched
 
 # The batches were kept after the transfer hooks, and the rest would build data or publish results.
 _DATA_HOOKS = ("prepare_data", "setup", "teardown", "on_before_batch_transfer")

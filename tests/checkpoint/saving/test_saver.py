@@ -16,7 +16,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 
 from lightning_devguard import DeviceGuard
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, Manifest
-from lightning_devguard.checkpoint.saving.saver import capture, unsupported_strategy
+from lightning_devguard.checkpoint.saving.capture import capture, unsupported_strategy
 from tests.checkpoint.saving.savers import fit, listing
 from tests.toys import Classifier, loader, make_trainer, problems
 
