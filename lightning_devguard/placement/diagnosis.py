@@ -53,7 +53,7 @@ class Failure:
     scopes: list[Scope]
     known: dict[int, Known]
     layout: Layout
-    dtype_was_chosen: bool
+    chosen_dtype: torch.dtype | None
 
     def mentions(self, dtype: Any) -> bool:
         spelling = _SPELLINGS.get(dtype, dtype_name(dtype))
@@ -160,7 +160,7 @@ def _device(failure: Failure, scope: Scope) -> Fault | None:
 def _dtype(failure: Failure, scope: Scope) -> Fault | None:
     if fault := _wrong_for_role(failure, scope):
         return fault
-    found, expected = _traced(failure, scope, "dtype"), failure.layout.dtype
+    found, expected = _traced(failure, scope, "dtype"), failure.chosen_dtype or failure.layout.dtype
     wrong = [origin for origin in found if origin.found != expected and failure.mentions(origin.found)]
     # Autocast reconciles the smaller floats, and integers are mostly labels, so float64 is the first suspect.
     wrong.sort(key=lambda origin: (origin.found != torch.float64, not origin.found.is_floating_point, origin.scalar))
@@ -171,7 +171,7 @@ def _dtype(failure: Failure, scope: Scope) -> Fault | None:
         return None
     culprit, other = wrong[0], right[0] if right else None
     is_ordinary_input = culprit.found == torch.float32 and culprit.source in ("batch", "variable")
-    model_is_double = expected == torch.float64 and not failure.dtype_was_chosen
+    model_is_double = expected == torch.float64 and failure.chosen_dtype is None
     if model_is_double and is_ordinary_input and other is not None and other.source == "parameter":
         return Fault("wrong-dtype", other, culprit.found, culprit)
     return Fault("wrong-dtype", culprit, expected, other)

@@ -42,7 +42,7 @@ def explain_error(
     log: FindingLog,
     stage: str | None = None,
     home: torch.device | None = None,
-    dtype_was_chosen: bool = False,
+    chosen_dtype: torch.dtype | None = None,
 ) -> None:
     """If `error` is about placement, attach the explanation to it and record that in `log`.
 
@@ -52,7 +52,7 @@ def explain_error(
         log: Receives the finding.
         stage: "train", "val", "test" or "predict" under a Trainer.
         home: The Trainer's device.
-        dtype_was_chosen: The Trainer's precision set the model's dtype, so the model is not to blame for it.
+        chosen_dtype: The dtype of the Trainer's true precision. Whatever has it is right, however few layers do.
     """
     with log.contained("explaining an error"):
         if isinstance(error, FindingError) or not may_be_placement(error):
@@ -60,7 +60,7 @@ def explain_error(
         frames = scopes(error)
         batch, index = batch_in_frames([(f.module, f.variables) for f in frames]) if stage else (None, 0)
         known = catalogue(model, batch, frames)
-        fault = diagnose(Failure(error, frames, known, layout_of(model, home), dtype_was_chosen))
+        fault = diagnose(Failure(error, frames, known, layout_of(model, home), chosen_dtype))
         if fault is not None:
             loader = loader_name(stage, index) if stage else None
             finding = finding_for(fault, None if fault.kind == "frozen-batch" else users_scope(frames), loader)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_devguard.placement.frames import Scope, text
-from lightning_devguard.placement.state import is_metric, loose_state
+from lightning_devguard.placement.state import is_metric, loose_state, rebuilt_weights
 from lightning_devguard.tree import tensors, walk
 
 Aspect = Literal["device", "dtype"]
@@ -83,6 +83,8 @@ def catalogue(model: nn.Module, batch: Any, scopes: list[Scope]) -> dict[int, Kn
         if isinstance(module, Metric):
             add_module(path, module, "buffer")
         add("parameter", path, module)
+        for name, weight in rebuilt_weights(module).items():
+            add("parameter", f"{path}.{name}".lstrip("."), weight)
     for loose in loose_state(model):
         if isinstance(loose.value, nn.Module):
             add_module(loose.path, loose.value, "metric" if is_metric(loose.value) else "layer")

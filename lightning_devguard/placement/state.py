@@ -78,6 +78,12 @@ def loose_state(model: nn.Module) -> list[Loose]:
     return found
 
 
+def rebuilt_weights(module: nn.Module) -> dict[str, Tensor]:
+    """The plain attributes that pruning or weight norm computes from parameters before each call."""
+    tensors = {name: value for name, value in vars(module).items() if isinstance(value, Tensor)}
+    return {name: t for name, t in tensors.items() if any(hasattr(module, name + end) for end in ("_orig", "_g"))}
+
+
 def _is_machinery(value: Any) -> bool:
     """Told by name, so that a plain PyTorch loop need not import Lightning."""
     return any(cls.__name__ in _LIGHTNING_MACHINERY and "lightning" in cls.__module__ for cls in type(value).__mro__)
@@ -87,10 +93,9 @@ def _plain_attributes(module: nn.Module) -> Iterator[tuple[str, Any]]:
     if isinstance(module, Metric):  # it moves its own states
         return
     is_torchs = type(module).__module__.startswith(("torch.", "torchmetrics."))
+    skipped = _BOOKKEEPING | rebuilt_weights(module).keys()
     for name, value in vars(module).items():
-        # Pruning and weight norm rebuild such a weight before each call.
-        is_rebuilt = isinstance(value, Tensor) and any(hasattr(module, name + end) for end in ("_orig", "_g"))
-        if not (name in _BOOKKEEPING or is_rebuilt or (is_torchs and name.startswith("_")) or _is_machinery(value)):
+        if not (name in skipped or (is_torchs and name.startswith("_")) or _is_machinery(value)):
             yield name, value
 
 

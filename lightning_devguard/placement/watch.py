@@ -69,8 +69,8 @@ class PlacementWatch:
 
     def on_exception(self, exception: BaseException) -> None:
         """Explain `exception` if it is about placement."""
-        home, chosen = self._trainer.strategy.root_device, self._true_dtype is not None
-        explain_error(exception, self._model, self._log, self._stage(), home, chosen)
+        home = self._trainer.strategy.root_device
+        explain_error(exception, self._model, self._log, self._stage(), home, self._true_dtype)
 
     def close(self) -> None:
         """Undo every patch and repair. Safe to call again."""

@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.callbacks import ModelPruning
 from pytorch_lightning.demos.boring_classes import BoringModel
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -360,3 +361,19 @@ def test_the_trainer_can_be_copied_mid_fit_and_every_patch_is_undone():
         trainer.fit(Classifier(), loader())
     assert "batch_to_device" not in vars(trainer.strategy)
     assert not {"convert_input", "convert_module"} & set(vars(trainer.precision_plugin))
+
+
+class BackToFloat32(pl.Callback):
+    def on_train_epoch_start(self, trainer, model):
+        model.head.float()
+
+
+@pytest.mark.parametrize(
+    "culprit", [BackToFloat32, lambda: ModelPruning("l1_unstructured", amount=0.2)], ids=["cast", "pruning's reset"]
+)
+def test_under_true_precision_the_layer_that_left_it_is_blamed_and_not_the_input(culprit):
+    guard = guard_for()
+    with pytest.raises(RuntimeError, match="dtype"):
+        make_trainer(guard, culprit(), precision="bf16-true", max_epochs=2).fit(Classifier(), loader())
+    assert summary(guard.findings)[-1] == ("error", "wrong-dtype", "head.weight")
+    assert guard.findings[-1].message.startswith("head.weight is float32, but")
