@@ -129,8 +129,9 @@ def test_another_machines_temporary_file_goes_only_once_it_is_stale(monkeypatch)
 @pytest.fixture
 def s3(monkeypatch, tmp_path):
     """A bucket on a server of the test's own. Credentials and endpoint are explicit, so nothing else is asked."""
-    server = pytest.importorskip("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    pytest.importorskip("s3fs")
+    from moto.server import ThreadedMotoServer  # slow to import
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
