@@ -1,7 +1,9 @@
 """Exact fingerprints of tensors, computed where the tensors are."""
 
+import math
 import zlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -45,33 +47,57 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
 
 
-def _checksum(tensor: Tensor) -> int:
+def _folded(tensor: Tensor) -> Tensor:
     """Row and column sums of the bytes as wrapping integers: exact on any device, and only they leave it."""
     flat = _dense(tensor).contiguous().view(-1)
     if flat.numel() == 0:
-        return 0
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
     if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
         flat = flat.clone(memory_format=torch.contiguous_format)
     raw = flat.view(torch.uint8)
-    split = len(raw) - len(raw) % (8 * _COLUMNS)
-    if split:
-        table = raw[:split].view(torch.int64).view(-1, _COLUMNS)
-        sums = torch.cat([table.sum(0), table.sum(1)])
-        raw = torch.cat([sums.view(torch.uint8), raw[split:]])
-    return zlib.crc32(raw.cpu().numpy().tobytes())
+    if not (split := len(raw) - len(raw) % (8 * _COLUMNS)):
+        return raw
+    table = raw[:split].view(torch.int64).view(-1, _COLUMNS)
+    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), raw[split:]])
 
 
-def digest(tensor: Tensor) -> Digest:
-    values = _dense(tensor)
-    norm = float(torch.linalg.vector_norm(values)) if values.is_floating_point() and values.element_size() > 1 else 0.0
-    if norm == float("inf") and bool(values.isfinite().all()):
-        norm = torch.finfo(values.dtype).max
-    rounded = _checksum(tensor.detach().float()) if tensor.dtype == torch.float64 else None
-    return Digest(tuple(tensor.shape), tensor.dtype, _checksum(tensor), norm, rounded)
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(_folded(tensor).cpu().numpy().data)
+
+
+def _on_host(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Flat tensors, fetched together. Each transfer waits for the device, and a model has hundreds of tensors."""
+    groups = defaultdict(list)
+    for key, part in parts.items():
+        groups[part.device, part.dtype].append(key)
+    fetched: dict[str, Tensor] = {}
+    for keys in groups.values():
+        joined = torch.cat([parts[key] for key in keys]).cpu()
+        fetched.update(zip(keys, joined.split([len(parts[key]) for key in keys]), strict=True))
+    return fetched
+
+
+def _checksums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
+    folded = _on_host({key: _folded(tensor) for key, tensor in tensors})
+    return {key: zlib.crc32(part.numpy().data) for key, part in folded.items()}
+
+
+def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    floats = {key: _dense(t) for key, t in tensors.items() if t.is_floating_point() and t.element_size() > 1}
+    parts = _on_host({key: torch.linalg.vector_norm(values).view(1) for key, values in floats.items()})
+    norms = {key: float(part) for key, part in parts.items()}
+    overflowed = [key for key, norm in norms.items() if norm == math.inf and bool(floats[key].isfinite().all())]
+    return norms | {key: torch.finfo(floats[key].dtype).max for key in overflowed}
 
 
 def digests(tensors: Mapping[str, Tensor]) -> dict[str, Digest]:
-    return {key: digest(tensor) for key, tensor in tensors.items() if not tensor.is_meta}
+    real = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
+    checksums, norms = _checksums(real.items()), _norms(real)
+    rounded = _checksums((key, t.detach().float()) for key, t in real.items() if t.dtype == torch.float64)
+    return {
+        key: Digest(tuple(tensor.shape), tensor.dtype, checksums[key], norms.get(key, 0.0), rounded.get(key))
+        for key, tensor in real.items()
+    }
 
 
 def changed_keys(before: Mapping[str, Digest], after: Mapping[str, Digest]) -> list[str]:
