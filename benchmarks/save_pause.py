@@ -4,7 +4,8 @@
     python -m benchmarks.save_pause --accelerator cuda --millions 336
 
 The pause runs from the end of an epoch's last batch to the start of the next epoch. Each epoch waits, untimed, until
-the previous file is on disk, as an epoch of ordinary length would.
+the previous file is on disk, as an epoch of ordinary length would. With `--validate` the pause holds a validation of
+one batch, and so all that the guard records for its check.
 """
 
 import argparse
@@ -48,6 +49,13 @@ class Stopwatch(Callback):
         time.sleep(1 if trainer.current_epoch else 5)
 
 
+class Validated(Stack):
+    def validation_step(self, batch):
+        self.log("loss", self.layers(batch).square().mean())
+
+    val_dataloader = Stack.train_dataloader
+
+
 def state_of(trainer):
     return {"model": trainer.lightning_module.state_dict(), "optimizer": trainer.optimizers[0].state_dict()["state"]}
 
@@ -81,8 +89,8 @@ def ways(folder):
     """Each way's callback, its plugins, and the file that shows an epoch to be written."""
     file = "epoch={}-*.ckpt"
     return {
-        "DeviceGuard": (DeviceGuard(folder, parity_batches=0), [], file),
-        "with its check": (DeviceGuard(folder), [], file),
+        "DeviceGuard": (DeviceGuard(folder), [], file),
+        "parity_batches=0": (DeviceGuard(folder, parity_batches=0), [], file),
         "ModelCheckpoint": (ModelCheckpoint(folder), [], file),
         "AsyncCheckpointIO": (ModelCheckpoint(folder, save_top_k=-1), [AsyncCheckpointIO()], file),
         "dcp.async_save": (DistributedAsyncSave(folder), [], "{}/.metadata"),
@@ -95,6 +103,7 @@ def main():
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--millions", type=float, default=26, help="of parameters")
     parser.add_argument("--saves", type=int, default=5, help="timed, after the first")
+    parser.add_argument("--validate", action="store_true", help="validate one batch inside each pause")
     arguments = parser.parse_args()
     on_gpu = arguments.accelerator == "cuda"
     if on_gpu and not torch.cuda.is_available():
@@ -105,7 +114,8 @@ def main():
     for name in ways("."):
         with tempfile.TemporaryDirectory() as folder:
             callback, plugins, written = ways(folder)[name]
-            watch, model = Stopwatch(folder, written), Stack(arguments.millions * 1e6)
+            watch = Stopwatch(folder, written)
+            model = (Validated if arguments.validate else Stack)(arguments.millions * 1e6)
             fit(model, [watch, callback], arguments.saves + 2, arguments.accelerator, plugins=plugins)
         medians[name] = statistics.median(watch.pauses[1:])
         extra = f"{watch.extra_device_bytes / 1e6:.0f}" if on_gpu else "not measured"

@@ -14,6 +14,7 @@ class Stack(pl.LightningModule):
 
     def __init__(self, parameters, width=1024):
         super().__init__()
+        self.save_hyperparameters()
         self.width = width
         self.layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(max(1, round(parameters / width**2)))))
 
