@@ -102,12 +102,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--millions", type=float, default=26, help="of parameters")
-    parser.add_argument("--saves", type=int, default=5, help="timed, after the first")
+    parser.add_argument("--width", type=int, default=1024, help="of each square layer")
+    parser.add_argument("--saves", type=int, default=9, help="timed, after the first")
     parser.add_argument("--validate", action="store_true", help="validate one batch inside each pause")
     arguments = parser.parse_args()
     on_gpu = arguments.accelerator == "cuda"
     if on_gpu and not torch.cuda.is_available():
         parser.error("this machine has no CUDA device")
+    torch.set_num_threads(1)
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {arguments.millions:g}M parameters with Adam")
     print(f"{'':18} {'first (s)':>10} {'median (s)':>11} {'x guard':>8} {'extra GPU MB':>13}")
     medians = {}
@@ -115,7 +117,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             callback, plugins, written = ways(folder)[name]
             watch = Stopwatch(folder, written)
-            model = (Validated if arguments.validate else Stack)(arguments.millions * 1e6)
+            model = (Validated if arguments.validate else Stack)(arguments.millions * 1e6, arguments.width)
             fit(model, [watch, callback], arguments.saves + 2, arguments.accelerator, plugins=plugins)
         medians[name] = statistics.median(watch.pauses[1:])
         extra = f"{watch.extra_device_bytes / 1e6:.0f}" if on_gpu else "not measured"
