@@ -29,7 +29,8 @@ def _reloads(outcomes: Sequence[Outcome]) -> list[str]:
         lines[-1] += f"; in strict precision all layers agree within {max(last.answer.layer_error, 1e-7):.0e}"
     causes = [f"{f.path} ({f.kind})" for f in last.report.findings if f.severity == "error"]
     if last.report.verdict == "unverified":
-        causes = [f.message.partition(": ")[2] for f in last.report.findings if f.kind == UNVERIFIED][:1]
+        warned = [f for f in last.report.findings if f.kind == UNVERIFIED and f.severity != "note"]  # notes follow
+        causes = [finding.message.partition(": ")[2] for finding in warned[:1]]
     return [*lines, f"Cause:    {listed(causes)}"] if causes else lines
 
 

@@ -1,16 +1,20 @@
 """The manual's code runs, its links lead somewhere, and it covers every kind of finding and every argument."""
 
+import functools
 import inspect
 import re
 import sys
 import types
 
 import pytest
+from lightning.pytorch import Trainer
 
 import lightning_devguard
 from tests.end_to_end.processes import ROOT
+from tests.toys import Classifier, loader
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL]
 
 
 def code_of(page):
@@ -18,7 +22,7 @@ def code_of(page):
 
 
 @pytest.mark.usefixtures("_one_worker")
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in MANUAL if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     code = code_of(page)
     if "rehearsal" in code:
@@ -31,6 +35,13 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
     exec(compile(code, script, "exec"), vars(main))
     assert "The guard could not finish" not in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("_one_worker")
+def test_the_readmes_usage_runs(capsys):
+    trainer = functools.partial(Trainer, max_epochs=1, devices=1)
+    exec(code_of(README), {"Trainer": trainer, "model": Classifier(), "train_loader": loader(), "val_loader": loader()})
+    assert "Verdict:  epoch 0: pass" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -161,6 +161,11 @@ def test_without_validation_only_the_state_is_asked():
     assert [(f.severity, f.kind) for f in guard.findings] == [("note", "unverified"), ("error", "key-changed")]
 
 
+def test_the_summary_says_once_why_nothing_was_verified(capsys):
+    make_trainer(DeviceGuard(), max_epochs=1).fit(Classifier(), loader())
+    assert capsys.readouterr().err.count("the fit has no validation loader") == 1
+
+
 @pytest.mark.parametrize("callbacks", [list, lambda: [EMAWeightAveraging(decay=0.9)]], ids=["plain", "averaged"])
 def test_an_epoch_without_validation_borrows_earlier_batches(callbacks):
     guard = fit(Classifier(), None, *callbacks(), max_epochs=3, check_val_every_n_epoch=2)
