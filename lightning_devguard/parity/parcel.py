@@ -49,6 +49,16 @@ def _placeholder(kind: str, key: Any) -> Any:
     raise NotImplementedError("Parcel.open replaces this function")
 
 
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, fill: Callable[[str, Any], Any], file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._fill = fill
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._fill if found is _placeholder else found
+
+
 def _as_is(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -90,12 +100,7 @@ class Parcel:
             tensor = convert(original.detach()).to(device if self.on_accelerator[key] else "cpu", copy=True)
             return nn.Parameter(tensor, original.requires_grad) if isinstance(original, nn.Parameter) else tensor
 
-        class Unpickler(pickle.Unpickler):
-            def find_class(self, module: str, name: str) -> Any:
-                found = super().find_class(module, name)
-                return fill if found is _placeholder else found
-
-        unpickler = Unpickler(io.BytesIO(self.data))
+        unpickler = _Unpacker(fill, io.BytesIO(self.data))
         return unpickler.load(), unpickler.load()
 
 

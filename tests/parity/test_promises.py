@@ -1,13 +1,17 @@
 """The guard never changes a run, and its worker never touches the user's files."""
 
+import gc
 import random
+import sys
 import threading
+import weakref
 from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.testing import assert_close
@@ -182,3 +186,50 @@ def test_threads_may_stop_watching_in_any_order():
     thread.join()
     assert seen == ["main", "other"]
     assert nn.Module.__call__ is call
+
+
+class InACycle(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.predict = self.forward
+        self.scores = torchmetrics.CatMetric()
+
+    def validation_step(self, batch, batch_idx):
+        self.scores.update(self(batch[0]).float().flatten())
+        super().validation_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_copies_of_the_model_do_not_wait_for_the_garbage_collector(precision):
+    def count():
+        kinds = (torch.Tensor, nn.Parameter)
+        return sum(type(each) in kinds and each.shape in ((8, 16), (256,)) for each in gc.get_objects())
+
+    class Counter(pl.Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.scores.reset()
+            counts.append(count())
+
+    counts, guard = [], DeviceGuard()
+    gc.disable()
+    try:
+        make_trainer(Counter(), guard, max_epochs=4, precision=precision).fit(InACycle(), loader(), loader())
+    finally:
+        gc.enable()
+    assert [report.verdict for report in guard.reports] == ["pass"] * 4
+    assert counts[1:] == [counts[1]] * 3
+
+
+def test_the_worker_lets_go_of_each_model_that_it_has_checked():
+    def load(path):
+        loaded = vars(sys).setdefault("loaded_by_a_test", [])
+        if any(earlier != path and model() is not None for earlier, model in loaded):
+            raise MemoryError("an earlier model is still there")
+        model = InACycle.load_from_checkpoint(path)
+        gc.collect()  # as in a long check, the model ages into the generation that is seldom collected
+        loaded.append((path, weakref.ref(model)))
+        return model
+
+    guard = DeviceGuard(load_fn=load)
+    make_trainer(guard, max_epochs=2).fit(InACycle(), loader(), loader())
+    assert [report.verdict for report in guard.reports] == ["pass"] * 2, guard.findings

@@ -172,6 +172,17 @@ def twin(model: nn.Module, dtype: torch.dtype | None = None, seed: int = 0) -> n
     return copier.value(model)
 
 
+@contextlib.contextmanager
+def temporary_twin(model: nn.Module, dtype: torch.dtype | None = None, seed: int = 0) -> Iterator[nn.Module]:
+    """A twin that is emptied afterwards. One in a reference cycle would keep its device memory for many epochs."""
+    modules = _python_modules(made := twin(model, dtype, seed))
+    try:
+        yield made
+    finally:
+        for module in modules:
+            vars(module).update(dict.fromkeys(vars(module), Absent()))
+
+
 def attached_trainers(module: nn.Module) -> list[Any]:
     return [value for name, value in vars(module).items() if name in RUN_ATTRIBUTES and hasattr(value, "fit_loop")]
 

@@ -12,7 +12,7 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_devguard.lightning_internals import logged_by_validation_step
 from lightning_devguard.parity.model import structure
-from lightning_devguard.parity.model.copies import twin
+from lightning_devguard.parity.model.copies import temporary_twin
 from lightning_devguard.parity.model.isolation import seeded
 
 if TYPE_CHECKING:
@@ -37,12 +37,11 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
 
 def _compute(metric: Metric) -> Any:
     """Compute on a copy, and on this process's samples alone: the other ranks are not here to sync with."""
-    local = twin(metric)
-    for part in local.modules():
-        if isinstance(part, Metric):
-            part.distributed_available_fn = lambda: False
-            part.dist_sync_fn = None
-    with warnings.catch_warnings(), seeded(0, metric.device):
+    with temporary_twin(metric) as local, warnings.catch_warnings(), seeded(0, metric.device):
+        for part in local.modules():
+            if isinstance(part, Metric):
+                part.distributed_available_fn = lambda: False
+                part.dist_sync_fn = None
         warnings.simplefilter("ignore")
         return local.compute()  # type: ignore[operator]
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # documented, but it
 
 from lightning_devguard.parity.model import structure
 from lightning_devguard.parity.model.calls import Proceed, every_call
-from lightning_devguard.parity.model.copies import twin
+from lightning_devguard.parity.model.copies import temporary_twin
 from lightning_devguard.parity.model.isolation import device_random_state, seeded, strict_precision
 from lightning_devguard.parity.model.shared import shared_generators
 from lightning_devguard.parity.model.sketch import Sketch, distance, sketches
@@ -85,12 +85,6 @@ def trace(
     `jitter` adds that much relative noise to each layer's output, to show how far rounding alone can carry.
     `leaf_calls` is filled with the first calls to layers that have parameters and no children.
     """
-    copy = twin(model, dtype, seed)
-    structure.set_modes(copy, modes)
-    if prepare is not None:
-        prepare(copy)
-    layers = structure.layers(copy)
-    paths = {id(layer): path for path, layer in [*structure.layers(model).items(), *layers.items()]}
     found: Trace = {}
     runs: Counter[tuple[int, str]] = Counter()
     noise = torch.Generator().manual_seed(seed)
@@ -109,6 +103,12 @@ def trace(
         return output
 
     with contextlib.ExitStack() as stack:
+        copy = stack.enter_context(temporary_twin(model, dtype, seed))
+        structure.set_modes(copy, modes)
+        if prepare is not None:
+            prepare(copy)
+        layers = structure.layers(copy)
+        paths = {id(layer): path for path, layer in [*structure.layers(model).items(), *layers.items()]}
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(dropped_writes())

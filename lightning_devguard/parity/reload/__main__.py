@@ -1,6 +1,7 @@
 """The worker: `python -m lightning_devguard.parity.reload PARENT_PID SCRATCH`, started in a folder under SCRATCH."""
 
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -67,6 +68,7 @@ def main() -> None:
     lightning.pytorch.Trainer.fit = _refuse_fit  # type: ignore[method-assign]
     torch.compiler.set_stance("force_eager")
     sandbox = Sandbox(os.getcwd(), parent_scratch)
+    gc.freeze()  # so that a collection need not search the libraries
     answers.write(f"{READY}\n")
     for line in requests:
         try:
@@ -75,6 +77,7 @@ def main() -> None:
             traceback.print_exc()
             answer = Answer([unverified("worker", f"the checking process raised {describe(error)}")])
         answers.write(encode(answer))
+        gc.collect()  # the reloaded models are in reference cycles, and would pile up from check to check
     _leave(parent_scratch)
 
 
