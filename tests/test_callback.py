@@ -4,6 +4,8 @@ import copy
 import csv
 import io
 import pickle
+import sys
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -180,6 +182,18 @@ def test_lightnings_own_callbacks_give_no_warning_and_the_same_weights(companion
     state, epochs = weights(guard)
     assert_close((state, epochs), weights(), atol=0, rtol=0)
     passes(guard, epochs)
+
+
+def test_the_last_wait_reports_in_whole_lines_because_a_rich_bar_would_print_every_redraw(capsys, monkeypatch):
+    def slow_load(path):
+        time.sleep(1.5)
+        return Classifier.load_from_checkpoint(path)
+
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    make_trainer(DeviceGuard(load_fn=slow_load), max_epochs=1).fit(Classifier(), loader(), loader())
+    printed = capsys.readouterr().err
+    assert "DeviceGuard: waiting for the CPU reload of 1 file" in printed
+    assert "\r" not in printed
 
 
 class Tunable(Classifier):

@@ -3,11 +3,10 @@
 import contextlib
 import shutil
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-from tqdm import tqdm
 
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.checkpoint.saving.saver import Saver
@@ -96,19 +95,14 @@ class Monitor:
             self._curves.log_findings(list(self._log.findings), step)
 
     def wait(self) -> None:
-        """Wait for every open check, showing progress."""
-        if self._checks is None or not (total := self._checks.wait(0)):
+        """Wait for every open check. Progress comes in lines, since under a rich bar every redraw is printed."""
+        started, next_line = time.monotonic(), 0.0
+        while self._checks is not None and (left := self._checks.wait(0.5)):
             self.collect()
-            return
-        shape = "DeviceGuard: checking on the CPU, {n} of {total} files done ({elapsed})"
-        # Off a terminal a bar would fill the log with carriage returns.
-        with tqdm(total=total, bar_format=shape, leave=False, disable=None) as bar:
-            if bar.disable:
-                say(f"DeviceGuard: waiting for the CPU reload of {total} file{'s' * (total > 1)}.")
-            while left := self._checks.wait(0.5):
-                self.collect()
-                bar.n = total - left
-                bar.refresh()
+            if (waited := time.monotonic() - started) >= next_line:
+                so_far = f", {waited:.0f} s so far" if next_line else ""
+                say(f"DeviceGuard: waiting for the CPU reload of {left} file{'s' * (left > 1)}{so_far}.")
+                next_line = max(5.0, 2 * waited)
         self.collect()
 
     def close(self) -> None:
