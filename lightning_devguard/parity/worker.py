@@ -71,7 +71,6 @@ class Worker:
                 text=True,
                 cwd=self._scratch,
                 env=_environment(self._scratch),
-                start_new_session=True,  # Ctrl-C is for the training process, which then stops this one
             )
         threading.Thread(target=_forward_lines, args=(self._process.stdout, self._lines), daemon=True).start()
 

@@ -1,6 +1,7 @@
 """The guard never changes a run, and its worker never touches the user's files."""
 
 import gc
+import os
 import random
 import sys
 import threading
@@ -233,3 +234,18 @@ def test_the_worker_lets_go_of_each_model_that_it_has_checked():
     guard = DeviceGuard(load_fn=load)
     make_trainer(guard, max_epochs=2).fit(InACycle(), loader(), loader())
     assert [report.verdict for report in guard.reports] == ["pass"] * 2, guard.findings
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs sessions and process groups")
+def test_the_worker_gives_way_to_training_and_is_out_of_reach_of_ctrl_c():
+    session, group = os.getsid(0), os.getpgrp()
+
+    def load(path):
+        assert os.nice(0) >= 10, "it runs at full priority"
+        assert os.getsid(0) == session, "niceness counts only within a session"
+        assert os.getpgrp() != group, "Ctrl-C would reach it"
+        return Classifier.load_from_checkpoint(path)
+
+    guard = DeviceGuard(load_fn=load)
+    make_trainer(guard, max_epochs=1).fit(Classifier(), loader(), loader())
+    assert [report.verdict for report in guard.reports] == ["pass"], guard.findings

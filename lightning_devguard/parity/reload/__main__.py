@@ -38,7 +38,9 @@ def _leave(scratch: str) -> NoReturn:
 
 
 def _give_way() -> None:
-    """Training comes first: for the processor, and when the kernel must choose whom to kill."""
+    """Training comes first: for Ctrl-C, for the processor, and when the kernel must choose whom to kill."""
+    if sys.platform != "win32":
+        os.setpgrp()  # not a new session: Linux shares the processor evenly among sessions, however nice they are
     psutil.Process().nice(getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", None) or max(10, psutil.Process().nice()))
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
