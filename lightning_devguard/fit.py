@@ -56,6 +56,7 @@ class Fit:
         if trainer.is_global_zero:
             self._monitor = Monitor(trainer, settings, log, self._saver, reports)
             self._cleanup.callback(self._monitor.close)
+            self._cleanup.callback(self._saver.close)  # first, since a pending write reads the monitor's files
             self.recorder = self._monitor.recorder
         if self.recorder is not None:
             self._cleanup.enter_context(around_each_validation(trainer, self.recorder.around_validation))

@@ -6,13 +6,14 @@ import threading
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_devguard import DeviceGuard
 from lightning_devguard.checkpoint.saving import saver as saver_module
 from lightning_devguard.findings import FindingError
 from tests.checkpoint.saving.savers import Gate, epochs, fit, listing, make_saver, manifest, of_kind
-from tests.toys import Classifier, loader, make_trainer
+from tests.toys import Classifier, loader, make_trainer, problems
 
 
 def writers():
@@ -123,6 +124,17 @@ def test_a_stopped_run_finishes_its_pending_write(monkeypatch, stop, raised):
     assert listing() == ["epoch=0-step=4.ckpt"]
     assert torch.load("out/epoch=0-step=4.ckpt")["global_step"] == 4
     assert "save_checkpoint" not in vars(model.trainer.strategy)
+
+
+def test_the_pending_write_of_a_stopped_run_keeps_its_companion(monkeypatch):
+    gate, guard = Gate(monkeypatch), DeviceGuard("out")
+    close = saver_module.Saver.close
+    monkeypatch.setattr(saver_module.Saver, "close", lambda self: (gate.opened.set(), close(self)))
+    stop = LambdaCallback(on_train_epoch_start=lambda trainer, model: trainer.current_epoch and raise_error())
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(guard, stop, max_epochs=2).fit(Classifier(), loader(), loader())
+    assert listing() == ["epoch=0-step=4.ckpt", "epoch=0-step=4.ckpt.parity"]
+    assert not problems(guard.findings)
 
 
 def test_a_stuck_write_does_not_hang_the_exit_and_is_dropped_whole(monkeypatch):
