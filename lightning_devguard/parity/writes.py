@@ -6,9 +6,11 @@ import hashlib
 import io
 import os
 import pathlib
+import shutil
 import sys
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,6 +39,8 @@ class _Shadow:
 
     def __init__(self, scratch: str, project: str | None) -> None:
         self.scratch, self.project, self.thread = scratch, project, threading.get_ident()
+        self._mkdir = os.mkdir  # before a shadow inside this one patches it
+        self._written: set[str] = set()  # a shadow around this one moves these on, so they are not in `scratch`
 
     def applies(self, path: Any) -> bool:
         return threading.get_ident() == self.thread and not is_harmless(path, self.scratch)
@@ -54,7 +58,12 @@ class _Shadow:
                 return os.path.join(self.project, name)
             return path
         shadow = os.path.join(self.scratch, hashlib.sha256(os.fsencode(real)).hexdigest()[:24])
-        return shadow if self.applies(path) and (writing or os.path.exists(shadow)) else path
+        if not self.applies(path) or not (writing or shadow in self._written or os.path.exists(shadow)):
+            return path
+        self._written.add(shadow)
+        with contextlib.suppress(FileExistsError):
+            self._mkdir(self.scratch, 0o700)
+        return shadow
 
     def opening(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +92,10 @@ def dropped_writes(scratch: str | None = None, project: str | None = None) -> It
     A relative path that is read and is not in `scratch` is looked for in `project`.
     """
     with _ONE_THREAD, contextlib.ExitStack() as stack:
-        shadow = _Shadow(scratch or stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")), project)
+        if scratch is None:  # made at the first write, since most code has none and a killed run would leave it behind
+            scratch = os.path.join(tempfile.gettempdir(), f"devguard-{uuid.uuid4().hex}")
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        shadow = _Shadow(scratch, project)
         for owner in (builtins, io):
             stack.enter_context(patched(owner, "open", shadow.opening(owner.open)))
         stack.enter_context(patched(torch, "save", shadow.saving(torch.save)))

@@ -1,9 +1,11 @@
 """The guard never changes a run, and its worker never touches the user's files."""
 
+import contextlib
 import gc
 import os
 import random
 import sys
+import tempfile
 import threading
 import weakref
 from pathlib import Path
@@ -21,6 +23,7 @@ from benchmarks.parity import controls
 from benchmarks.parity.models import Base, loaders
 from lightning_devguard import DeviceGuard
 from lightning_devguard.parity.model.calls import every_call
+from lightning_devguard.parity.writes import dropped_writes
 from tests.toys import Classifier, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")
@@ -138,6 +141,18 @@ def test_files_that_hooks_write_are_as_without_the_guard(absolute, tmp_path):
     guard = DeviceGuard()
     assert files("guarded", guard) == files("stock")
     assert [report.verdict for report in guard.reports] == ["pass", "pass"], guard.reports[-1]
+
+
+@pytest.mark.parametrize("inner", [contextlib.nullcontext, dropped_writes], ids=["alone", "nested"])
+def test_a_folder_for_dropped_writes_exists_only_from_the_first_write_to_the_end(inner, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with dropped_writes(), inner():
+        assert not list(tmp_path.iterdir())
+        Path("note.txt").write_text("dropped")
+        assert Path("note.txt").read_text() == "dropped"
+        (folder,) = tmp_path.iterdir()
+        assert folder.stat().st_mode & 0o777 == 0o700
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_users_own_checkpoints_are_unchanged(tmp_path):
