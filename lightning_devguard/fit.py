@@ -52,12 +52,11 @@ class Fit:
             log.add(unsupported, quiet=not trainer.is_global_zero)
             return
         self._saver = Saver(trainer, settings.dirpath, settings.keep_last, log)
-        self._cleanup.callback(self._saver.close)
         if trainer.is_global_zero:
             self._monitor = Monitor(trainer, settings, log, self._saver, reports)
             self._cleanup.callback(self._monitor.close)
-            self._cleanup.callback(self._saver.close)  # first, since a pending write reads the monitor's files
             self.recorder = self._monitor.recorder
+        self._cleanup.callback(self._saver.close)  # runs before the monitor's, whose files a pending write reads
         if self.recorder is not None:
             self._cleanup.enter_context(around_each_validation(trainer, self.recorder.around_validation))
 

@@ -89,6 +89,11 @@ def test_on_a_slow_disk_the_next_save_waits_and_says_so(monkeypatch):
     assert epochs([second.result()]) == [1]
 
 
+def open_when_the_saver_closes(gate, monkeypatch):
+    close = saver_module.Saver.close
+    monkeypatch.setattr(saver_module.Saver, "close", lambda self: (gate.opened.set(), close(self)))
+
+
 def raise_error():
     raise ZeroDivisionError
 
@@ -111,8 +116,7 @@ def test_a_stopped_run_finishes_its_pending_write(monkeypatch, stop, raised):
             return super().training_step(batch, batch_idx)
 
     gate, model = Gate(monkeypatch), Stopped()
-    close = saver_module.Saver.close
-    monkeypatch.setattr(saver_module.Saver, "close", lambda self: (gate.opened.set(), close(self)))
+    open_when_the_saver_closes(gate, monkeypatch)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     terminate = signal.getsignal(signal.SIGTERM)
     try:
@@ -128,8 +132,7 @@ def test_a_stopped_run_finishes_its_pending_write(monkeypatch, stop, raised):
 
 def test_the_pending_write_of_a_stopped_run_keeps_its_companion(monkeypatch):
     gate, guard = Gate(monkeypatch), DeviceGuard("out")
-    close = saver_module.Saver.close
-    monkeypatch.setattr(saver_module.Saver, "close", lambda self: (gate.opened.set(), close(self)))
+    open_when_the_saver_closes(gate, monkeypatch)
     stop = LambdaCallback(on_train_epoch_start=lambda trainer, model: trainer.current_epoch and raise_error())
     with pytest.raises(ZeroDivisionError):
         make_trainer(guard, stop, max_epochs=2).fit(Classifier(), loader(), loader())
