@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import worker
+from lightning_devguard.parity import worker_process
 
 SIZES = {"base": (2, 20, 3), "10x model": (20, 20, 3), "10x validation": (2, 200, 3), "100 epochs": (2, 20, 100)}
 
@@ -45,7 +45,7 @@ def peak_mb(who):
 
 
 def measure(depth, batches, epochs):
-    seconds, ask = [], worker.Worker.ask
+    seconds, ask = [], worker_process.Worker.ask
 
     def timed_ask(*args):
         start = time.perf_counter()
@@ -53,7 +53,7 @@ def measure(depth, batches, epochs):
         seconds.append(time.perf_counter() - start)
         return answer
 
-    worker.Worker.ask = timed_ask
+    worker_process.Worker.ask = timed_ask
     batch, before = torch.randn(64, 1024), peak_mb(resource.RUSAGE_SELF)
     with tempfile.TemporaryDirectory() as folder:
         guard = DeviceGuard(folder, parity_batches="all")

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_devguard.distributed import Results
 from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.parity.report import ParityReport
-from lightning_devguard.ranks import Results
 from lightning_devguard.settings import Settings
 
 if TYPE_CHECKING:
-    from lightning_devguard.fit import Fit
-    from lightning_devguard.placement.watch import PlacementWatch
+    from lightning_devguard.placement.checker import PlacementChecker
     from lightning_devguard.resume.resumer import Resumer
+    from lightning_devguard.session import Fit
 
 
 class DeviceGuard(Callback):
@@ -40,7 +40,7 @@ class DeviceGuard(Callback):
 
     # The parts of the Trainer call that is under way.
     _cleanup: contextlib.ExitStack | None = None
-    _placement: "PlacementWatch | None" = None
+    _placement: "PlacementChecker | None" = None
     _resumer: "Resumer | None" = None
     _fit: "Fit | None" = None
 
@@ -100,9 +100,9 @@ class DeviceGuard(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Imported here so that importing the guard stays cheap.
-        from lightning_devguard.fit import Fit
-        from lightning_devguard.placement.watch import PlacementWatch
+        from lightning_devguard.placement.checker import PlacementChecker
         from lightning_devguard.resume.resumer import Resumer
+        from lightning_devguard.session import Fit
 
         if sum(isinstance(callback, DeviceGuard) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("This Trainer has more than one DeviceGuard among its callbacks; keep only one.")
@@ -111,7 +111,7 @@ class DeviceGuard(Callback):
         log = FindingLog(
             self.findings, f"DeviceGuard (rank {trainer.global_rank})" if trainer.global_rank else "DeviceGuard"
         )
-        self._placement = PlacementWatch(trainer, log, settings.on_mismatch, settings.ignore)
+        self._placement = PlacementChecker(trainer, log, settings.on_mismatch, settings.ignore)
         self._cleanup.callback(self._placement.close)
         self._resumer = Resumer(trainer, log, settings.dirpath)
         self._cleanup.callback(self._resumer.close)
@@ -194,7 +194,7 @@ class DeviceGuard(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
-        self._results.send_home(trainer)
+        self._results.return_to_main_process(trainer)
 
     def _close(self) -> None:
         cleanup = self._cleanup

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_devguard.checkpoint.loading.formats import DamageError
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import describe
+from lightning_devguard.findings import format_error
 
 FINE, FAULT, UNCHECKED = 0, 1, 2
 _INTERRUPTED = 130
@@ -25,14 +25,14 @@ def _demo(options: argparse.Namespace) -> tuple[Any, int]:
 
 
 def _inspect(options: argparse.Namespace) -> tuple[Any, int]:
-    from lightning_devguard.checkpoint.loading.inspection import inspect_file
+    from lightning_devguard.checkpoint.loading.inspect import inspect_file
 
     result = inspect_file(options.file)
     return result, FINE if result.loads_anywhere else FAULT
 
 
 def _convert(options: argparse.Namespace) -> tuple[Any, int]:
-    from lightning_devguard.checkpoint.loading.conversion import convert
+    from lightning_devguard.checkpoint.loading.convert import convert
 
     return convert(options.src, options.dst, overwrite=options.force, weights_only=not options.trust), FINE
 
@@ -83,7 +83,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
-        message = str(error) if isinstance(error, CheckpointError) else f"{options.command} failed: {describe(error)}."
+        message = (
+            str(error) if isinstance(error, CheckpointError) else f"{options.command} failed: {format_error(error)}."
+        )
         print(message, file=sys.stderr)
         if options.json:
             print(json.dumps({"error": message, "damaged": isinstance(error, DamageError)}, indent=2))

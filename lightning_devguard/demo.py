@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_devguard.callback import DeviceGuard
-from lightning_devguard.findings import say
+from lightning_devguard.findings import echo
 from lightning_devguard.parity.report import ParityReport
 
 _FEATURES, _CLASSES, _EPOCHS = 32, 10, 8
@@ -89,7 +89,7 @@ def _train(model_class: type[Healthy], folder: str, seed: int) -> ParityReport:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    say(f"\nTraining the {name} classifier for {_EPOCHS} epochs on {trainer.strategy.root_device}.")
+    echo(f"\nTraining the {name} classifier for {_EPOCHS} epochs on {trainer.strategy.root_device}.")
     trainer.fit(model_class(), *_loaders())
     return guard.reports[-1]
 

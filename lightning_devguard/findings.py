@@ -1,9 +1,10 @@
 """What the guard has to say, and the one place that says it."""
 
 import contextlib
+import json
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,7 +29,7 @@ class FindingError(RuntimeError):
     """The guard stops the run on purpose."""
 
 
-def say(text: str) -> None:
+def echo(text: str) -> None:
     """Print to stderr without tearing a progress bar. Unlike a Python warning, no filter can hide or raise it."""
     from tqdm import tqdm
 
@@ -63,11 +64,11 @@ class FindingLog:
             if finding not in self._all:
                 self._all.append(finding)
         if finding.severity != "note" and not quiet:
-            say(f"{self._prefix} {finding.severity}: {finding}")
+            echo(f"{self._prefix} {finding.severity}: {finding}")
         return True
 
     @contextlib.contextmanager
-    def contained(self, activity: str) -> Iterator[None]:
+    def warn_on_error(self, activity: str) -> Iterator[None]:
         """Turn a fault in the guard's own `activity` into a warning, so that it never ends a run."""
         try:
             yield
@@ -79,13 +80,30 @@ class FindingLog:
                     "warning",
                     "guard-fault",
                     activity,
-                    f"The guard could not finish {activity}: {describe(error)}. Training is not affected.",
+                    f"The guard could not finish {activity}: {format_error(error)}. Training is not affected.",
                     "report this to lightning-devguard, with the model that caused it.",
                 )
             )
 
 
-def describe(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """The exception's type and first line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0].rstrip('.:')}" if lines else type(error).__name__
+
+
+def format_names(names: Iterable[str], most: int = 3) -> str:
+    """The first few names, and a count of the rest."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def dtype_name(dtype: object) -> str:
+    """`float32` for `torch.float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
+def subscript(key: object) -> str:
+    """The step of a path that leads to `key`, such as `["image"]` or `[0]`."""
+    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"

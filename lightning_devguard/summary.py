@@ -5,9 +5,8 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from lightning_devguard.findings import Finding
-from lightning_devguard.names import listed
-from lightning_devguard.parity.live.checks import Outcome
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.parity.queue import Outcome
 from lightning_devguard.parity.report import UNVERIFIED
 
 _NOTES_PER_KIND = 2
@@ -31,7 +30,7 @@ def _reloads(outcomes: Sequence[Outcome]) -> list[str]:
     if last.report.verdict == "unverified":
         warned = [f for f in last.report.findings if f.kind == UNVERIFIED and f.severity != "note"]  # notes follow
         causes = [finding.message.partition(": ")[2] for finding in warned[:1]]
-    return [*lines, f"Cause:    {listed(causes)}"] if causes else lines
+    return [*lines, f"Cause:    {format_names(causes)}"] if causes else lines
 
 
 def _files(files: Sequence[str], outcomes: Sequence[Outcome]) -> list[str]:
@@ -52,7 +51,7 @@ def _notes(findings: Sequence[Finding]) -> list[str]:
     for notes in by_kind.values():
         lines += [f"Note: {note}" for note in notes[:_NOTES_PER_KIND]]
         if rest := notes[_NOTES_PER_KIND:]:
-            lines.append(f"  Likewise {listed((note.path for note in rest), 6)}; see guard.findings.")
+            lines.append(f"  Likewise {format_names((note.path for note in rest), 6)}; see guard.findings.")
     return lines
 
 

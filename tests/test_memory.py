@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from lightning_devguard import memory
+from lightning_devguard.state import memory
 
 V1_UNLIMITED = 9223372036854771712
 

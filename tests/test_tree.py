@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_devguard.tree import BUDGET, MAX_DEPTH, bare_tensors, is_ignored, replace, tensors, walk
+from lightning_devguard.state.tree import BUDGET, MAX_DEPTH, bare_tensors, is_ignored, replace, tensors, walk
 
 Pair = namedtuple("Pair", "left right")
 

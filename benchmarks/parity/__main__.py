@@ -28,7 +28,7 @@ from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import BODIES, X, Y
 from benchmarks.parity.runner import is_named, run_case, shared_worker
 from lightning_devguard import rehearsal
-from lightning_devguard.parity.reload.function import THRESHOLD
+from lightning_devguard.parity.worker.check_layers import THRESHOLD
 
 CASES = FAULTS | CONTROLS
 

@@ -11,19 +11,19 @@ import lightning.pytorch as pl
 
 from benchmarks.parity.models import Case, loaders
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import worker
+from lightning_devguard.parity import worker_process
+from lightning_devguard.parity.protocol import CheckRequest, CheckResult
 from lightning_devguard.parity.report import ParityReport
-from lightning_devguard.parity.wire import Answer, Request
 
 
-class SharedWorker(worker.Worker):
+class SharedWorker(worker_process.Worker):
     """Outlives each fit, and notes the worst layer's error in each answer."""
 
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
         self.layer_errors: list[float] = []
 
-    def ask(self, request: Request, timeout_s: float) -> Answer:
+    def ask(self, request: CheckRequest, timeout_s: float) -> CheckResult:
         answer = super().ask(request, timeout_s)
         self.layer_errors.append(answer.layer_error or 0.0)
         return answer
@@ -36,7 +36,7 @@ class SharedWorker(worker.Worker):
 
     def in_use(self) -> contextlib.AbstractContextManager[Any]:
         """Every guard inside this context is given this worker."""
-        return mock.patch.object(worker, "Worker", return_value=self)
+        return mock.patch.object(worker_process, "Worker", return_value=self)
 
 
 @contextlib.contextmanager

@@ -9,30 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.findings import Finding
-from lightning_devguard.names import listed
-from lightning_devguard.parity.arguments import Constructor, read_constructor, takes_no_arguments
-from lightning_devguard.parity.model import structure
-from lightning_devguard.parity.model.copies import is_torch_code, twin
-from lightning_devguard.parity.model.digests import digests
-from lightning_devguard.parity.model.isolation import seeded
-from lightning_devguard.parity.model.shared import shared_generators
-from lightning_devguard.parity.model.sketch import distance, sketches
-from lightning_devguard.parity.model.slots import slots
-from lightning_devguard.parity.model.state import record_state, references, resolver
-from lightning_devguard.parity.model.steps import predictions
-from lightning_devguard.parity.model.trace import Call, record_layers
-from lightning_devguard.parity.parcel import Parcel, pack
-from lightning_devguard.parity.reload.causes import Witnesses, stray_layers, unregistered_layer
-from lightning_devguard.parity.reload.diagnosis import diagnose
-from lightning_devguard.parity.reload.function import THRESHOLD
-from lightning_devguard.parity.reload.metrics import agreeing
-from lightning_devguard.parity.reload.probe import Observation, StepWatcher, Transplant
-from lightning_devguard.parity.reload.saved_state import compare_saved, non_finite
-from lightning_devguard.parity.reload.transplants import transplanted
-from lightning_devguard.parity.reload.unproven import unproven_tensors
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.parity.clone import is_torch_code, twin
+from lightning_devguard.parity.constructor import Constructor, read_constructor, takes_no_arguments
+from lightning_devguard.parity.layer_outputs import Call, record_layers
+from lightning_devguard.parity.precision import seeded
+from lightning_devguard.parity.predictions import predictions
 from lightning_devguard.parity.report import ParityReport, unverified
-from lightning_devguard.parity.writes import dropped_writes
+from lightning_devguard.parity.serialization import Pickled, pack
+from lightning_devguard.parity.state_copies import record_state, references, resolver
+from lightning_devguard.parity.worker.causes import Witnesses, stray_layers, unregistered_layer
+from lightning_devguard.parity.worker.check_layers import THRESHOLD
+from lightning_devguard.parity.worker.check_unsaved_state import diagnose
+from lightning_devguard.parity.worker.check_weights import compare_saved, non_finite
+from lightning_devguard.parity.worker.inherited import unproven_tensors
+from lightning_devguard.parity.worker.overrides import overridden
+from lightning_devguard.parity.worker.scalars import agreeing
+from lightning_devguard.parity.worker.target import Observation, Override, StepWatcher
+from lightning_devguard.parity.writes import redirect_writes
+from lightning_devguard.state import modules
+from lightning_devguard.state.checksums import digests
+from lightning_devguard.state.shared_variables import shared_generators
+from lightning_devguard.state.sketches import distance, sketches
+from lightning_devguard.state.unsaved import slots
 
 
 def compare(model: nn.Module, *inputs: Any) -> ParityReport:
@@ -52,20 +51,20 @@ def compare(model: nn.Module, *inputs: Any) -> ParityReport:
     device = next((t.device for t in itertools.chain(model.parameters(), model.buffers())), torch.device("cpu"))
     with (
         seeded(0, device, shared_generators(model)),
-        dropped_writes(),
+        redirect_writes(),
         torch.no_grad(),
         torch.compiler.set_stance("force_eager"),
     ):
         return _compare(model, pack((inputs, {}), references(model)), device)
 
 
-def _compare(model: nn.Module, inputs: Parcel, device: torch.device) -> ParityReport:
-    modes = {path: on and not model.training for path, on in structure.modes(model).items()}
+def _compare(model: nn.Module, inputs: Pickled, device: torch.device) -> ParityReport:
+    modes = {path: on and not model.training for path, on in modules.modes(model).items()}
     model = twin(model)  # without the user's hooks, which must not run again
     live = twin(model)
-    structure.set_modes(live, modes)
+    modules.set_modes(live, modes)
     output = live(*inputs.open(resolver(live), device=device)[0])
-    state = record_state(model, digests(structure.saved_tensors(model)), modes, device)
+    state = record_state(model, digests(modules.saved_tensors(model)), modes, device)
     layers = record_layers(model, [Call("", inputs)], resolver, modes, device)
     torch.save(model.state_dict(), file := io.BytesIO())
 
@@ -109,17 +108,17 @@ def _read(file: io.BytesIO) -> dict[str, Any]:
 
 def _blank(model: nn.Module) -> tuple[nn.Module, list[str]]:
     """A CPU model that knows none of the saved values, and the paths of its parts that were built anew."""
-    blank = pack(model).open(convert=lambda tensor: structure.widen(tensor, torch.float32))
-    for tensor in structure.stored_tensors(blank).values():
+    blank = pack(model).open(convert=lambda tensor: modules.widen(tensor, torch.float32))
+    for tensor in modules.stored_tensors(blank).values():
         if tensor.layout == torch.strided and not tensor.is_quantized:
             tensor.copy_(torch.rand(tensor.shape) * 0.1)
     rebuilt: list[str] = []
-    for path, original in structure.layers(model).items():
+    for path, original in modules.layers(model).items():
         cls = type(original)
         if is_torch_code(cls) or not takes_no_arguments(cls) or any(_is_under(path, done) for done in rebuilt):
             continue
         with contextlib.suppress(Exception):  # the copy stays, and `_inherited` says what that leaves open
-            new = cls().to("cpu", structure.strict_dtype(structure.float_dtype(model)))
+            new = cls().to("cpu", modules.strict_dtype(modules.float_dtype(model)))
             if _shapes(new) == _shapes(original):
                 new = twin(new)
                 blank.set_submodule(path, new) if path else (blank := new)
@@ -128,7 +127,7 @@ def _blank(model: nn.Module) -> tuple[nn.Module, list[str]]:
 
 
 def _shapes(module: nn.Module) -> dict[str, torch.Size]:
-    return {key: tensor.shape for key, tensor in structure.stored_tensors(module).items()}
+    return {key: tensor.shape for key, tensor in modules.stored_tensors(module).items()}
 
 
 def _is_under(path: str, parent: str) -> bool:
@@ -142,19 +141,19 @@ def _inherited(model: nn.Module, rebuilt: list[str], probe: "_PlainProbe", base:
         return [unregistered_layer(slot, values[slot], "The output depends on them.") for slot in stray]
     if not found:
         return []
-    reason = f"the output depends on {listed(slot.path for slot in found)}, which is not in the state_dict"
+    reason = f"the output depends on {format_names(slot.path for slot in found)}, which is not in the state_dict"
     return [unverified(found[0].path, reason, "unless __init__ always gives it the same values, use register_buffer.")]
 
 
 class _PlainProbe:
-    def __init__(self, model: nn.Module, inputs: Parcel) -> None:
+    def __init__(self, model: nn.Module, inputs: Pickled) -> None:
         self._model, self._inputs = model, inputs
 
-    def __call__(self, transplants: Sequence[Transplant] = (), /) -> Observation:
+    def __call__(self, transplants: Sequence[Override] = (), /) -> Observation:
         model, seen = self._model, Observation()
-        args, _ = self._inputs.open(resolver(model), lambda tensor: structure.widen(tensor, torch.float32))
-        with transplanted(model, transplants) as modes, seeded(1):
-            structure.set_modes(model, modes)
+        args, _ = self._inputs.open(resolver(model), lambda tensor: modules.widen(tensor, torch.float32))
+        with overridden(model, transplants) as modes, seeded(1):
+            modules.set_modes(model, modes)
             watcher = StepWatcher(seen, model, 0, first=True)
             try:
                 watcher("", lambda: model(*args), args, {})

@@ -5,14 +5,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from lightning_devguard.checkpoint.loading.damage import require_intact
+from lightning_devguard.checkpoint.filesystem import exists, local_copy
 from lightning_devguard.checkpoint.loading.formats import identify
-from lightning_devguard.checkpoint.loading.paths import exists, local_copy
-from lightning_devguard.checkpoint.loading.reading import manifest_of, read_outline
-from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, CheckpointError
-from lightning_devguard.parity import worker
+from lightning_devguard.checkpoint.loading.integrity import require_intact
+from lightning_devguard.checkpoint.loading.read import manifest_of, read_metadata
+from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX, CheckpointError
+from lightning_devguard.parity import worker_process
+from lightning_devguard.parity.protocol import CheckRequest, CheckResult
 from lightning_devguard.parity.report import ParityReport, unverified
-from lightning_devguard.parity.wire import Answer, Request
 
 _TIMEOUT_S = 3600.0
 
@@ -20,13 +20,13 @@ _TIMEOUT_S = 3600.0
 def verify(path: str) -> ParityReport:
     """Reload `path` in a new process and hold it against its companion file. This imports and runs the model's code."""
     require_intact(path)
-    manifest = manifest_of(read_outline(path, identify(path)).content, path)
+    manifest = manifest_of(read_metadata(path, identify(path)).content, path)
     if manifest is None:
         raise CheckpointError(
             f"{path} was not written by DeviceGuard, so there is no record of the live model to hold it against.\n"
             "  Fix: use `lightning-devguard inspect` on it."
         )
-    companion = path + COMPANION_SUFFIX
+    companion = path + SIDECAR_SUFFIX
     if not exists(companion):
         raise CheckpointError(
             f"{companion} is missing; it holds the validation samples and the live model's results.\n"
@@ -36,10 +36,10 @@ def verify(path: str) -> ParityReport:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")))
         local = stack.enter_context(local_copy(path, scratch / "model.ckpt"))
         evidence = stack.enter_context(local_copy(companion, scratch / "evidence"))
-        process = worker.Worker(scratch)
+        process = worker_process.Worker(scratch)
         stack.callback(process.stop)
         try:
-            answer = process.ask(Request(local, evidence, project=os.getcwd()), _TIMEOUT_S)
-        except worker.WorkerError as error:
-            answer = Answer([unverified("worker", str(error))])
+            answer = process.ask(CheckRequest(local, evidence, project=os.getcwd()), _TIMEOUT_S)
+        except worker_process.WorkerError as error:
+            answer = CheckResult([unverified("worker", str(error))])
     return ParityReport.of(answer.findings, answer.scalars, path, manifest.epoch, manifest.step)

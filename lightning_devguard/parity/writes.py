@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from lightning_devguard.patches import patched
+from lightning_devguard.compat.patching import patched
 
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
 # Trainers in two threads could undo their patches out of order, and leave one in place for good.
@@ -34,7 +34,7 @@ def is_harmless(path: Any, scratch: str) -> bool:
     return "__pycache__" in target.parts or any(target.is_relative_to(os.path.realpath(f)) for f in folders)
 
 
-class _Shadow:
+class _WriteRedirector:
     """Sends writes into a scratch folder, and reads of what was written there after them."""
 
     def __init__(self, scratch: str, project: str | None) -> None:
@@ -86,7 +86,7 @@ class _Shadow:
 
 
 @contextlib.contextmanager
-def dropped_writes(scratch: str | None = None, project: str | None = None) -> Iterator[None]:
+def redirect_writes(scratch: str | None = None, project: str | None = None) -> Iterator[None]:
     """Keep this thread's `open`, `torch.save` and file operations inside `scratch`, by default a temporary folder.
 
     A relative path that is read and is not in `scratch` is looked for in `project`.
@@ -95,7 +95,7 @@ def dropped_writes(scratch: str | None = None, project: str | None = None) -> It
         if scratch is None:  # made at the first write, since most code has none and a killed run would leave it behind
             scratch = os.path.join(tempfile.gettempdir(), f"devguard-{uuid.uuid4().hex}")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        shadow = _Shadow(scratch, project)
+        shadow = _WriteRedirector(scratch, project)
         for owner in (builtins, io):
             stack.enter_context(patched(owner, "open", shadow.opening(owner.open)))
         stack.enter_context(patched(torch, "save", shadow.saving(torch.save)))

@@ -5,16 +5,15 @@ from collections.abc import Collection, Iterator
 
 from torch import Tensor, nn
 
-from lightning_devguard.findings import Finding
-from lightning_devguard.names import listed
-from lightning_devguard.placement.state import Layout, Loose, is_metric, label
-from lightning_devguard.placement.wording import register_advice
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.placement.explain.messages import register_advice
+from lightning_devguard.placement.model import ModelPlacement, UnregisteredValue, holds_only_metrics, label
 
 
-def audit_loose(model: nn.Module, loose: list[Loose], layout: Layout) -> Iterator[Finding]:
+def audit_loose(model: nn.Module, loose: list[UnregisteredValue], layout: ModelPlacement) -> Iterator[Finding]:
     """One finding for each attribute and each sort of state in it that `.to()` never reaches."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    groups: dict[tuple[str, str], list[Loose]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[UnregisteredValue]] = defaultdict(list)
     for item in loose:
         if kind := _kind(item.value, registered):
             groups[item.attribute, kind].append(item)
@@ -23,7 +22,7 @@ def audit_loose(model: nn.Module, loose: list[Loose], layout: Layout) -> Iterato
 
 
 def _kind(value: object, registered: set[int]) -> str | None:
-    if is_metric(value):
+    if holds_only_metrics(value):
         return "unregistered-metric"
     if isinstance(value, nn.Module):
         own = [tensor for tensor in (*value.parameters(), *value.buffers()) if id(tensor) not in registered]
@@ -35,8 +34,8 @@ def _kind(value: object, registered: set[int]) -> str | None:
     return "plain-tensor" if isinstance(value, Tensor) else None
 
 
-def _describe(attribute: str, kind: str, items: list[Loose], layout: Layout) -> Finding:
-    names = listed(item.path for item in items)
+def _describe(attribute: str, kind: str, items: list[UnregisteredValue], layout: ModelPlacement) -> Finding:
+    names = format_names(item.path for item in items)
     verb, them = ("is", "it is") if len(items) == 1 else ("are", "they are")
     outside = f"{names} {verb} outside the module tree, in a plain {type(vars(items[0].owner)[items[0].name]).__name__}"
     shape = "Dict" if isinstance(vars(items[0].owner)[items[0].name], dict) else "List"
@@ -70,7 +69,7 @@ def _describe(attribute: str, kind: str, items: list[Loose], layout: Layout) -> 
     return Finding("note", kind, path, f"{names} {what} {stays}.", f"{register_advice(path)}.")
 
 
-def audit_split(model: nn.Module, layout: Layout, optimized: Collection[int] | None) -> Iterator[Finding]:
+def audit_split(model: nn.Module, layout: ModelPlacement, optimized: Collection[int] | None) -> Iterator[Finding]:
     """Layers on another device or of another dtype than the rest.
 
     A split is usually meant, so it is a note. A trainable layer elsewhere that no optimizer knows is a warning: it

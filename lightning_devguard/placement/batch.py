@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.placement.state import NOT_STATE, Layout, label
-from lightning_devguard.placement.wording import MOVE_BATCH, OR_REPAIR
-from lightning_devguard.tree import BUDGET, MAX_DEPTH, Walk, bare_tensors, is_ignored, walk
+from lightning_devguard.placement.explain.messages import MOVE_BATCH, OR_REPAIR
+from lightning_devguard.placement.model import NOT_STATE, ModelPlacement, label
+from lightning_devguard.state.tree import BUDGET, MAX_DEPTH, Walk, bare_tensors, is_ignored, walk
 
 _LENGTHS = re.compile(r"(len|size)[^.\[]*$")
 
 
 @dataclass(frozen=True)
-class Misfit:
+class Mismatch:
     """A tensor of the batch that is on another device than the model, of another floating dtype, or both."""
 
     path: str
@@ -30,11 +30,11 @@ class Misfit:
 class BatchRules:
     """What a batch must look like. With `user_moves`, the user's own transfer hook has the last word on devices."""
 
-    layout: Layout
+    layout: ModelPlacement
     user_moves: bool
     ignore: tuple[str, ...]
 
-    def glance(self, batch: Any) -> tuple[Any, ...] | None:
+    def fast_check(self, batch: Any) -> tuple[Any, ...] | None:
         """The path of every step. Empty if all is well, the positions of odd dtypes if only those, or else None."""
         found = bare_tensors(batch)
         if found is None:
@@ -48,7 +48,7 @@ class BatchRules:
                 odd += (position, dtype)
         return odd
 
-    def misfits(self, contents: Walk, *, scalars_too: bool = False) -> Iterator[Misfit]:
+    def misfits(self, contents: Walk, *, scalars_too: bool = False) -> Iterator[Mismatch]:
         """The tensors that break the rules. A CPU scalar mixes with any device, so it counts only on request."""
         for path, leaf in contents.leaves:
             if isinstance(leaf, Tensor):
@@ -56,7 +56,7 @@ class BatchRules:
                 wrong_dtype = leaf.is_floating_point() and leaf.dtype not in self.layout.dtypes
                 wrong_device = not (self.user_moves or leaf.device in self.layout.devices or may_stay)
                 if (wrong_device or wrong_dtype) and not is_ignored(path, self.ignore):
-                    yield Misfit(path, leaf, wrong_device, wrong_dtype)
+                    yield Mismatch(path, leaf, wrong_device, wrong_dtype)
 
 
 def contents_of(batch: Any) -> Walk:
@@ -71,7 +71,7 @@ def _kept_lengths(path: str, tensor: Tensor, contents: Walk) -> bool:
     return any(path.startswith(prefix) and hasattr(type(node), "to") for prefix, node in contents.containers)
 
 
-def device_warning(misfit: Misfit, loader: str, layout: Layout) -> Finding:
+def device_warning(misfit: Mismatch, loader: str, layout: ModelPlacement) -> Finding:
     """The warning for a tensor that Lightning did not move."""
     return Finding(
         "warning",
@@ -82,7 +82,7 @@ def device_warning(misfit: Misfit, loader: str, layout: Layout) -> Finding:
     )
 
 
-def dtype_note(misfit: Misfit, loader: str, layout: Layout) -> Finding:
+def dtype_note(misfit: Mismatch, loader: str, layout: ModelPlacement) -> Finding:
     """Only a note: sample weights and targets rightly differ, and autocast reconciles half precision."""
     repair = f", {OR_REPAIR}" if misfit.tensor.dtype == torch.float64 else ""
     return Finding(

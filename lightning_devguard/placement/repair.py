@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
 from lightning_devguard.placement.batch import BatchRules, contents_of
-from lightning_devguard.placement.diagnosis import is_frozen
-from lightning_devguard.placement.state import Loose, is_metric, label, loose_state
-from lightning_devguard.placement.wording import MOVE_BATCH, register_advice
-from lightning_devguard.tree import is_ignored, replace
+from lightning_devguard.placement.explain.diagnose import is_frozen
+from lightning_devguard.placement.explain.messages import MOVE_BATCH, register_advice
+from lightning_devguard.placement.model import UnregisteredValue, holds_only_metrics, label, unregistered_values
+from lightning_devguard.state.tree import is_ignored, replace
 
 
 def frozen_parts(batch: Any, *, moving: bool) -> list[str]:
@@ -64,13 +64,13 @@ class ModelRepair:
     def move(self, device: torch.device) -> Iterator[Finding]:
         """Unregistered layers and parameters stay: moved but untrained, they would turn a crash into a wrong model."""
         moves = []
-        for item in loose_state(self._model):
+        for item in unregistered_values(self._model):
             place = _movable_from(item.value)
             if place not in (None, device) and not is_ignored(item.path, self._ignore):
                 assert place is not None
                 self._came_from.setdefault(item.path, place)
                 moves.append((item, device))
-                fix = "keep it in an nn.ModuleDict" if is_metric(item.value) else register_advice(item.path)
+                fix = "keep it in an nn.ModuleDict" if holds_only_metrics(item.value) else register_advice(item.path)
                 message = f"{item.path} is {label(place)}; the guard moves it to {device}."
                 yield Finding("warning", "repaired-device", item.path, message, f"{fix}.")
         _apply(moves)
@@ -79,17 +79,19 @@ class ModelRepair:
         """Lightning returns the model to the CPU, and what was moved must go with it."""
         came_from, self._came_from = self._came_from, {}
         if came_from:
-            _apply([(item, came_from[item.path]) for item in loose_state(self._model) if item.path in came_from])
+            _apply(
+                [(item, came_from[item.path]) for item in unregistered_values(self._model) if item.path in came_from]
+            )
 
 
 def _movable_from(value: Any) -> torch.device | None:
-    if is_metric(value):
+    if holds_only_metrics(value):
         return next(part.device for part in value.modules() if hasattr(part, "device"))
     return value.device if isinstance(value, Tensor) and not value.requires_grad else None
 
 
 @torch.inference_mode(False)  # a tensor moved during validation must serve training too
-def _apply(moves: list[tuple[Loose, torch.device]]) -> None:
+def _apply(moves: list[tuple[UnregisteredValue, torch.device]]) -> None:
     moved = {id(item.value): (item.value, item.value.to(device)) for item, device in moves}
     for item in {item.attribute: item for item, _ in moves if isinstance(item.value, Tensor)}.values():
         state = vars(item.owner)

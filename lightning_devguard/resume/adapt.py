@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state
+from lightning_devguard.compat.lightning import TRAINED_WEIGHTS_KEY
 from lightning_devguard.findings import Finding
-from lightning_devguard.lightning_internals import TRAINED_WEIGHTS_KEY
-from lightning_devguard.tree import map_plain
+from lightning_devguard.state.tree import map_plain
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.checkpoint.loading.paths import exists
+from lightning_devguard.checkpoint.filesystem import exists
+from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.findings import Finding
-from lightning_devguard.lightning_internals import namespace_of
-from lightning_devguard.resume.conditions import Conditions
-from lightning_devguard.tree import walk
+from lightning_devguard.resume.run_config import RunConfig
+from lightning_devguard.state.tree import walk
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,7 +21,7 @@ def _differ(then: object, now: object) -> bool:
     return then is not None and now is not None and then != now
 
 
-def hardware_changes(then: Conditions, now: Conditions) -> Iterator[Finding]:
+def hardware_changes(then: RunConfig, now: RunConfig) -> Iterator[Finding]:
     if _differ(then.device, now.device):
         message = (
             f"The device was {then.device} and is now {now.device}: it rounds and draws random numbers its own way."
@@ -37,7 +37,7 @@ def hardware_changes(then: Conditions, now: Conditions) -> Iterator[Finding]:
         yield Finding("note", "torch-changed", "torch", message)
 
 
-def precision_drift(then: Conditions, now: Conditions) -> Iterator[Finding]:
+def precision_drift(then: RunConfig, now: RunConfig) -> Iterator[Finding]:
     # A stock file shows 16-mixed by its gradient scaler, and otherwise only the dtype of its weights.
     unlike_stock = then.precision is None and (_differ(then.dtype, now.dtype) or now.precision == "16-mixed")
     if _differ(then.precision, now.precision) or unlike_stock:
@@ -50,7 +50,7 @@ def precision_drift(then: Conditions, now: Conditions) -> Iterator[Finding]:
         yield Finding("warning", "precision-changed", "precision", message, fix)
 
 
-def _accumulation_fix(then: Conditions, now: Conditions) -> str:
+def _accumulation_fix(then: RunConfig, now: RunConfig) -> str:
     """The setting that brings back the saved length of an epoch, where there is one."""
     if then.steps_per_epoch and now.batches_per_epoch:
         accumulation = math.ceil(now.batches_per_epoch / then.steps_per_epoch)
@@ -59,16 +59,16 @@ def _accumulation_fix(then: Conditions, now: Conditions) -> str:
     return ""
 
 
-def _epoch_length_varies(trainer: "Trainer", then: Conditions, now: Conditions) -> bool:
+def _epoch_length_varies(trainer: "Trainer", then: RunConfig, now: RunConfig) -> bool:
     """Whether the run changes its steps from epoch to epoch by design, so that a difference means nothing."""
-    scheduler = namespace_of(trainer).callbacks.GradientAccumulationScheduler
+    scheduler = lightning_package(trainer).callbacks.GradientAccumulationScheduler
     if any(isinstance(callback, scheduler) for callback in trainer.callbacks):  # type: ignore[attr-defined]
         return not _differ(then.batches_per_epoch, now.batches_per_epoch)
     reloads = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
     return bool(reloads) and not _differ(then.processes, now.processes)
 
 
-def batch_drift(trainer: "Trainer", then: Conditions, now: Conditions) -> Iterator[Finding]:
+def batch_drift(trainer: "Trainer", then: RunConfig, now: RunConfig) -> Iterator[Finding]:
     if _epoch_length_varies(trainer, then, now):
         return
     samples = ""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.data import SequentialSampler
 
+from lightning_devguard.compat.lightning import Position, fit_loaders
 from lightning_devguard.findings import Finding
-from lightning_devguard.lightning_internals import Position, fit_loaders
-from lightning_devguard.resume.exact import has_persistent_workers, is_stateful
+from lightning_devguard.resume.process_state import has_persistent_workers, is_stateful
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

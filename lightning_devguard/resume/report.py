@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lightning_devguard.findings import Finding, FindingLog, say
+from lightning_devguard.findings import Finding, FindingLog, echo
 
 
 @dataclass(frozen=True)
@@ -22,4 +22,4 @@ class Report:
                     label = title if finding.severity == "note" else f"{title} ({finding.severity})"
                     lines.append(f"  {label}: {finding}".replace("\n", "\n  "))
         if aloud:
-            say("\n".join(lines))
+            echo("\n".join(lines))

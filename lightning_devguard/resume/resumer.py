@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from lightning_devguard import lightning_internals as internals
-from lightning_devguard.checkpoint.loading.reading import manifest_of
+from lightning_devguard.checkpoint.loading.read import manifest_of
 from lightning_devguard.checkpoint.manifest import Manifest
+from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding, FindingLog
-from lightning_devguard.patches import patched
-from lightning_devguard.resume import adapt, drift, exact, limits
-from lightning_devguard.resume.conditions import Conditions, inferred_conditions, present_conditions
-from lightning_devguard.resume.left_out import LeftOut, missed_objects_explained
-from lightning_devguard.resume.opening import open_checkpoint
+from lightning_devguard.resume import adapt, drift, limits, process_state
+from lightning_devguard.resume.dropped_entries import DroppedEntry, missed_objects_explained
+from lightning_devguard.resume.load import open_checkpoint
+from lightning_devguard.resume.matching_checkpoint import find_matching_checkpoint
 from lightning_devguard.resume.report import Report
-from lightning_devguard.resume.twin import find_twin
+from lightning_devguard.resume.run_config import RunConfig, current_config, inferred_config
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -31,16 +31,16 @@ class SavedRun:
 
     step: int
     position: internals.Position | None
-    conditions: Conditions
-    processes: list[exact.ProcessState]
+    conditions: RunConfig
+    processes: list[process_state.ProcessState]
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any], manifest: Manifest | None, device: str | None) -> "SavedRun":
         step, position = checkpoint.get("global_step", 0), internals.saved_position(checkpoint)
         if manifest is None or not manifest.resume:
-            return cls(step, position, inferred_conditions(checkpoint, position, device), [])
-        processes = [exact.ProcessState(**state) for state in manifest.resume["processes"]]
-        return cls(step, position, Conditions(**manifest.resume["conditions"]), processes)
+            return cls(step, position, inferred_config(checkpoint, position, device), [])
+        processes = [process_state.ProcessState(**state) for state in manifest.resume["processes"]]
+        return cls(step, position, RunConfig(**manifest.resume["conditions"]), processes)
 
 
 class Resumer:
@@ -57,7 +57,7 @@ class Resumer:
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint is not self._checkpoint or self._saved is None or self._report is None:
             return
-        with self._log.contained("preparing the resume"):
+        with self._log.warn_on_error("preparing the resume"):
             self._report.drift.extend(drift.forgotten_best_scores(self._trainer, checkpoint))
             if self._saved.position and self._saved.position.between_epochs:
                 internals.mark_epoch_finished(checkpoint)
@@ -66,11 +66,11 @@ class Resumer:
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is None or self._saved is None or self._report is None:
             return
-        with self._log.contained("adapting the optimizers"):
+        with self._log.warn_on_error("adapting the optimizers"):
             self._report.adapted.extend(adapt.adapt_optimizers(self._trainer, checkpoint))
             self._report.drift.extend(drift.schedule_drift(self._trainer, checkpoint))
         if self._saved.processes:
-            kept = functools.partial(exact.buffers_kept, self._trainer.lightning_module)
+            kept = functools.partial(process_state.restore_buffers_on_exit, self._trainer.lightning_module)
             self._patches.enter_context(internals.around_sanity_check(self._trainer, kept))
 
     def on_train_start(self) -> None:
@@ -78,8 +78,8 @@ class Resumer:
         self._checkpoint = None
         if saved is None or report is None:
             return
-        with self._log.contained("comparing this run with the saved one"):
-            then, now = saved.conditions, present_conditions(trainer)
+        with self._log.warn_on_error("comparing this run with the saved one"):
+            then, now = saved.conditions, current_config(trainer)
             report.changed.extend(drift.hardware_changes(then, now))
             report.drift[:0] = [*drift.precision_drift(then, now), *drift.batch_drift(trainer, then, now)]
             if saved.position:
@@ -95,9 +95,9 @@ class Resumer:
     def state(self) -> dict[str, Any]:
         """What `Manifest.resume` holds. Call it on every rank."""
         own = conditions = None
-        with self._log.contained("recording the random state"):
-            conditions = vars(present_conditions(self._trainer))
-            own = vars(exact.capture_process(self._trainer))
+        with self._log.warn_on_error("recording the random state"):
+            conditions = vars(current_config(self._trainer))
+            own = vars(process_state.capture_process(self._trainer))
         processes = [own] * self._trainer.world_size
         if self._trainer.world_size > 1:
             if not dist.is_initialized():
@@ -119,7 +119,7 @@ class Resumer:
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[None]:
         strategy = self._trainer.strategy
-        left_out: list[LeftOut] = []
+        left_out: list[DroppedEntry] = []
         load = functools.partial(self._load, strategy.load_checkpoint, left_out)
         load_weights = functools.partial(self._load_weights, strategy.load_model_state_dict)
         with (
@@ -134,7 +134,7 @@ class Resumer:
             self.close()
 
     def _load(
-        self, load: Callable[..., Any], left_out: list[LeftOut], path: Any, weights_only: bool | None = None
+        self, load: Callable[..., Any], left_out: list[DroppedEntry], path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
         opened = open_checkpoint(self._trainer, load, path, weights_only)
         self._path = str(path)
@@ -143,16 +143,16 @@ class Resumer:
         self._checkpoint, self._report = opened.checkpoint, Report(adapted=[entry.finding() for entry in left_out])
         if self._trainer.state.fn == "fit":
             manifest = manifest or self._borrow_manifest(opened.checkpoint, self._report)
-            with self._log.contained("reading the saved run"):
+            with self._log.warn_on_error("reading the saved run"):
                 self._saved = SavedRun.of(opened.checkpoint, manifest, opened.device)
         return opened.checkpoint
 
     def _borrow_manifest(self, checkpoint: dict[str, Any], report: Report) -> Manifest | None:
         twin = None
-        with self._log.contained("looking for the run's portable checkpoint"):
+        with self._log.warn_on_error("looking for the run's portable checkpoint"):
             position = internals.saved_position(checkpoint)
             if self._trainer.is_global_zero and position and position.between_epochs and "state_dict" in checkpoint:
-                twin = find_twin(self._trainer, checkpoint, self._path, self._dirpath)
+                twin = find_matching_checkpoint(self._trainer, checkpoint, self._path, self._dirpath)
         # Ranks may see different disks, and must agree.
         if (twin := self._trainer.strategy.broadcast(twin)) is None:
             return None
@@ -163,7 +163,7 @@ class Resumer:
     def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # This follows the module's `on_load_checkpoint`, which may rename keys or build layers itself.
         if self._report and "state_dict" in checkpoint:
-            with self._log.contained("matching the saved weights to the model"):
+            with self._log.warn_on_error("matching the saved weights to the model"):
                 self._report.adapted.extend(adapt.adapt_weights(self._trainer, checkpoint))
         load(checkpoint, *args, **kwargs)
 
@@ -172,13 +172,13 @@ class Resumer:
         trainer, saved, restored = self._trainer, self._saved, False
         # A LearningRateFinder callback discards the loop counters that were being restored.
         if saved and saved.position and saved.step == trainer.global_step:
-            with self._log.contained("restoring the random state"):
+            with self._log.warn_on_error("restoring the random state"):
                 # With more processes than were saved, the user's own seeding decides which streams they share.
                 if len(saved.processes) >= trainer.world_size:
-                    exact.restore_process(trainer, saved.processes[trainer.global_rank], saved.position)
+                    process_state.restore_process(trainer, saved.processes[trainer.global_rank], saved.position)
                     restored = True
                 elif saved.position.between_epochs:
-                    internals.forget_restart(trainer, new_iterator=exact.prefetched_wrong_epoch(trainer))
+                    internals.forget_restart(trainer, new_iterator=process_state.prefetched_wrong_epoch(trainer))
         where = f"resuming {self._path} at epoch {trainer.current_epoch}, step {trainer.global_step}"
         self._publish(f"{where}, with its random state." if restored else f"{where}.")
         yield

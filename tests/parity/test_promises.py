@@ -22,8 +22,8 @@ from torch.testing import assert_close
 from benchmarks.parity import controls
 from benchmarks.parity.models import Base, loaders
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.model.calls import every_call
-from lightning_devguard.parity.writes import dropped_writes
+from lightning_devguard.parity.intercept import every_call
+from lightning_devguard.parity.writes import redirect_writes
 from tests.toys import Classifier, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")
@@ -143,10 +143,10 @@ def test_files_that_hooks_write_are_as_without_the_guard(absolute, tmp_path):
     assert [report.verdict for report in guard.reports] == ["pass", "pass"], guard.reports[-1]
 
 
-@pytest.mark.parametrize("inner", [contextlib.nullcontext, dropped_writes], ids=["alone", "nested"])
+@pytest.mark.parametrize("inner", [contextlib.nullcontext, redirect_writes], ids=["alone", "nested"])
 def test_a_folder_for_dropped_writes_exists_only_from_the_first_write_to_the_end(inner, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with dropped_writes(), inner():
+    with redirect_writes(), inner():
         assert not list(tmp_path.iterdir())
         Path("note.txt").write_text("dropped")
         assert Path("note.txt").read_text() == "dropped"

@@ -16,10 +16,10 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_devguard import DeviceGuard, load_model
-from lightning_devguard.parity.evidence import LoaderRecord
-from lightning_devguard.parity.live import checks
-from lightning_devguard.parity.reload.metrics import affordable_batches
-from lightning_devguard.rehearsal.device import tf32_rounding
+from lightning_devguard.parity import queue
+from lightning_devguard.parity.reference import LoaderRecord
+from lightning_devguard.parity.worker.scalars import affordable_batches
+from lightning_devguard.simulation.backend import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")
@@ -332,7 +332,7 @@ def test_a_backlog_drops_the_oldest_waiting_checks_but_never_the_last(monkeypatc
             self.on_disk = len(list((tmp_path / "p").glob("*.ckpt")))
             (tmp_path / "go").touch()
 
-    monkeypatch.setattr(checks, "MOST_WAITING", 2)
+    monkeypatch.setattr(queue, "MOST_WAITING", 2)
     guard = fit(model := Releases(), DeviceGuard(tmp_path / "p", load_fn=slow_load, keep_last=1), max_epochs=8)
     assert [report.verdict for report in guard.reports] == ["pass", *["unverified"] * 5, "pass", "pass"]
     assert model.on_disk <= 4
@@ -340,7 +340,7 @@ def test_a_backlog_drops_the_oldest_waiting_checks_but_never_the_last(monkeypatc
 
 
 def test_a_model_that_the_host_cannot_hold_is_unverified(monkeypatch):
-    monkeypatch.setattr(checks, "available_bytes", lambda: 100 << 20)
+    monkeypatch.setattr(queue, "available_bytes", lambda: 100 << 20)
     (report,) = fit(Classifier()).reports
     assert report.verdict == "unverified"
     assert "0.1 GB are free" in str(report)

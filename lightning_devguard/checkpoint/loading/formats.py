@@ -7,7 +7,7 @@ from typing import IO
 
 import fsspec
 
-from lightning_devguard.checkpoint.loading.paths import opened, reachable
+from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
 from lightning_devguard.checkpoint.manifest import CheckpointError
 
 SHARD_INDEX = ".metadata"
@@ -48,10 +48,10 @@ class Format(enum.Enum):
 
 def identify(path: str) -> Format:
     """The format of a checkpoint. Anything else raises, saying what it is instead."""
-    with reachable(path):
+    with translate_io_errors(path):
         fs, inner = fsspec.url_to_fs(path)
         if fs.info(inner)["type"] != "directory":
-            with opened(path) as stream:
+            with open_file(path) as stream:
                 return identify_stream(stream, path)
         if fs.exists(f"{inner}/{SHARD_INDEX}"):
             return Format.SHARDED

@@ -14,7 +14,7 @@ def _without(key: str, names: tuple[str, ...]) -> str:
     return ".".join([*(name for name in modules if name not in names), leaf])
 
 
-def unwrapped(key: str) -> str:
+def strip_wrapper_names(key: str) -> str:
     """`key` as it would be with no wrapper at any depth."""
     return _without(key, (COMPILED, PARALLEL))
 
@@ -60,7 +60,7 @@ def match_keys(saved: Iterable[str], expected: Iterable[str]) -> dict[str, str]:
     groups: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, keys in enumerate((saved, expected)):
         for key in keys:
-            groups[unwrapped(key)][side].append(key)
+            groups[strip_wrapper_names(key)][side].append(key)
     found = {old: new for group in groups.values() for old, new in _pair(*group).items()}
     return {key: found[key] for key in saved if key in found}
 

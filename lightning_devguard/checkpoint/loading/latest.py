@@ -6,12 +6,12 @@ from typing import Any
 
 import fsspec
 
-from lightning_devguard.checkpoint.loading.damage import require_intact, survey_intact
+from lightning_devguard.checkpoint.filesystem import full_path, open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading.formats import Format, identify
-from lightning_devguard.checkpoint.loading.paths import full_path, opened, reachable
-from lightning_devguard.checkpoint.loading.reading import manifest_of
+from lightning_devguard.checkpoint.loading.integrity import require_intact, survey_intact
+from lightning_devguard.checkpoint.loading.read import manifest_of
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
-from lightning_devguard.findings import say
+from lightning_devguard.findings import echo
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
@@ -46,12 +46,12 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         break
     outcome = f"Falling back on {chosen}." if chosen else "No undamaged portable checkpoint is left to resume from."
     for fault in faults:
-        say(f"DeviceGuard warning: {str(fault).splitlines()[0]} latest_checkpoint skipped it.\n  {outcome}")
+        echo(f"DeviceGuard warning: {str(fault).splitlines()[0]} latest_checkpoint skipped it.\n  {outcome}")
     return chosen
 
 
 def _candidates(folder: str) -> list[str]:
-    with reachable(folder):
+    with translate_io_errors(folder):
         fs, root = fsspec.url_to_fs(folder)
         # Another process writes these files, so a remembered listing may be stale.
         fs.invalidate_cache()
@@ -65,7 +65,7 @@ def _candidates(folder: str) -> list[str]:
 def _manifest(path: str) -> Mapping[str, Any] | None:
     if identify(path) is not Format.ZIP:
         return None
-    with reachable(path), opened(path) as stream:
+    with translate_io_errors(path), open_file(path) as stream:
         content = survey_intact(stream, Format.ZIP, path).literal
     manifest = content.get(MANIFEST_KEY) if isinstance(content, Mapping) else None
     return manifest if isinstance(manifest, Mapping) else None

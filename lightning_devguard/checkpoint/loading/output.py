@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_devguard.checkpoint.filesystem import open_file
 from lightning_devguard.checkpoint.loading.formats import Format
-from lightning_devguard.checkpoint.loading.paths import opened
-from lightning_devguard.checkpoint.loading.pickles import survey
+from lightning_devguard.checkpoint.loading.pickle_scan import survey
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import describe
+from lightning_devguard.findings import format_error
 
 
 def save_safetensors(tensors: dict[str, torch.Tensor], path: str) -> None:
@@ -28,7 +28,7 @@ def save_strictly(content: Any, path: str) -> None:
     fs, inner = fsspec.url_to_fs(path)
     with fs.open(inner, "wb") as stream:
         torch.save(content, stream)
-    with opened(path) as stream:
+    with open_file(path) as stream:
         if refused := survey(stream, Format.ZIP).refused:
             raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
 
@@ -59,7 +59,7 @@ def write_whole(target: str, overwrite: bool, save: Callable[[str], None]) -> No
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(f"{target} could not be written: {describe(error)}.") from error
+        raise CheckpointError(f"{target} could not be written: {format_error(error)}.") from error
     finally:
         with contextlib.suppress(OSError):
             fs.rm_file(partial)

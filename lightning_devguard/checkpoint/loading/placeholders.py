@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from lightning_devguard import tree
-from lightning_devguard.checkpoint.loading.pickles import Survey
+from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan
+from lightning_devguard.state import tree
 
 
 @dataclass(eq=False)
@@ -32,10 +32,10 @@ class Placeholder:
         return {key: value for part in parts if isinstance(part, dict) for key, value in part.items()}
 
 
-class StandIns:
+class PlaceholderFactory:
     """The stand-ins for one load. They only record their arguments."""
 
-    def __init__(self, survey: Survey, names: list[str]) -> None:
+    def __init__(self, survey: PickleScan, names: list[str]) -> None:
         self._survey = survey
         self._by_name = {name: self._stand_in(name) for name in names}
         self._names = {id(stand_in): name for name, stand_in in self._by_name.items() if stand_in is not torch.Tensor}

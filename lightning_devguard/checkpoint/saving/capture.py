@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.checkpoint.saving import save_findings
+from lightning_devguard.checkpoint.saving import messages
+from lightning_devguard.compat.lightning import consolidated_checkpoints, lightning_package
+from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding
-from lightning_devguard.lightning_internals import consolidated_checkpoints, namespace_of
-from lightning_devguard.patches import patched
-from lightning_devguard.streams import streams_kept
+from lightning_devguard.state.rng import fork_rng
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -19,7 +19,7 @@ def capture(trainer: "Trainer") -> dict[str, Any] | None:
     """
     taken = []
     with (
-        streams_kept(trainer.strategy.root_device),  # the user's save hooks may draw numbers
+        fork_rng(trainer.strategy.root_device),  # the user's save hooks may draw numbers
         consolidated_checkpoints(trainer),
         patched(trainer.strategy, "save_checkpoint", lambda checkpoint, *args, **kwargs: taken.append(checkpoint)),
     ):
@@ -29,9 +29,9 @@ def capture(trainer: "Trainer") -> dict[str, Any] | None:
 
 def unsupported_strategy(trainer: "Trainer") -> Finding | None:
     """Why no portable checkpoint can be taken under this Trainer's strategy, if that is so."""
-    strategies, name = namespace_of(trainer).strategies, type(trainer.strategy).__name__
+    strategies, name = lightning_package(trainer).strategies, type(trainer.strategy).__name__
     if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
-        return save_findings.unsupported_deepspeed(name)
+        return messages.unsupported_deepspeed(name)
     if isinstance(trainer.strategy, (strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy)):
-        return save_findings.unsupported_xla(name)
+        return messages.unsupported_xla(name)
     return None

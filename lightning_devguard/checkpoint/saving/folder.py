@@ -12,8 +12,8 @@ from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX
-from lightning_devguard.checkpoint.saving.leftovers import is_abandoned, target_of, temporary_name
+from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
+from lightning_devguard.checkpoint.saving.temp_files import is_abandoned, target_of, temporary_name
 
 Fill = Callable[[IO[bytes]], object]
 # These have no folders to make, and asking for one would create a mistyped bucket.
@@ -78,7 +78,7 @@ class Folder:
             return None
         return tuple(info.get(key) for key in ("size", "mtime", "ETag", "etag"))
 
-    def sweep(self) -> None:
+    def remove_stale_temp_files(self) -> None:
         """Delete the temporary files of runs that were killed. What cannot be deleted does no harm."""
         with contextlib.suppress(OSError):
             for name in self.names():
@@ -116,7 +116,7 @@ class Folder:
         """
         self._fs.pipe_file(self._at(temporary), b"")
         rivals = (other for other in self.names() if other != temporary)
-        if any(target_of(other) == name or other == name + COMPANION_SUFFIX for other in rivals):
+        if any(target_of(other) == name or other == name + SIDECAR_SUFFIX for other in rivals):
             return False
         return self.identity(name) is None
 

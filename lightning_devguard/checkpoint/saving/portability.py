@@ -13,9 +13,9 @@ import torch
 
 from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
 from lightning_devguard.checkpoint.saving.writer import write_archive
+from lightning_devguard.compat.lightning import HYPERPARAMETER_KEYS
 from lightning_devguard.findings import Finding
-from lightning_devguard.lightning_internals import HYPERPARAMETER_KEYS
-from lightning_devguard.tree import children, map_plain
+from lightning_devguard.state.tree import children, map_plain
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
 _ALWAYS_ACCEPTED = (str, int, float, bool, type(None), torch.Tensor)

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX
+from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
 from lightning_devguard.checkpoint.saving.folder import Folder
-from lightning_devguard.findings import Finding, FindingLog, describe
+from lightning_devguard.findings import Finding, FindingLog, format_error
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Saved:
     passed: bool = False
 
 
-def expendable(files: Sequence[Saved], keep_last: int) -> list[Saved]:
+def files_to_delete(files: Sequence[Saved], keep_last: int) -> list[Saved]:
     """Of `files`, oldest first, all but the last few, those that are held and the newest that passed."""
     if keep_last == -1:
         return []
@@ -68,7 +68,7 @@ class Retention:
 
     def _prune(self) -> None:
         with self._lock:
-            doomed = expendable(self._files, self._keep_last)
+            doomed = files_to_delete(self._files, self._keep_last)
             self._files = [file for file in self._files if file not in doomed]
             doomed, self._undeleted = self._undeleted + doomed, []
         for file in doomed:
@@ -82,7 +82,7 @@ class Retention:
     def _delete(self, file: Saved) -> None:
         # The user may have moved the file away, and another run may have taken its name since.
         if self._is_ours(file):
-            self._folder.remove(file.name + COMPANION_SUFFIX)
+            self._folder.remove(file.name + SIDECAR_SUFFIX)
             self._folder.remove(file.name)
 
     def _is_ours(self, file: Saved) -> bool:
@@ -94,7 +94,7 @@ def _not_deleted(folder: Folder, file: Saved, error: Exception) -> Finding:
         "warning",
         "prune-failed",
         folder.location,
-        f"The old checkpoint {folder.path(file.name)} could not be deleted ({describe(error)}), "
+        f"The old checkpoint {folder.path(file.name)} could not be deleted ({format_error(error)}), "
         "so the folder holds more files than keep_last. The guard tries again at each save.",
         "allow deleting in that folder, or pass DeviceGuard(keep_last=-1).",
     )

@@ -11,17 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.checkpoint.manifest import COMPANION_SUFFIX, MANIFEST_KEY, Manifest
-from lightning_devguard.checkpoint.saving import save_findings
-from lightning_devguard.checkpoint.saving.buffer import HostBuffer, expected_bytes
+from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, SIDECAR_SUFFIX, Manifest
+from lightning_devguard.checkpoint.saving import messages
 from lightning_devguard.checkpoint.saving.folder import open_folder
+from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot
 from lightning_devguard.checkpoint.saving.versions import default_folder, sweep_other_versions
 from lightning_devguard.checkpoint.saving.writer import write_archive
+from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.lightning_internals import namespace_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -63,7 +63,7 @@ class Saver:
                 self._folder.probe()
                 self._retention = Retention(self._folder, keep_last, log)
             except Exception as error:
-                problem = save_findings.unwritable(location, error)
+                problem = messages.unwritable(location, error)
         self.folder, problem = trainer.strategy.broadcast((location, problem))
         if problem:
             log.add(problem, quiet=True)
@@ -78,7 +78,7 @@ class Saver:
         """Clear what killed runs left, and get the buffer ready, while the first epoch trains."""
         if self._trainer.is_global_zero:
             self._wait()
-            with self._log.contained("preparing to save"):
+            with self._log.warn_on_error("preparing to save"):
                 nbytes = expected_bytes(self._trainer.lightning_module, self._trainer.optimizers)
                 self._in_background(partial(self._prepare, nbytes), nbytes)
 
@@ -94,15 +94,15 @@ class Saver:
         try:
             checkpoint = with_plain_numbers(checkpoint) | {MANIFEST_KEY: manifest.to_dict()}
             live = take_snapshot(checkpoint)
-            copy = self._buffer.hold(live)
+            copy = self._buffer.stage(live)
             self._examine(checkpoint, live)
             self._in_background(partial(self._write, stem, copy or live, companion, future), live.nbytes)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
-            self._fail(future, save_findings.not_copied(path, unpicklable_path(checkpoint), error))
+            self._fail(future, messages.not_copied(path, unpicklable_path(checkpoint), error))
             return future
         if copy is None:
-            self._log.add(save_findings.no_room_for_copy(self.folder, live.nbytes))
+            self._log.add(messages.no_room_for_copy(self.folder, live.nbytes))
             self._wait()
         return future
 
@@ -134,7 +134,7 @@ class Saver:
 
         def run() -> None:
             try:
-                with self._log.contained("work in the checkpoint folder"):
+                with self._log.warn_on_error("work in the checkpoint folder"):
                     job()
             finally:
                 idle.set()
@@ -147,22 +147,22 @@ class Saver:
     def _wait(self) -> None:
         if self._idle.wait(max(0.0, self._slow_at - time.monotonic())):
             return
-        self._log.add(save_findings.slow_disk(self.folder, _SLOW_BYTES_PER_S))
+        self._log.add(messages.slow_disk(self.folder, _SLOW_BYTES_PER_S))
         while not self._idle.wait(0.1):
             # Lightning only takes note of SIGTERM, and would act on it after a wait that may never end.
             if self._trainer.received_sigterm:
-                raise namespace_of(self._trainer).utilities.exceptions.SIGTERMException
+                raise lightning_package(self._trainer).utilities.exceptions.SIGTERMException
 
     def _examine(self, checkpoint: dict[str, Any], snapshot: Snapshot) -> None:
         # The search is too slow for every save, and a new kind of value shows as a new import.
         if not snapshot.imports <= self._examined:
             self._examined |= snapshot.imports
-            with self._log.contained("looking for values that weights_only=True refuses"):
+            with self._log.warn_on_error("looking for values that weights_only=True refuses"):
                 for note in portability_notes(checkpoint):
                     self._log.add(note)
 
     def _prepare(self, nbytes: int) -> None:
-        self._folder.sweep()
+        self._folder.remove_stale_temp_files()
         if self._versioned:
             sweep_other_versions(self.folder)
         self._buffer.prepare(nbytes)
@@ -172,11 +172,11 @@ class Saver:
         try:
             name = self._folder.add(stem, partial(write_archive, snapshot, cancelled=self._cancelled))
             if companion:
-                self._copy_companion(companion, name + COMPANION_SUFFIX)
+                self._copy_companion(companion, name + SIDECAR_SUFFIX)
             self._retention.add(name, held=companion is not None)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
-            self._fail(future, save_findings.not_written(path, self._retention.newest(), error))
+            self._fail(future, messages.not_written(path, self._retention.newest(), error))
             return
         self._failure = None
         future.set_result(self._folder.path(name))
@@ -187,7 +187,7 @@ class Saver:
             with open(source, "rb") as file:
                 self._folder.write(name, partial(shutil.copyfileobj, file))
         except Exception as error:
-            self._log.add(save_findings.companion_not_written(self._folder.path(name), error))
+            self._log.add(messages.companion_not_written(self._folder.path(name), error))
 
     def _fail(self, future: "Future[str]", finding: Finding) -> None:
         self._failure = finding

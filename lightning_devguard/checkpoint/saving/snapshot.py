@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
-from lightning_devguard.memory import available_bytes
+from lightning_devguard.state.memory import available_bytes
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 _TOLERATED_WASTE = 2**20

@@ -27,4 +27,4 @@ def sweep_other_versions(folder: str) -> None:
     versions = open_folder(posixpath.dirname(posixpath.dirname(folder)))
     with contextlib.suppress(OSError):
         for version in versions.names():
-            versions.below(f"{version}/{DEFAULT_FOLDER}").sweep()
+            versions.below(f"{version}/{DEFAULT_FOLDER}").remove_stale_temp_files()

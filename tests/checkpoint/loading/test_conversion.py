@@ -14,7 +14,7 @@ from lightning.fabric.utilities import AttributeDict
 from torch import nn
 
 from lightning_devguard import load_model
-from lightning_devguard.checkpoint.loading.conversion import convert
+from lightning_devguard.checkpoint.loading.convert import convert
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from tests.checkpoint.files import GPU_FILES, assert_same_state, lightning, saved
 from tests.checkpoint.loading.test_load import Config, Configured, Tied

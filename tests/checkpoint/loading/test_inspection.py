@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from lightning_devguard.checkpoint.loading.inspection import inspect_file
+from lightning_devguard.checkpoint.loading.inspect import inspect_file
 from tests.checkpoint.files import GPU_FILES, CreatesFile, portable, saved
 from tests.data.gpu.digits_model import FOLDER
 

@@ -56,7 +56,7 @@ def test_space_that_ends_anywhere_in_the_file_gives_the_systems_own_error(room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     # The limit would also cut off a printed finding, where output is captured in a file.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightning_devguard.findings.say", lambda text: None)
+        patch.setattr("lightning_devguard.findings.echo", lambda text: None)
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
             error = saver.save({"weight": torch.ones(100_000)}, manifest(1)).exception()
@@ -80,7 +80,7 @@ def test_a_full_disk_fails_before_training(monkeypatch):
 def test_on_a_slow_disk_the_next_save_waits_and_says_so(monkeypatch):
     gate, (saver, log) = Gate(monkeypatch), make_saver()
     monkeypatch.setattr(saver_module, "_SLOW_AFTER_S", 0)
-    monkeypatch.setattr("lightning_devguard.findings.say", lambda text: gate.opened.set())
+    monkeypatch.setattr("lightning_devguard.findings.echo", lambda text: gate.opened.set())
     first = saver.save({}, manifest(0))
     assert not first.done()
     second = saver.save({}, manifest(1))
@@ -163,7 +163,7 @@ def test_sigterm_ends_a_run_that_is_waiting_for_a_dead_disk(monkeypatch):
         if "Training is waiting" in text:
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr("lightning_devguard.findings.say", terminate)
+    monkeypatch.setattr("lightning_devguard.findings.echo", terminate)
     previous = signal.getsignal(signal.SIGTERM)
     try:
         with pytest.raises(SIGTERMException):

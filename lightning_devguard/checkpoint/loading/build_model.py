@@ -1,0 +1,85 @@
+"""Construct a model from its class and the hyperparameters in a checkpoint."""
+
+import importlib
+import inspect
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lightning_devguard.checkpoint.loading.find_weights import is_lightning
+from lightning_devguard.checkpoint.loading.placeholders import contents, first_placeholder
+from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.compat.lightning import CLI_CLASS_PATH, CLI_INSTANTIATOR, lightning_home, overrides
+from lightning_devguard.findings import format_error
+from lightning_devguard.state import tree
+
+# Where Lightning has kept a model's hyperparameters, oldest first.
+ARGUMENT_KEYS = ("hparams", "module_arguments", "hyper_parameters")
+_FIX = "build the model yourself and pass the instance, or, if you trust the file to run code, weights_only=False."
+
+
+def _build_by_own_loader(cls: Any, path: str) -> Any:
+    """Some libraries rebuild a model only through their own `load_from_checkpoint`, which may run the file's code."""
+    accepted = inspect.signature(cls.load_from_checkpoint).parameters
+    options = {key: value for key, value in (("map_location", "cpu"), ("weights_only", False)) if key in accepted}
+    try:
+        return cls.load_from_checkpoint(path, **options)
+    except pickle.UnpicklingError:
+        # It only passes its arguments on to Lightning's loader, which refused an object.
+        return cls.load_from_checkpoint(path, map_location="cpu", weights_only=False)
+
+
+def build(cls: Callable[..., Any], content: Any, path: str, *, weights_only: bool) -> Any:
+    """Call `cls` with those saved hyperparameters that it takes, as `load_from_checkpoint` would."""
+    if isinstance(cls, type) and isinstance(content, cls):
+        return content
+    name, home = getattr(cls, "__name__", repr(cls)), lightning_home(cls)
+    if home and not weights_only and is_lightning(content) and overrides(cls, "load_from_checkpoint"):
+        return _build_by_own_loader(cls, path)
+    saved = _saved_arguments(content, path) if is_lightning(content) else {}
+    from_cli = saved.pop(CLI_INSTANTIATOR, None) is not None
+    if from_cli and home and not weights_only:
+        return importlib.import_module(f"{home}.cli").instantiate_module(cls, saved)
+    saved.pop(CLI_CLASS_PATH, None)
+
+    parameters = inspect.signature(cls).parameters
+    named = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
+    # A constructor may take all its hyperparameters as one argument.
+    if saved and (whole := content.get("hparams_name") or (None if "hparams" in saved else "hparams")) in named:
+        saved = {whole: importlib.import_module(f"{home}.utilities").AttributeDict(saved) if home else saved}
+    if len(named) == len(parameters):
+        saved = {key: value for key, value in saved.items() if key in named}
+
+    for key, value in saved.items():
+        if found := first_placeholder(value, key):
+            raise _not_built(path, name, found[0], found[1].name)
+        for where, leaf in tree.walk(value, key).leaves if from_cli else ():
+            if where.endswith('["class_path"]'):
+                raise _not_built(path, name, where.removesuffix('["class_path"]'), leaf)
+    try:
+        return cls(**saved)
+    except Exception as error:
+        given = f"the saved hyperparameters ({', '.join(saved)})" if saved else "no arguments, as none were saved"
+        raise CheckpointError(
+            f"{name} could not be built for {path} with {given}: {format_error(error)}.\n"
+            f"  Fix: build it yourself and pass the instance: load_model({name}(...), path)."
+        ) from error
+
+
+def _saved_arguments(content: Mapping[str, Any], path: str) -> dict[str, Any]:
+    saved: dict[str, Any] = {}
+    for key in ARGUMENT_KEYS:
+        values = contents(content.get(key, {}))
+        if not isinstance(values, Mapping) and (found := first_placeholder(values, key)):
+            raise _not_built(path, "the model", found[0], found[1].name)
+        saved.update(values if isinstance(values, Mapping) else vars(values))
+    return {key: torch.device("cpu") if isinstance(value, torch.device) else value for key, value in saved.items()}
+
+
+def _not_built(path: str, model: str, argument: str, kind: str) -> CheckpointError:
+    return CheckpointError(
+        f"To build {model}, the hyperparameter {argument} in {path} needs {kind}, and a file may not call that.\n"
+        f"  Fix: {_FIX}"
+    )

@@ -1,0 +1,121 @@
+"""Rewrite any checkpoint as a file that opens anywhere."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates
+from lightning_devguard.checkpoint.loading.formats import Format
+from lightning_devguard.checkpoint.loading.keys import COMPILED, PARALLEL, rename_state, strip_wrappers
+from lightning_devguard.checkpoint.loading.output import require_free, save_safetensors, save_strictly, write_whole
+from lightning_devguard.checkpoint.loading.read import FileContents, read
+from lightning_devguard.checkpoint.loading.sanitize import Change, item_path, sanitize
+from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.state import tree
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: str
+    target: str
+    changes: list[Change]
+
+    def __str__(self) -> str:
+        lines = [f"  {change.path}: {change.what}" for change in self.changes] or ["  Nothing had to change."]
+        return "\n".join([f"Wrote {self.target} from {self.source}.", *lines])
+
+
+def convert(source: str, target: str, *, overwrite: bool = False, weights_only: bool = True) -> Conversion:
+    """Write `source` as a file that plain `torch.load` opens, or as weights alone for a `.safetensors` target."""
+    require_free(target, overwrite)
+    loaded = read(source, weights_only=weights_only)
+    content, changes = sanitize(loaded.content)
+    content = _strip_prefixes(content, changes)
+    if target.endswith(".safetensors"):
+        tensors, changes = _weights_alone(content, changes, source)
+        write_whole(target, overwrite, lambda path: save_safetensors(tensors, path))
+    else:
+        write_whole(target, overwrite, lambda path: save_strictly(content, path))
+    return Conversion(source, target, [*_changes_in_reading(loaded), *changes])
+
+
+def _changes_in_reading(loaded: FileContents) -> list[Change]:
+    changes = []
+    if loaded.format is Format.SHARDED:
+        changes.append(Change("the file", "joined from a sharded folder"))
+    if loaded.format is Format.PRE_ZIP:
+        changes.append(Change("the file", "rewritten from the pre-zip format"))
+    if devices := sorted({device for found in loaded.surveys for device in found.devices} - {"cpu"}):
+        changes.append(Change("tensors", f"moved from {', '.join(devices)} to the CPU"))
+    subclasses = {name for found in loaded.surveys for name in found.tensor_classes if name in found.refused}
+    return changes + [Change("tensors", f"each {name} became a plain tensor") for name in sorted(subclasses)]
+
+
+def _strip_prefixes(content: Any, changes: list[Change]) -> Any:
+    for weights in reversed(all_weights(content)):
+        mapping = strip_wrappers(weights.state)
+        renamed = {old: new for old, new in mapping.items() if old != new}
+        if renamed:
+            lost = [n for n in (COMPILED, PARALLEL) if any(a.count(n) > b.count(n) for a, b in renamed.items())]
+            old, new = next(iter(renamed.items()))
+            what = f"stripped {' and '.join(f'{name}.' for name in lost)} from {len(renamed)} keys ({old} is now {new})"
+            changes.append(Change(_path(weights.place) or "keys", what))
+            content = _replaced(content, weights.place, rename_state(weights.state, mapping))
+    return content
+
+
+def _path(place: tuple[Any, ...]) -> str:
+    return item_path(_path(place[:-1]), place[-1]) if place else ""
+
+
+def _replaced(node: Any, place: tuple[Any, ...], value: Any) -> Any:
+    if not place:
+        return value
+    items = list(node) if isinstance(node, tuple) else node
+    items[place[0]] = _replaced(items[place[0]], place[1:], value)
+    return tuple(items) if isinstance(node, tuple) else items
+
+
+def _weights_alone(content: Any, changes: list[Change], source: str) -> tuple[dict[str, torch.Tensor], list[Change]]:
+    chosen = best_candidates(all_weights(content))
+    if not chosen:
+        raise CheckpointError(f"{source} holds no named weights for a safetensors file.\n  Fix: convert it to a .pt.")
+    places = [weights.place for weights in chosen]
+    kept = ("the file", "keys", *map(_path, places))
+    changes = [change for change in changes if change.path in kept or change.path.startswith(kept[2:])]
+    changes += [Change(path, "dropped: only weights are kept") for path in _left_out(content, places, ())]
+    tensors, seen = {}, set()
+    for weights in chosen:
+        prefix = f"{weights.label}." if len(chosen) > 1 else ""
+        if prefix:
+            changes.append(Change(_path(weights.place), f"its keys now start with {prefix}"))
+        for key, value in weights.state.items():
+            where = item_path(_path(weights.place), key)
+            if not isinstance(value, torch.Tensor):
+                if tree.tensors(value, where) and not key.endswith("_extra_state"):
+                    raise CheckpointError(
+                        f"{where} in {source} holds packed weights, which safetensors cannot store.\n"
+                        "  Fix: convert it to a .pt."
+                    )
+                changes.append(Change(where, "dropped: it is no tensor"))
+                continue
+            if value.layout is not torch.strided:
+                changes.append(Change(where, "a sparse tensor became dense"))
+            value = value.detach().to_dense().contiguous()
+            if value.numel() and value.untyped_storage().data_ptr() in seen:
+                changes.append(Change(where, "copied: safetensors shares no memory"))
+                value = value.clone()
+            seen.add(value.untyped_storage().data_ptr())
+            tensors[prefix + key] = value
+    return tensors, changes
+
+
+def _left_out(node: Any, places: list[tuple[Any, ...]], here: tuple[Any, ...]) -> list[str]:
+    if here in places:
+        return []
+    if not any(place[: len(here)] == here for place in places):
+        return [_path(here)]
+    items = node.items() if isinstance(node, Mapping) else enumerate(node)
+    return [path for key, item in items for path in _left_out(item, places, (*here, key))]

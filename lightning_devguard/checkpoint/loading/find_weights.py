@@ -1,0 +1,107 @@
+"""Find the weights in whatever was saved: a Lightning checkpoint, a training dict, a state dict or a whole model."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_devguard.checkpoint.loading.keys import COMPILED, match_keys
+from lightning_devguard.checkpoint.loading.placeholders import Placeholder, contents
+
+# The usual names for the weights, best first. Any other name serves when these are absent.
+_NAMES = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights", "params")
+_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One set of weights, and the keys that lead to it."""
+
+    place: tuple[Any, ...]
+    state: Mapping[str, Any]
+
+    @property
+    def label(self) -> str:
+        return ".".join(map(str, self.place)) or "the top level"
+
+
+def is_lightning(content: Any) -> bool:
+    if not isinstance(content, Mapping) or "state_dict" not in content:
+        return False
+    # The oldest releases, and libraries that write the layout themselves, record no version.
+    marks = ({"pytorch-lightning_version"}, {"hyper_parameters"}, {"global_step", "lr_schedulers"})
+    return any(mark <= content.keys() for mark in marks)
+
+
+def is_module(value: Any) -> bool:
+    if isinstance(value, Placeholder):
+        return "_parameters" in value.fields or _compiled_from(value) is not None
+    return isinstance(value, nn.Module)
+
+
+def _compiled_from(value: Placeholder) -> Placeholder | None:
+    """`torch.compile`'s wrapper is pickled as a call on the module that it wraps."""
+    if value.name.endswith(".OptimizedModule") and value.args and is_module(value.args[0]):
+        return value.args[0]
+    return None
+
+
+def module_state(module: nn.Module | Placeholder) -> "OrderedDict[str, Any]":
+    """The state dict of a module. For a placeholder, it is gathered from the attributes that `nn.Module` pickles."""
+    if isinstance(module, nn.Module):
+        return module.state_dict()  # type: ignore[return-value]
+    if inner := _compiled_from(module):
+        return OrderedDict((f"{COMPILED}.{key}", value) for key, value in module_state(inner).items())
+    fields = module.fields
+    unsaved = fields.get("_non_persistent_buffers_set", ())
+    own = [*contents(fields["_parameters"]).items(), *contents(fields["_buffers"]).items()]
+    state = OrderedDict(
+        (name, value.detach() if isinstance(value, Tensor) else value)
+        for name, value in own
+        if value is not None and name not in unsaved
+    )
+    for name, child in contents(fields["_modules"]).items():
+        if is_module(child):
+            state.update((f"{name}.{key}", value) for key, value in module_state(child).items())
+    return state
+
+
+def all_weights(content: Any) -> list[Weights]:
+    """Every set of weights in a file. Optimizer state is none."""
+    if is_lightning(content):
+        return [Weights(("state_dict",), contents(content["state_dict"]))]
+    return list(_search(content, ()))
+
+
+def _search(value: Any, place: tuple[Any, ...]) -> Iterator[Weights]:
+    if is_module(value):
+        if (state := module_state(value)) or not place:
+            yield Weights(place, state)
+        return
+    value = contents(value)
+    if isinstance(value, Mapping) and "param_groups" not in value:
+        if all(isinstance(key, str) for key in value) and any(isinstance(item, Tensor) for item in value.values()):
+            yield Weights(place, value)
+        inner = [(key, item) for key, item in value.items() if not str(key).endswith("_extra_state")]
+    else:
+        inner = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
+    if len(place) < _DEPTH:
+        for key, item in inner:
+            yield from _search(item, (*place, key))
+
+
+def best_candidates(found: list[Weights], expected: Iterable[str] = ()) -> list[Weights]:
+    """The weights that fit the `expected` keys best, then have the most usual name. Several, if nothing decides."""
+    expected = list(expected)
+
+    def rank(weights: Weights) -> tuple[int, ...]:
+        matched = len(match_keys(weights.state, expected))
+        # A training dict may hold a loose tensor, such as the loss, beside the real weights.
+        is_outer = any(other.place[: len(weights.place)] == weights.place for other in found if other is not weights)
+        names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.place]
+        return (-matched, len(weights.state) if matched else 0, is_outer, *names)
+
+    ranks = [rank(weights) for weights in found]
+    return [weights for weights, own in zip(found, ranks, strict=True) if own == min(ranks)]

@@ -1,0 +1,149 @@
+"""Read any checkpoint onto the CPU, running nothing from it unless told to."""
+
+import contextlib
+import io
+import re
+import threading
+from dataclasses import dataclass
+from typing import IO, Any
+
+import fsspec
+import safetensors.torch
+import torch
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
+from lightning_devguard.checkpoint.loading import integrity, sharded
+from lightning_devguard.checkpoint.loading.formats import Format, identify, identify_stream
+from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan
+from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory
+from lightning_devguard.checkpoint.loading.safe_types import rebuild_safe_types
+from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
+from lightning_devguard.findings import format_error
+
+TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
+# Torch keeps one list of allowed classes for the whole process.
+_ALLOW_LIST = threading.Lock()
+_SAFETENSORS_DTYPES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint", "C": "complex"}
+
+
+class NeedsTrustError(CheckpointError):
+    """The file is whole, but the safe loader cannot read it even with placeholders."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}\n  Fix: {TRUST}"
+
+
+@dataclass(frozen=True)
+class FileContents:
+    """A file's content, with what its pickles say of devices and classes."""
+
+    content: Any
+    format: Format
+    surveys: list[PickleScan]
+
+
+def read(path: str, *, weights_only: bool = True) -> FileContents:
+    """Check `path` for damage and load it. With `weights_only`, unknown objects come back as placeholders."""
+    format = identify(path)
+    integrity.check(path, format)
+    return _read(path, format, weights_only=weights_only, outline=False)
+
+
+def read_metadata(path: str, format: Format) -> FileContents:
+    """Load all but the tensor data. The tensors have their shapes and dtypes; their values mean nothing."""
+    return _read(path, format, weights_only=True, outline=True)
+
+
+def manifest_of(content: Any, path: str) -> Manifest | None:
+    """`Manifest.of`, with the file's name in its error."""
+    try:
+        return Manifest.of(content)
+    except CheckpointError as error:
+        raise CheckpointError(f"{path}: {error}") from None
+
+
+def _read(path: str, format: Format, *, weights_only: bool, outline: bool) -> FileContents:
+    surveys = []
+
+    def load(name: str, stream: IO[bytes]) -> Any:
+        inner = identify_stream(stream, name)
+        surveys.append(survey := integrity.survey_intact(stream, inner, name))
+        manifest_of(survey.literal, path)
+        stream.seek(0)
+        if not weights_only:
+            return _load_trusted(stream, name)
+        if inner is Format.TORCHSCRIPT:
+            raise NeedsTrustError(f"{name} is a TorchScript archive, which is code as well as weights.")
+        # In a sharded folder, what is loaded for an outline is small and may be needed.
+        return _load_safely(stream, survey, name, outline=outline and format is not Format.SHARDED)
+
+    with translate_io_errors(path):
+        if format is Format.SHARDED:
+            return FileContents(sharded.join(path.rstrip("/"), load, outline=outline), format, surveys)
+        with open_file(path) as stream:
+            content = _load_safetensors(stream, path, outline) if format is Format.SAFETENSORS else load(path, stream)
+    return FileContents(content, format, surveys)
+
+
+def _load_trusted(stream: IO[bytes], path: str) -> Any:
+    try:
+        return torch.load(stream, map_location="cpu", weights_only=False)
+    except (ImportError, AttributeError) as error:
+        raise CheckpointError(
+            f"{path} needs code that is not here: {format_error(error)}.\n"
+            "  Fix: install or import it, or keep to the default safe loading, which reads the weights without it."
+        ) from error
+
+
+def _load_safely(stream: IO[bytes], survey: PickleScan, path: str, *, outline: bool) -> Any:
+    if survey.protocol not in (2, 3):
+        raise NeedsTrustError(f"{path} uses pickle protocol {survey.protocol}; torch's safe loader reads protocol 2.")
+    if survey.source_records:
+        stream = _without_sources(stream, survey, outline)
+    with _ALLOW_LIST:
+        # What the user has allowed stays real, and must stay allowed afterwards.
+        allowed = torch.serialization.get_safe_globals()
+        theirs = {item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}" for item in allowed}
+        stand_ins = PlaceholderFactory(survey, [name for name in survey.refused if name not in theirs])
+        skipping = torch.serialization.skip_data() if outline else contextlib.nullcontext()
+        try:
+            with torch.serialization.safe_globals([*stand_ins.safe_globals(), _class_in_record]), skipping:
+                return rebuild_safe_types(torch.load(stream, map_location="cpu", weights_only=True), stand_ins)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            # Torch buries the reason in paragraphs of advice.
+            reason = re.search(r"(Trying to|Can only|Unsupported) .*?(?=\.?$)", str(error), re.MULTILINE)
+            cause = reason[0] if reason else format_error(error)
+            raise NeedsTrustError(f"{path} cannot be read without running code from it ({cause}).") from None
+
+
+def _class_in_record(_kind: str, cls: Any, _file: str, _source: str) -> Any:
+    return cls
+
+
+def _without_sources(stream: IO[bytes], survey: PickleScan, outline: bool) -> IO[bytes]:
+    """A pre-zip file stores each module's class beside its source, in a kind of record that the safe loader refuses.
+
+    This respells each such record as a call that returns the class's stand-in.
+    """
+    head = bytearray(stream.read(survey.end))
+    for start, end in reversed(survey.source_records):
+        head[start : end + 1] = f"c{__name__}\n{_class_in_record.__name__}\n".encode() + head[start:end] + b"R"
+    return io.BytesIO(bytes(head) + (b"" if outline else stream.read()))
+
+
+def _load_safetensors(stream: IO[bytes], path: str, outline: bool) -> dict[str, torch.Tensor]:
+    if outline:
+        header = integrity.safetensors_header(stream, path)
+        return {key: torch.empty(e["shape"], dtype=_dtype(e["dtype"]), device="meta") for key, e in header.items()}
+    fs, inner = fsspec.url_to_fs(path)
+    if isinstance(fs, LocalFileSystem):
+        return safetensors.torch.load_file(inner)
+    return safetensors.torch.load(stream.read())
+
+
+def _dtype(code: str) -> torch.dtype:
+    name = re.sub(r"^(BF|F|I|U|C)(?=\d)", lambda kind: _SAFETENSORS_DTYPES[kind[0]], code).lower()
+    return getattr(torch, name, None) or next(t for key, t in vars(torch).items() if key.startswith(f"{name}fn"))

@@ -1,0 +1,180 @@
+"""Reduce a checkpoint's content to what `weights_only=True` accepts, and record each change."""
+
+import argparse
+import collections
+import datetime
+import enum
+import pathlib
+import types
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_devguard.checkpoint.loading.find_weights import is_module, module_state
+from lightning_devguard.checkpoint.loading.placeholders import Placeholder
+from lightning_devguard.findings import subscript
+from lightning_devguard.state import tree
+
+_ACCEPTED = (
+    *(type(None), bool, int, float, complex, str, bytearray),
+    *(torch.Size, torch.device, torch.dtype, torch.layout, torch.qscheme, torch.TypedStorage, torch.UntypedStorage),
+)
+_DICTS = (dict, collections.OrderedDict, collections.Counter)
+_PLAIN_TYPES: dict[Any, type] = {
+    Mapping: dict,
+    tuple: tuple,
+    (list, collections.deque): list,
+    (set, frozenset): set,
+    bytes: bytearray,
+    int: int,
+    float: float,
+}
+_DEEPEST = 100
+
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that differs in the converted file: where, and what became of it."""
+
+    path: str
+    what: str
+
+
+def item_path(path: str, key: Any) -> str:
+    if not path and isinstance(key, str):
+        return key
+    return path + subscript(key)
+
+
+def sanitize(root: Any) -> tuple[Any, list[Change]]:
+    """A strict copy of `root` that shares its tensors, and what had to change."""
+    flattener = _Flattener()
+    return flattener.visit(root, ""), flattener.changes
+
+
+class _Flattener:
+    def __init__(self) -> None:
+        self.changes: list[Change] = []
+        self._open: set[int] = set()
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(self, value: Any, path: str) -> Any:
+        if type(value) in _ACCEPTED or (type(value) is bytes and value):
+            return value
+        if id(value) in self._open or len(self._open) > _DEEPEST:
+            self._note(path, "dropped: it refers back to what holds it, or lies too deep")
+            return None
+        if id(value) in self._done and (result := self._done[id(value)][1]) is not None:
+            if result is not value and type(result) is not type(value):
+                self._note(path, f"{_name(value)} became {type(result).__name__}")
+            return result
+        self._open.add(id(value))
+        result = self._flatten(value, path)
+        self._open.remove(id(value))
+        self._done[id(value)] = (value, result)
+        return result
+
+    def _note(self, path: str, what: str) -> None:
+        self.changes.append(Change(path or "the file", what))
+
+    def _flatten(self, value: Any, path: str) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, path)
+        if type(value) in _DICTS:
+            result = type(value)()
+            for key, item in value.items():
+                key = self._key(key, path)
+                result[key] = self.visit(item, item_path(path, key))
+            if hasattr(value, "_metadata"):
+                result._metadata = self.visit(value._metadata, f"{path}._metadata")
+            return result
+        if type(value) in (list, tuple):
+            return type(value)(self.visit(item, item_path(path, index)) for index, item in enumerate(value))
+        if type(value) is set:
+            return {self._key(item, path) for item in value}
+        simpler, outcome = _simpler(value)
+        self._note(path, f"{_name(value)} {outcome}")
+        return self.visit(simpler, path)
+
+    def _key(self, key: Any, path: str) -> Any:
+        plain = self.visit(key, f"a key of {path or 'the file'}")
+        try:
+            hash(plain)
+        except TypeError:
+            return repr(plain)
+        return plain
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            self._note(path, f"{_name(tensor)} became a plain tensor")
+            tensor = tensor.as_subclass(torch.Tensor)
+        for name, value in list(vars(tensor).items()):
+            vars(tensor)[name] = self.visit(value, f"{path}.{name}")
+        return tensor
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, Placeholder):
+        return value.name
+    named = value if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)) else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _simpler(value: Any) -> tuple[Any, str]:
+    """One step towards plain data. A name is kept where nothing else is: left out, it would become a silent default."""
+    if is_module(value):
+        state = module_state(value)
+        return (
+            (state, "became its state dict") if state else (_name(value), "became its name; its settings are dropped")
+        )
+    if isinstance(value, Placeholder):
+        return _from_placeholder(value)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _from_numpy(value)
+    if isinstance(value, enum.Enum):
+        return value.value, f"became its value, {value.value!r}"
+    if isinstance(value, (pathlib.PurePath, datetime.date, np.dtype, str)):
+        return str(value), "became a string"
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds(), "became seconds"
+    if isinstance(value, (range, slice)):
+        return (value.start, value.stop, value.step), "became (start, stop, step)"
+    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
+        return vars(value), "became a dict"
+    for kinds, plain in _PLAIN_TYPES.items():
+        if isinstance(value, kinds):
+            return plain(value), f"became a {plain.__name__}"
+    if not callable(value) and (attributes := tree.children(value)):
+        return {suffix.removeprefix("."): item for suffix, item in attributes}, "became a dict of its attributes"
+    return _name(value), "became its name"
+
+
+def _from_placeholder(value: Placeholder) -> tuple[Any, str]:
+    if value.args is None:
+        return value.name, "became its name"
+    if isinstance(value.items, list):
+        return value.items, "became a list"
+    if value.items is not None:
+        return dict(value.items), "became a dict"
+    # Hydra configurations wrap every value in a node that points back at its parent.
+    for field in ("_content", "_val") if value.name.startswith("omegaconf.") else ():
+        if field in value.fields:
+            return value.fields[field], "became its value"
+    if value.fields or not (value.args or value.state is not None):
+        return value.fields, "became a dict of its attributes"
+    if value.state is not None:
+        return (*value.args, value.state) if value.args else value.state, "became the data that it was saved as"
+    return value.args[0] if len(value.args) == 1 else value.args, "became its arguments; it was not called"
+
+
+def _from_numpy(value: "np.ndarray[Any, Any] | np.generic") -> tuple[Any, str]:
+    if value.dtype.char in "gG":
+        return value.astype(float if value.dtype.char == "g" else complex), "was rounded to double precision"
+    if isinstance(value, np.generic):
+        return value.item(), f"became a Python {type(value.item()).__name__}"
+    if value.dtype.kind in "biufc":
+        return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="))), "became a tensor"
+    return value.tolist(), "became a list"

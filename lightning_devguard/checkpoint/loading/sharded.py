@@ -1,0 +1,126 @@
+"""Join the folder that FSDP and ModelParallelStrategy save into one checkpoint.
+
+`torch.distributed.checkpoint.load` unpickles the index and every value that is no tensor without restriction, so only
+its index classes are used here.
+"""
+
+import io
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+from typing import IO, Any
+
+import torch
+
+from lightning_devguard.checkpoint.filesystem import exists, open_file
+from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
+from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.compat.lightning import SHARDED_REST
+from lightning_devguard.findings import format_error
+
+_INDEX_CLASSES = re.compile(
+    r"torch\.distributed\.checkpoint\.metadata:(Metadata|MetadataIndex|StorageMeta|TensorProperties"
+    r"|(Tensor|Bytes|Chunk)StorageMetadata|_MEM_FORMAT_ENCODING)"
+    r"|torch\.distributed\.checkpoint\.filesystem:_StorageInfo|torch:Size|torch\.serialization:_get_layout"
+)
+
+
+class _IndexReader(pickle.Unpickler):
+    """The index is in a pickle protocol that torch's safe loader does not read, and names a few known classes."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
+            return PurePath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or _INDEX_CLASSES.fullmatch(f"{module}:{name}"):
+            return super().find_class(module, name)
+        raise CheckpointError(f"it names {module}.{name}, which no shard index needs; that was not run")
+
+
+def _index(folder: str) -> Any:
+    path = f"{folder}/{SHARD_INDEX}"
+    with open_file(path) as stream:
+        try:
+            return _IndexReader(stream).load()
+        except Exception as error:
+            raise DamageError(path, f"is damaged ({format_error(error)})") from None
+
+
+def _piece(folder: str, place: Any) -> tuple[str, IO[bytes]]:
+    path = f"{folder}/{place.relative_path}"
+    if not exists(path):
+        raise DamageError(folder, f"is incomplete: the shard {place.relative_path} is missing")
+    with open_file(path) as stream:
+        stream.seek(place.offset)
+        data = stream.read(place.length)
+    if len(data) < place.length:
+        raise DamageError(path, f"is truncated: its index expects at least {place.offset + place.length:,} bytes")
+    return path, io.BytesIO(data)
+
+
+def pieces(folder: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """Each `torch.save` stream in the folder, one at a time, with the file that holds it."""
+    for place in _index(folder).storage_data.values():
+        yield _piece(folder, place)
+    if exists(path := f"{folder}/{SHARDED_REST}"):
+        with open_file(path) as stream:
+            yield path, stream
+
+
+def join(folder: str, load: Callable[[str, IO[bytes]], Any], *, outline: bool) -> dict[str, Any]:
+    """The checkpoint as one process would have saved it. In an `outline` the tensors have no data."""
+    index = _index(folder)
+    values = {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta" if outline else "cpu")
+        for key, entry in index.state_dict_metadata.items()
+        if hasattr(entry, "size")
+    }
+    for item, place in index.storage_data.items():
+        if item.fqn not in values:
+            values[item.fqn] = load(*_piece(folder, place))
+        elif not outline:
+            chunk = load(*_piece(folder, place)).detach()
+            window = tuple(slice(start, start + size) for start, size in zip(item.offset, chunk.shape, strict=True))
+            values[item.fqn][window] = chunk
+    nested: dict[Any, Any] = {}
+    for key in index.state_dict_metadata:
+        *parents, last = (index.planner_data or {}).get(key, (key,))
+        node = nested
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = values[key]
+    checkpoint = _with_lists(nested)
+    if exists(path := f"{folder}/{SHARDED_REST}"):
+        with open_file(path) as stream:
+            checkpoint.update(load(path, stream))
+    return _for_trainer(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint
+
+
+def _with_lists(node: Any) -> Any:
+    """The index spells dict keys as strings and list positions as integers."""
+    if type(node) is not dict:
+        return node
+    if node and set(node) == set(range(len(node))):
+        return [_with_lists(node[position]) for position in range(len(node))]
+    return {key: _with_lists(value) for key, value in node.items()}
+
+
+def _for_trainer(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    if "state_dict" not in checkpoint and "model" in checkpoint:
+        checkpoint["state_dict"] = checkpoint.pop("model")
+    optimizers: list[Any] = []
+    while (key := f"optimizer_{len(optimizers)}") in checkpoint:
+        optimizers.append(_numbered(checkpoint.pop(key)))
+    return {**checkpoint, "optimizer_states": optimizers} if optimizers else checkpoint
+
+
+def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """Sharded optimizer state goes by parameter name, and a plain optimizer's by position."""
+    groups = optimizer["param_groups"]
+    numbers = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
+    state = optimizer.get("state", {})
+    return {
+        "state": {number: state[str(name)] for name, number in numbers.items() if str(name) in state},
+        "param_groups": [{**group, "params": [numbers[name] for name in group["params"]]} for group in groups],
+    }

@@ -1,0 +1,93 @@
+"""The one host copy of a checkpoint's tensor data, reused from save to save."""
+
+import contextlib
+import dataclasses
+import itertools
+import mmap
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_devguard.checkpoint.saving.snapshot import Snapshot
+from lightning_devguard.state.memory import available_bytes, below_peak_bytes
+
+_ALIGNMENT = 64
+_SLACK = 2**20
+_PORTABLE_PINNING = 1  # cudaHostRegisterPortable
+
+
+def expected_bytes(model: nn.Module, optimizers: Iterable[Optimizer]) -> int:
+    """A guess at a checkpoint's size, from before the optimizers have made their state."""
+    total = _nbytes(itertools.chain(model.parameters(), model.buffers()))
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        moments = 2 + bool(group.get("amsgrad")) if "betas" in group else bool(group.get("momentum"))
+        total += moments * _nbytes(parameter for parameter in group["params"] if parameter.requires_grad)
+    return total
+
+
+def _nbytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not nn.parameter.is_lazy(tensor))
+
+
+class HostBuffer:
+    """One block of host memory, pinned when training runs on CUDA. One thread uses it at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._block: Tensor | None = None
+        self._pinned = False
+
+    def prepare(self, nbytes: int) -> None:
+        """Allocate ahead of the first save. What training needs is unknown yet, so only if memory is plentiful."""
+        if 10 * nbytes <= available_bytes():
+            self._allocate(nbytes)
+            if self._block is not None:
+                self._block[:: mmap.PAGESIZE].zero_()  # the kernel supplies a page when it is first written
+                self.pin()
+
+    def stage(self, live: Snapshot) -> Snapshot | None:
+        """A snapshot that training can no longer change, valid until the next. None if the host has no room for it."""
+        sizes = [storage.nbytes() for storage in live.storages]
+        offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        needed, capacity = offsets[-1], 0 if self._block is None else len(self._block)
+        if needed + max(needed, below_peak_bytes()) > available_bytes() + capacity:
+            self.free()
+        elif self._block is None or not needed <= capacity <= needed + needed // 8 + 2 * _SLACK:
+            self._allocate(needed)
+        copies = []
+        if self._block is not None:
+            whole = self._block.untyped_storage()
+            for storage, offset, size in zip(live.storages, offsets, sizes, strict=False):
+                copies.append(whole[offset : offset + size])
+                if size:
+                    copies[-1].copy_(storage, non_blocking=self._pinned and storage.is_cuda)
+        # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
+        for device in {storage.device for storage in live.storages if storage.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return None if self._block is None else dataclasses.replace(live, storages=copies)
+
+    def pin(self) -> None:
+        """Page-lock the block, which takes seconds. If CUDA refuses, copies are slower but just as right.
+
+        `pin_memory=True` would round the size up to a power of two and never give the memory back.
+        """
+        if self._device.type == "cuda" and self._block is not None and not self._pinned:
+            with torch.cuda.device(self._device):
+                status = torch.cuda.cudart().cudaHostRegister(
+                    self._block.data_ptr(), len(self._block), _PORTABLE_PINNING
+                )
+            self._pinned = int(status) == 0
+
+    def free(self) -> None:
+        block, pinned, self._block, self._pinned = self._block, self._pinned, None, False
+        if block is not None and pinned:
+            with torch.cuda.device(self._device):
+                torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
+
+    def _allocate(self, nbytes: int) -> None:
+        self.free()
+        # A shared mapping: private memory would be duplicated, page by page, after each fork of a DataLoader worker.
+        with contextlib.suppress(OSError, MemoryError):
+            self._block = torch.frombuffer(mmap.mmap(-1, nbytes + nbytes // 64 + _SLACK), dtype=torch.uint8)

@@ -1,0 +1,88 @@
+"""What the guard says when it cannot save, or cannot save quickly."""
+
+import errno
+from concurrent.futures import CancelledError
+
+from lightning_devguard.findings import Finding, format_error
+
+_ELSEWHERE = "pass another folder as DeviceGuard(dirpath=...)"
+
+
+def unsupported_deepspeed(strategy: str) -> Finding:
+    fix = "join its checkpoints with Lightning's convert_zero_checkpoint_to_fp32_state_dict, or train with FSDP."
+    return _unsupported(strategy, "keeps the optimizer and sharded weights in its own engine", fix)
+
+
+def unsupported_xla(strategy: str) -> Finding:
+    return _unsupported(strategy, "has tensors whose memory cannot be read directly", "rely on ModelCheckpoint.")
+
+
+def _unsupported(strategy: str, reason: str, fix: str) -> Finding:
+    message = f"{strategy} {reason}, so this run gets no portable checkpoints and no reload check. Batches are checked."
+    fix += " DeviceGuard(every_n_epochs=0) turns this message off."
+    return Finding("warning", "unsupported-strategy", "trainer.strategy", message, fix)
+
+
+def unwritable(folder: str, error: Exception) -> Finding:
+    message = f"DeviceGuard cannot write checkpoints to {folder}: {_cause(error)}."
+    fix = f"{_remedy(error)}, or {_ELSEWHERE}. With every_n_epochs=0 it saves nothing."
+    return Finding("error", "folder-unwritable", folder, message, fix)
+
+
+def not_copied(path: str, culprit: str | None, error: Exception) -> Finding:
+    if culprit is None:
+        message = f"{path} was not saved, because the training state could not be copied: {format_error(error)}."
+        return Finding("error", "save-failed", path, message, "see whether trainer.save_checkpoint() fails too.")
+    message = f"{path} was not saved, because {culprit} cannot be pickled: {format_error(error)}."
+    fix = "keep that value out of the checkpoint, for example with save_hyperparameters(ignore=...)."
+    return Finding("error", "save-failed", culprit, message, fix)
+
+
+def not_written(path: str, last_good: str | None, error: Exception) -> Finding:
+    kept = f"The last good file is {last_good}." if last_good else "This run has no portable checkpoint yet."
+    if isinstance(error, CancelledError):
+        message = f"{path} was dropped, because the run was stopped and the write did not finish in time. {kept}"
+        return Finding("error", "save-failed", path, message, f"for a faster disk, {_ELSEWHERE}.")
+    message = f"{path} could not be written: {_cause(error)}. {kept}"
+    return Finding("error", "save-failed", path, message, f"{_remedy(error)}, or {_ELSEWHERE}.")
+
+
+def companion_not_written(path: str, error: Exception) -> Finding:
+    message = (
+        f"{path} could not be written: {_cause(error)}. The checkpoint beside it is whole, "
+        "but `lightning-devguard verify` needs both."
+    )
+    return Finding("warning", "companion-not-saved", path, message, f"{_remedy(error)}.")
+
+
+def slow_disk(folder: str, bytes_per_s: float) -> Finding:
+    message = f"Training is waiting for {folder}, which takes a checkpoint at under {bytes_per_s / 1e6:.0f} MB/s."
+    fix = f"{_ELSEWHERE}, or save less often with every_n_epochs."
+    return Finding("warning", "slow-disk", folder, message, fix)
+
+
+def no_room_for_copy(folder: str, nbytes: int) -> Finding:
+    message = (
+        f"The host has too little free memory for a copy of the checkpoint ({nbytes / 1e6:,.1f} MB), "
+        "so training pauses while each one is written."
+    )
+    fix = "leave twice the checkpoint's size free, or save less often with DeviceGuard(every_n_epochs=...)."
+    return Finding("note", "synchronous-save", folder, message, fix)
+
+
+def _cause(error: Exception) -> str:
+    """The system's words without the file name, which is that of a temporary file."""
+    return error.strerror.rstrip(".") if isinstance(error, OSError) and error.strerror else format_error(error)
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, ImportError):
+        return "install the package for that filesystem"
+    code = getattr(error, "errno", None)
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        return "free some space there"
+    if code == errno.EFBIG:
+        return "raise the limit on file size"
+    if isinstance(error, PermissionError) or code == errno.EROFS:
+        return "give this user write access there"
+    return "check that the location is right and can be reached"

@@ -1,0 +1,1 @@
+"""The private names of Lightning and torch that the guard relies on, and temporary patches."""

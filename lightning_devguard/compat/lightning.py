@@ -1,0 +1,320 @@
+"""Every private Lightning name that the guard relies on. `tests/test_compat.py` pins each one.
+
+Nothing here imports Lightning: the functions serve `lightning.pytorch` and `pytorch_lightning` alike.
+"""
+
+import contextlib
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lightning_devguard.compat.patching import ContextFactory, around_next_call, patched, wrap_method
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+
+# A checkpoint's entries for the hyperparameters of the module and the DataModule, and for their containers' classes.
+HYPERPARAMETER_KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
+HYPERPARAMETER_TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
+# LightningCLI adds these to the hyperparameters, and no constructor takes them.
+CLI_INSTANTIATOR, CLI_CLASS_PATH = "_instantiator", "_class_path"
+# WeightAveraging puts the average in "state_dict", and adds these.
+TRAINED_WEIGHTS_KEY, AVERAGING_KEY = "current_model_state", "averaging_state"
+# The file in a sharded folder that holds all but the weights and the optimizers.
+SHARDED_REST = "meta.pt"
+
+
+def lightning_package(instance: object) -> ModuleType:
+    """The Lightning package that a Trainer, module or DataModule derives from."""
+    homes = [cls.__module__ for cls in type(instance).__mro__]
+    return importlib.import_module(next((n for n in NAMESPACES for h in homes if h.startswith(f"{n}.")), NAMESPACES[0]))
+
+
+def lightning_home(cls: Any) -> str | None:
+    """The Lightning package that a class derives from, if any. This imports nothing."""
+    homes = [base.__module__ for base in getattr(cls, "__mro__", ()) if base.__name__ == "LightningModule"]
+    return next((name for name in NAMESPACES for home in homes if home.startswith(f"{name}.")), None)
+
+
+def overrides(cls: Any, method: str) -> bool:
+    """Whether a LightningModule's class has its own version of `method`."""
+    return not getattr(cls, method).__module__.startswith(tuple(f"{name}.core." for name in NAMESPACES))
+
+
+def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Run `action` once every hook and scheduler has seen an epoch end, with `current_epoch` still that epoch.
+
+    No callback hook is that late: plateau schedulers step after the last one, and by the next one the following
+    epoch has begun.
+    """
+
+    def act_first(increment: Callable[[], None]) -> None:
+        action()
+        increment()
+
+    return wrap_method(trainer.fit_loop.epoch_progress, "increment_completed", act_first)
+
+
+def around_each_validation(trainer: "Trainer", around: ContextFactory) -> contextlib.AbstractContextManager[None]:
+    """Surround each validation of a fit. A callback's own hooks come before or after those of other callbacks."""
+
+    def surround(run: Callable[[], Any]) -> Any:
+        with around():
+            return run()
+
+    return wrap_method(trainer.fit_loop.epoch_loop.val_loop, "run", surround)
+
+
+def logger_step(trainer: "Trainer") -> int:
+    """The step under which Lightning logs now. It differs from `global_step` with several optimizers."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+@contextlib.contextmanager
+def consolidated_checkpoints(trainer: "Trainer") -> Iterator[None]:
+    """Make a sharding strategy gather one checkpoint on rank 0. It offers that choice only in its constructor."""
+    with contextlib.ExitStack() as stack:
+        for name, value in (("_save_distributed_checkpoint", False), ("_state_dict_type", "full")):
+            if hasattr(trainer.strategy, name):
+                stack.enter_context(patched(trainer.strategy, name, value))
+        yield
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What `validation_step` has logged under one name so far: a number or a torchmetric, and over how much."""
+
+    name: str
+    value: Any
+    weight: float
+
+
+def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
+    """This process's running values in the middle of a validation. Public metrics come only at its end, synced."""
+    found = []
+    results: Any = trainer._results
+    for result in results.values():
+        meta = result.meta
+        hook = meta.fx.partition(".")[0]  # With several loaders, the loader's index follows.
+        if hook != "validation_step" or result.has_reset or (trainer.world_size > 1 and not meta.on_epoch):
+            continue
+        name, value, weight = meta.name, result.value, 0.0
+        if meta.add_dataloader_idx and meta.dataloader_idx is not None:
+            name += f"/dataloader_idx_{meta.dataloader_idx}"
+        if result.is_tensor and meta.on_epoch and meta.is_mean_reduction:
+            weight = float(result.cumulated_batch_size)
+            value = value / result.cumulated_batch_size
+        found.append(Logged(name, value, weight))
+    return found
+
+
+def is_last_validation_batch(trainer: "Trainer") -> bool:
+    """`trainer.is_last_batch` is about training, and an unsized loader has no count to go by."""
+    return trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch
+
+
+def batch_in_frames(frames: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Any, int]:
+    """The running batch, if any, and its loader's index, from each frame's module name and variables, outermost first.
+
+    `on_exception` gets no batch, and keeping each one for it would hold its device memory.
+    """
+    for module, variables in reversed(frames):
+        if "lightning" in module and ".loops." in module and "batch" in variables:
+            return variables["batch"], variables.get("dataloader_idx", 0)
+    return None, 0
+
+
+def is_batch_transfer(module: str) -> bool:
+    """Whether frames of this module take a batch apart to move or cast it. Their errors do not name the container."""
+    return module.startswith("lightning_utilities")
+
+
+def set_progress(trainer: "Trainer", epoch: int, step: int) -> None:
+    """Make a fresh Trainer report this `current_epoch` and `global_step`, which have no setters."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    epochs.processed = epochs.completed = epoch
+    trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
+
+
+# What Lightning keeps on a module about the present run. It says nothing about what the module computes.
+RUN_ATTRIBUTES = frozenset(
+    {
+        "_trainer",
+        "_fabric",
+        "_fabric_optimizers",
+        "_current_fx_name",
+        "_metric_attributes",
+        "_param_requires_grad_state",
+    }
+    | {"_compiler_ctx", "_device", "_dtype", "_device_mesh", "_example_input_array", "_strict_loading"}
+    | {"_hparams_initial", "_hparams_name", "_log_hyperparams", "_automatic_optimization"}
+)
+HPARAMS_ATTRIBUTE = "_hparams"
+
+
+def has_compiled_steps(module: object) -> bool:
+    """Whether the module came through `torch.compile`, so that Lightning runs its steps as compiled functions."""
+    return getattr(module, "_compiler_ctx", None) is not None
+
+
+def forget_run(module: object) -> None:
+    """Clear what a copied LightningModule remembers of the original's run; it would refuse to log a torchmetric."""
+    state = vars(module)
+    state.update({name: None for name in ("_metric_attributes", "_compiler_ctx", "_current_fx_name") if name in state})
+
+
+def around_restore(trainer: "Trainer", around: ContextFactory) -> contextlib.ExitStack:
+    """Surround the loading of `ckpt_path` into module and callbacks. The tuner restores its own file another way."""
+    return around_next_call(trainer._checkpoint_connector, "_restore_modules_and_callbacks", around)
+
+
+def around_sanity_check(trainer: "Trainer", around: ContextFactory) -> contextlib.ExitStack:
+    """Surround the sanity check with all of its hooks, wherever the guard stands among the callbacks."""
+    return around_next_call(trainer, "_run_sanity_check", around)
+
+
+def around_next_epoch_start(trainer: "Trainer", around: ContextFactory) -> contextlib.ExitStack:
+    """Surround the reloading of loaders and every `on_train_epoch_start`, which follow every `on_train_start`."""
+    return around_next_call(trainer.fit_loop, "on_advance_start", around)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where in an epoch a checkpoint was taken. `steps` counts automatic optimization only."""
+
+    epoch: int
+    batches: int
+    steps: int
+    earlier_batches: int
+    earlier_steps: int
+    at_last_batch: bool
+    epoch_ended: bool
+    plateau_stepped: bool
+    loader_states: list[Any]
+
+    @property
+    def between_epochs(self) -> bool:
+        return self.epoch_ended and (self.at_last_batch or not self.batches)
+
+
+def saved_position(checkpoint: dict[str, Any]) -> Position | None:
+    """Read the loop counters of a checkpoint. A file of weights alone, or from an old Lightning, has none."""
+    try:
+        loop = checkpoint["loops"]["fit_loop"]
+        epochs, batches = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
+        steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
+        return Position(
+            epoch=epochs["started"] - 1,
+            batches=batches["current"]["processed"],
+            steps=steps["current"]["completed"],
+            earlier_batches=batches["total"]["processed"] - batches["current"]["processed"],
+            earlier_steps=steps["total"]["completed"] - steps["current"]["completed"],
+            at_last_batch=batches["is_last_batch"],
+            epoch_ended=epochs["processed"] >= epochs["ready"],
+            plateau_stepped=epochs["completed"] >= epochs["ready"],
+            loader_states=loop["state_dict"].get("combined_loader", []),
+        )
+    except KeyError:
+        return None
+
+
+def mark_epoch_finished(checkpoint: dict[str, Any]) -> None:
+    """Make a checkpoint from an epoch's end resume with the next epoch. Under `max_steps` it re-enters the old one."""
+    loop = checkpoint["loops"]["fit_loop"]
+    for epochs in loop["epoch_progress"].values():
+        epochs["completed"] = min(epochs["completed"] + 1, epochs["processed"])
+    batches = loop["epoch_loop.batch_progress"]
+    batches["is_last_batch"] = False
+    for progress in (batches, *loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"].values()):
+        progress["current"] = dict.fromkeys(progress["current"], 0)
+
+
+def mark_epoch_unfinished(checkpoint: dict[str, Any]) -> None:
+    """Make a checkpoint from the end of an epoch that was cut short resume with the rest of that epoch."""
+    for epochs in checkpoint["loops"]["fit_loop"]["epoch_progress"].values():
+        epochs["processed"] = epochs["completed"]
+
+
+def epoch_was_cut_short(trainer: "Trainer") -> bool:
+    """Whether `max_steps` or `should_stop` ended the present epoch before its last batch."""
+    stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+    return stopped and not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def forget_restart(trainer: "Trainer", *, new_iterator: bool) -> None:
+    """Make the first resumed epoch an ordinary one, in which plateau schedulers step.
+
+    Lightning makes that epoch's iterator ahead of `set_epoch` and of every hook. `new_iterator` has it made again,
+    at the moment when other epochs make theirs.
+    """
+    trainer.fit_loop._restarting = False
+    trainer.fit_loop.reset_restart_stage()
+    trainer.fit_loop.epoch_loop.on_iteration_done()
+    trainer.fit_loop.epoch_loop.val_loop.on_iteration_done()
+    if new_iterator:
+        trainer.fit_loop.on_iteration_done()
+
+
+def fit_loaders(trainer: "Trainer") -> dict[str, list[Any]]:
+    """The loaders of a fit as they stand, under their hook's name and flat. The public ones keep the user's nesting."""
+    loops: dict[str, Any] = {
+        "train_dataloader": trainer.fit_loop,
+        "val_dataloader": trainer.fit_loop.epoch_loop.val_loop,
+    }
+    return {name: loop._combined_loader.flattened for name, loop in loops.items() if loop._combined_loader is not None}
+
+
+def request_val_loaders(trainer: "Trainer") -> None:
+    """Ask for the validation loaders now. Without a sanity check Lightning may wait until the first validation."""
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.setup_data()
+    trainer.training = True
+
+
+def reload_epochs(trainer: "Trainer") -> tuple[float, float]:
+    """The epochs from which `reload_dataloaders_every_n_epochs` counts, for training and validation."""
+    return trainer.fit_loop._last_train_dl_reload_epoch, trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def set_reload_epochs(trainer: "Trainer", train: float, val: float) -> None:
+    """Set what `reload_epochs` reads. Checkpoints do not hold it."""
+    trainer.fit_loop._last_train_dl_reload_epoch = train
+    trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = val
+
+
+def latest_metrics(trainer: "Trainer") -> dict[str, Any]:
+    """The live dict behind `callback_metrics`. The public property computes and syncs metrics when it is read."""
+    return trainer._logger_connector._callback_metrics
+
+
+_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+def users_transfer_hooks(trainer: "Trainer") -> dict[str, Callable[..., Any]]:
+    """The overridden hooks that can choose a batch's devices. As in Lightning, the DataModule's come first."""
+    is_overridden = lightning_package(trainer).utilities.model_helpers.is_overridden
+    return {
+        hook: getattr(owner, hook)
+        for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None))
+        for hook in ("transfer_batch_to_device", "on_after_batch_transfer")
+        if is_overridden(hook, owner)
+    }
+
+
+def step_that_fetches(model: "LightningModule", stage: str) -> str | None:
+    """The name of the stage's step if it takes `dataloader_iter`. Lightning then neither moves nor shows its batch."""
+    step = _STEPS[stage]
+    return step if "dataloader_iter" in inspect.signature(getattr(model, step)).parameters else None
+
+
+def is_sharded(trainer: "Trainer") -> bool:
+    """Whether the strategy splits parameters over processes."""
+    strategies = lightning_package(trainer).strategies
+    sharding = (strategies.FSDPStrategy, strategies.ModelParallelStrategy, strategies.DeepSpeedStrategy)
+    return isinstance(trainer.strategy, sharding)

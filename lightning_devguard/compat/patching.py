@@ -1,0 +1,54 @@
+"""Replace an attribute or step into a method for a while, and leave no trace of it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+ContextFactory = Callable[[], contextlib.AbstractContextManager[Any]]
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute in `owner`'s own namespace, and leave that namespace as it was."""
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+class _WrappedMethod:
+    """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
+
+    def __init__(self, through: Callable[..., Any], method: Callable[..., Any]) -> None:
+        self._through, self._method = through, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through(self._method, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self._method,)
+
+
+def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send the calls of a method to `through(method, *args, **kwargs)`."""
+    return patched(owner, name, _WrappedMethod(through, getattr(owner, name)))
+
+
+def around_next_call(owner: Any, name: str, around: ContextFactory) -> contextlib.ExitStack:
+    """Run the next call of a method inside `around()`. The patch is gone by then, or when the result is closed."""
+    method, undo = getattr(owner, name), contextlib.ExitStack()
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        undo.close()
+        with around():
+            return method(*args, **kwargs)
+
+    undo.enter_context(patched(owner, name, once))
+    return undo

@@ -1,0 +1,60 @@
+"""Bring results together from the processes that Lightning starts."""
+
+import os
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed
+
+from lightning_devguard.findings import Finding, FindingLog
+from lightning_devguard.parity.report import ParityReport
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_INSTANCES: "weakref.WeakValueDictionary[int, Results]" = weakref.WeakValueDictionary()
+
+
+def share_findings(trainer: "Trainer", log: FindingLog) -> None:
+    """Give every rank the findings of all. Each has printed its own."""
+    if trainer.world_size > 1 and torch.distributed.is_initialized():
+        gathered: list[Any] = [None] * trainer.world_size
+        torch.distributed.all_gather_object(gathered, list(log.findings))
+        for finding in (finding for findings in gathered for finding in findings):
+            if finding not in log.findings:
+                log.add(finding, key=finding, quiet=True)
+
+
+class Results:
+    """A guard's findings and reports. Its copy in a spawned or forked rank can send its own back."""
+
+    def __init__(self, findings: list[Finding], reports: list[ParityReport], origin: int | None = None) -> None:
+        self.findings, self.reports = findings, reports
+        self._origin, self._pid = origin or id(self), os.getpid()
+        _INSTANCES[id(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Results, (self.findings, self.reports, id(self))
+
+    def return_to_main_process(self, trainer: "Trainer") -> None:
+        """Ride along with what rank 0 returns to the main process once the Trainer's call has ended."""
+        launcher: Any = trainer.strategy.launcher
+        if hasattr(launcher, "get_extra_results"):
+            origin = self._origin if self._pid == os.getpid() else id(self)  # a fork keeps the address
+            collect = launcher.get_extra_results
+            launcher.get_extra_results = lambda trainer: {**collect(trainer), "devguard": _ResultCarrier(origin, self)}
+
+
+class _ResultCarrier:
+    """No callback hook runs in the main process, so the results arrive by being unpickled there."""
+
+    def __init__(self, origin: int, results: Results) -> None:
+        self._arguments = (origin, results.findings, results.reports)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._arguments
+
+
+def _deliver(origin: int, findings: list[Finding], reports: list[ParityReport]) -> None:
+    if (results := _INSTANCES.get(origin)) is not None:
+        results.findings[:], results.reports[:] = findings, reports

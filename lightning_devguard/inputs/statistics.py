@@ -1,0 +1,252 @@
+"""Summary statistics of what a model is fed in validation, gathered for the checkpoint's manifest."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_devguard.findings import dtype_name
+from lightning_devguard.state import tree
+
+# What `measure` takes from each sample. The mean of each channel follows these.
+LOW, HIGH, MEAN, SPREAD, UNIT_RANGE, TINT, CHANNELS = range(7)
+# Statistics of fewer distinct samples than this would give those samples away.
+MIN_SAMPLES = 16
+_MAX_FIELDS, _MAX_FIELDS_PER_SOURCE, _MAX_CHANNELS, _MAX_CORRELATED, _KEPT_ROWS = 64, 16, 256, 64, 2048
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor of the validation batches, or one argument of the step's first module call."""
+
+    loader: int
+    layer: str | None  # None for a batch field, "" for an argument of the model's own forward
+    path: str
+    dtype: str
+    shape: list[int | None]  # with the batch axis first; None where the size is free
+    batch_axis: int
+    channel_axis: int | None  # an index into `shape`
+    independent: bool  # whether rows are separate samples, unlike the nodes of a graph
+    batches: int
+    samples: int
+    finite: bool
+    low: float
+    high: float
+    unit_range: float  # the widest range of a sample that lay wholly within 0 to 1
+    # These hold a (low, high) pair for each measure, or nothing when there were too few samples.
+    extremes: list[list[float]] = dataclasses.field(default_factory=list)
+    usual: list[list[float]] = dataclasses.field(default_factory=list)
+    # For tables: nearly all rows have `norm((row - centre) @ whitening) <= radius`.
+    centre: list[float] = dataclasses.field(default_factory=list)
+    whitening: list[list[float]] = dataclasses.field(default_factory=list)
+    radius: float = 0.0
+    farthest: float = 0.0  # the greatest such norm, or zero when only a subset of the rows was kept
+
+
+def measure(samples: Tensor, channel_axis: int | None) -> Tensor:
+    """One row of measures for each sample along the first axis. NaN and infinity count as zero."""
+    samples = samples.float().nan_to_num(0.0, 0.0, 0.0)
+    flat = samples.reshape(len(samples), -1)
+    low, high, mean = flat.amin(1), flat.amax(1), flat.mean(1)
+    spread = torch.linalg.vector_norm(flat - mean[:, None], dim=1) / math.sqrt(flat.shape[1])
+    unit_range = (high - low) * ((low >= 0) & (high <= 1))
+    channels = flat[:, :0]
+    if channel_axis is not None:
+        others = [axis for axis in range(1, samples.ndim) if axis != channel_axis]
+        channels = samples.mean(others) if others else samples
+    tint = channels[:, 0] - channels[:, 2] if channels.shape[1] == 3 else torch.zeros_like(mean)
+    return torch.cat([torch.stack([low, high, mean, spread, unit_range, tint], 1), channels], 1)
+
+
+def is_measurable(tensor: Tensor) -> bool:
+    exotic = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
+    return tensor.layout == torch.strided and not exotic and tensor.numel() > 0
+
+
+def fields_of(summary: Mapping[str, Any]) -> list[Field]:
+    """The fields of an `InputStatistics.summary()`."""
+    names = [field.name for field in dataclasses.fields(Field)]
+    return [Field(**{name: data[name] for name in names}) for data in summary.get("fields", ())]
+
+
+class InputStatistics:
+    """Watches one validation. It changes no tensor, draws no random number and waits for no device until `summary`."""
+
+    def __init__(self) -> None:
+        self._tallies: dict[tuple[int, str | None], dict[tuple[str, int, torch.dtype], _Tally]] = {}
+        self._loader = 0
+        self._batch_sizes: set[int] = set()
+        self._independent = True
+
+    def add_batch(self, batch: Any, loader_index: int) -> None:
+        """Take in a batch as the validation step is about to get it."""
+        tensors = _tensors(batch, "batch")
+        self._loader = loader_index
+        self._batch_sizes = {len(tensor) for _, tensor in tensors if tensor.ndim == 1}
+        self._independent = len({tensor.shape[self._batch_axis(tensor)] for _, tensor in tensors}) == 1
+        self._add(None, tensors)
+
+    def add_call(self, layer: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Take in the arguments of that step's first outermost module call; `layer` is "" for the model itself."""
+        self._add(layer, _tensors(args, "args") + _tensors(kwargs, "kwargs"))
+
+    def summary(self) -> dict[str, Any]:
+        """Plain data for `Manifest.inputs`; empty if no tensor was seen."""
+        fields = [
+            dataclasses.asdict(tally.field(loader, layer, path))
+            for (loader, layer), tallies in self._tallies.items()
+            for (path, _, _), tally in tallies.items()
+        ]
+        return {"fields": fields} if fields else {}
+
+    def _batch_axis(self, tensor: Tensor) -> int:
+        """1 for a time-first sequence, which shows by the length of the labels beside it."""
+        sequence = tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
+        return int(sequence and len(tensor) not in self._batch_sizes and tensor.shape[1] in self._batch_sizes)
+
+    def _add(self, layer: str | None, tensors: list[tuple[str, Tensor]]) -> None:
+        tallies = self._tallies.setdefault((self._loader, layer), {})
+        for path, tensor in tensors:
+            key = (path, tensor.ndim, tensor.dtype)
+            if key not in tallies:
+                if len(tallies) >= _MAX_FIELDS_PER_SOURCE or sum(map(len, self._tallies.values())) >= _MAX_FIELDS:
+                    continue
+                tallies[key] = _Tally(tensor, self._batch_axis(tensor))
+            tallies[key].add(tensor.detach(), self._independent)
+
+
+def _tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
+    return [(path, tensor) for path, tensor in tree.tensors(value, name) if is_measurable(tensor) and tensor.ndim]
+
+
+class _Tally:
+    """The exact extremes of one field's measures, and the measures of an evenly spread subset of its samples."""
+
+    def __init__(self, first: Tensor, batch_axis: int) -> None:
+        self._dtype = dtype_name(first.dtype)
+        self._batch_axis = batch_axis
+        self._shape: list[int | None] = [None, *first.movedim(batch_axis, 0).shape[1:]]
+        self._channel_axis = _channel_axis(first.movedim(batch_axis, 0))
+        self._independent = True
+        self._batches = self._samples = self._folded = 0
+        self._pending: list[Tensor] = []
+        self._finite = torch.ones((), dtype=torch.bool, device=first.device)
+        self._ranks = torch.empty(0, dtype=torch.int64, device=first.device)
+        width = CHANNELS + (0 if self._channel_axis is None else self._shape[self._channel_axis] or 0)
+        self._kept = self._extremes = torch.empty(0, width, dtype=torch.float32, device=first.device)
+
+    def add(self, tensor: Tensor, independent: bool) -> None:
+        samples = tensor.movedim(self._batch_axis, 0)
+        self._shape = [old if old == new else None for old, new in zip(self._shape, samples.shape, strict=True)]
+        if self._channel_axis is not None and self._shape[self._channel_axis] is None:
+            self._fold()
+            self._channel_axis = None
+            self._kept, self._extremes = self._kept[:, :CHANNELS], self._extremes[:, :CHANNELS]
+        self._pending.append(measure(samples, self._channel_axis))
+        if tensor.is_floating_point():
+            self._finite = self._finite & samples.sum(dtype=torch.float32).isfinite().to(self._finite.device)
+        self._independent &= independent
+        self._batches += 1
+        self._samples += len(samples)
+        if self._samples - self._folded >= _KEPT_ROWS:
+            self._fold()
+
+    def _fold(self) -> None:
+        if not self._pending:
+            return
+        device = self._kept.device
+        rows = torch.cat([part.to(device) for part in self._pending])
+        bounds = torch.cat([self._extremes, rows])
+        self._extremes = torch.stack([bounds.amin(0), bounds.amax(0)])
+        # Golden-ratio hashing spreads the kept rows evenly, and unlike a stride it never locks onto one class.
+        ranks = torch.cat([self._ranks, torch.arange(self._folded, self._samples, device=device) * 2654435769 % 2**32])
+        self._ranks, chosen = ranks.topk(min(len(ranks), _KEPT_ROWS))
+        self._kept = torch.cat([self._kept, rows]).index_select(0, chosen)
+        self._pending, self._folded = [], self._samples
+
+    def field(self, loader: int, layer: str | None, path: str) -> Field:
+        self._fold()
+        rows, extremes = (np.nan_to_num(t.cpu().numpy()).astype(np.float64) for t in (self._kept, self._extremes))
+        low, high = extremes[0, LOW], extremes[1, HIGH]
+        field = Field(
+            *(loader, layer, path, self._dtype, list(self._shape), self._batch_axis, self._channel_axis),
+            *(self._independent, self._batches, self._samples, bool(self._finite)),
+            low=-_power_of_two(-low) if low < 0 else 0.0,
+            high=_power_of_two(high),
+            unit_range=math.ceil(extremes[1, UNIT_RANGE] * 16) / 16,
+        )
+        if not holds_quantities(self._dtype) or len(np.unique(rows, axis=0)) < MIN_SAMPLES:
+            return field
+        # The user's float32 sample has to fit bounds taken from its half-precision copy.
+        rounding = {"bfloat16": 2**-7, "float16": 2**-10}.get(self._dtype, 2**-18)
+        slack = rounding * np.abs(extremes).max(0)
+        slack[:CHANNELS] = rounding * max(-low, high)
+        usual = np.sort(rows, 0)[[_rare(len(rows)), -1 - _rare(len(rows))]]
+        # One outlier can hold the extreme of every column, so those are blurred on both sides of the middle.
+        middle = usual.mean(0)
+        reach = np.array([_power_of_two(distance) for distance in np.abs(extremes - middle).max(0)])
+        extremes[:, CHANNELS:] = np.stack([middle - reach, middle + reach])[:, CHANNELS:]
+        bounds, usual_bounds = _blurred(extremes, slack), _blurred(usual, slack)
+        low, high = max(bounds[LOW][0], field.low), min(bounds[HIGH][1], field.high)
+        field = dataclasses.replace(field, low=low, high=high, extremes=bounds, usual=usual_bounds)
+        return _with_correlations(field, rows[:, CHANNELS:], slack[CHANNELS:]) if len(self._shape) == 2 else field
+
+
+def holds_quantities(dtype: str) -> bool:
+    """Other integers are ids, labels or counts, whose mean says nothing."""
+    return "float" in dtype or dtype == "uint8"
+
+
+def _channel_axis(samples: Tensor) -> int | None:
+    if samples.ndim < 2 or not holds_quantities(dtype_name(samples.dtype)):
+        return None
+    axis = min((samples.ndim - 1, 1), key=lambda axis: samples.shape[axis])
+    axis = 1 if samples.ndim > 3 and samples.shape[1] <= 4 else axis
+    return axis if samples.shape[axis] <= _MAX_CHANNELS else None
+
+
+def _power_of_two(value: float) -> float:
+    """The next one up, or zero for a value that is not positive."""
+    return 2.0 ** math.ceil(math.log2(value)) if value > 0 else 0.0
+
+
+def _blurred(bounds: np.ndarray, slack: np.ndarray) -> list[list[float]]:
+    """Round each pair outwards on a coarse grid, so that a bound is not the value of the sample that set it."""
+    pairs = []
+    for low, high in zip(bounds[0] - slack, bounds[1] + slack, strict=True):
+        step = _power_of_two((high - low) / 32) or 1.0
+        pairs.append([math.floor(low / step) * step, math.ceil(high / step) * step])
+    return pairs
+
+
+def _with_correlations(field: Field, table: np.ndarray, slack: np.ndarray) -> Field:
+    count, columns = table.shape
+    if not 2 <= columns <= _MAX_CORRELATED or len(np.unique(table, axis=0)) < max(64, 4 * columns):
+        return field
+    centre, deviation = table.mean(0), table.std(0)
+    scale = np.divide(1, deviation + slack, out=np.zeros(columns), where=deviation > 0)
+    standard = (table - centre) * scale
+    # The ridge keeps columns that repeat each other from magnifying rounding errors.
+    values, vectors = np.linalg.eigh(standard.T @ standard / count + 0.01 * np.eye(columns))
+    whitening = scale[:, None] * vectors / np.sqrt(values)
+    squares = (((table - centre) @ whitening) ** 2).sum(1)
+    # A row lies closer to a fit that it took part in; this is its distance had it been left out.
+    left_out = squares / np.maximum(1 - (squares + 1) / count, 0.01)
+    distances = np.sqrt(np.sort(left_out))
+    return dataclasses.replace(
+        field,
+        centre=centre.tolist(),
+        whitening=whitening.tolist(),
+        radius=float(distances[-1 - _rare(count)]),
+        farthest=float(distances[-1]) if count == field.samples else 0.0,
+    )
+
+
+def _rare(count: int) -> int:
+    """How many of `count` samples count as unusual: too few to make up half of a batch."""
+    return min(max(1, count // 100), MIN_SAMPLES // 2 - 1)

@@ -1,1 +1,0 @@
-"""The training process's side: record what validation did, hand it to the worker, publish the answers."""

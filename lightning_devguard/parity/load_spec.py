@@ -1,0 +1,110 @@
+"""What the worker needs to load a checkpoint as the user would. It is packed before training can change anything."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard.compat.lightning import CLI_CLASS_PATH, CLI_INSTANTIATOR, RUN_ATTRIBUTES
+from lightning_devguard.parity.constructor import Constructor, parameters, read_constructor
+from lightning_devguard.parity.serialization import Pickled, pack, pack_with_definitions, unimportable_by_value
+from lightning_devguard.parity.state_copies import code_references
+from lightning_devguard.settings import Settings
+from lightning_devguard.state import modules
+
+_DATA_ATTRIBUTE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Code:
+    model_class: Any
+    load_fn: Callable[[str], Any] | None
+    data_class: Any
+
+
+@dataclass(frozen=True)
+class LoadSpec:
+    """`blank` is the untrained model without its saved tensors; `data_state` is the DataModule without its bulk."""
+
+    code: Pickled
+    blank: Pickled | None
+    constructor: Constructor
+    data_state: dict[str, Pickled]
+    data_arguments: Pickled | None
+    ignore: tuple[str, ...]
+    sys_path: list[str]
+    argv: list[str]
+    cwd: str
+
+
+@dataclass(frozen=True)
+class _Scrambled:
+    """Stands for a saved tensor, so that no copy can bring the right values with it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool | None
+
+
+def saved_tensor_references(model: nn.Module) -> dict[int, Hashable]:
+    return {
+        id(t): _Scrambled(name, tuple(t.shape), t.dtype, t.requires_grad if isinstance(t, nn.Parameter) else None)
+        for name, t in modules.stored_tensors(model).items()
+        if t.layout == torch.strided and not t.is_quantized
+    }
+
+
+def scrambler(definitions: list[Any], made: list[Tensor]) -> Callable[[Any], Any]:
+    """Resolves a recipe's references. Each tensor that it invents is added to `made`."""
+
+    def resolve(key: Any) -> Any:
+        if not isinstance(key, _Scrambled):
+            return definitions[key[1]]
+        tensor = (torch.rand(key.shape) * 0.1).to(key.dtype)
+        made.append(tensor if key.requires_grad is None else nn.Parameter(tensor, key.requires_grad))
+        return made[-1]
+
+    return resolve
+
+
+def _data_arguments(datamodule: Any) -> dict[str, Any]:
+    """The DataModule's saved arguments, and the unsaved ones that it keeps under their own names."""
+    arguments = dict(datamodule.hparams)
+    for parameter in parameters(type(datamodule)):
+        kept = next((name for name in (parameter.name, f"_{parameter.name}") if name in vars(datamodule)), None)
+        if parameter.name not in arguments and kept:
+            arguments[parameter.name] = vars(datamodule)[kept]
+    return {name: value for name, value in arguments.items() if name not in (CLI_INSTANTIATOR, CLI_CLASS_PATH)}
+
+
+def make_recipe(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[LoadSpec, list[Any]]:
+    """Return the recipe and the code that it carries by value, which later parcels must refer to and not repeat."""
+    code = Code(type(model), settings.load_fn, None if datamodule is None else type(datamodule))
+    classes = list(dict.fromkeys(type(modules.unwrapped(module)) for module in model.modules()))
+    saved = saved_tensor_references(model)
+    with unimportable_by_value([*type(model).__mro__, *classes, code.load_fn, code.data_class]):
+        scripted = [cls for cls in classes if cls.__module__ == "__main__"]
+        code_parcel, definitions = pack_with_definitions((code, scripted), saved)
+        known = code_references(definitions)
+        blank = data_arguments = None
+        with contextlib.suppress(Exception):  # needed only if the constructor cannot be called; the report says so then
+            blank = pack(model, saved | known)
+        data_state = {}
+        for name, value in getattr(datamodule, "__dict__", {}).items():
+            with contextlib.suppress(Exception):  # too large or unpicklable; a step that needs it is "unverified"
+                if name not in RUN_ATTRIBUTES:
+                    data_state[name] = pack(value, saved | known, _DATA_ATTRIBUTE_BYTES)
+        if settings.rebuild_data and datamodule is not None:
+            data_arguments = pack(_data_arguments(datamodule), saved | known)
+    constructor = read_constructor(type(model), getattr(model, "hparams", {}))
+    sys_path = [os.path.abspath(entry) for entry in sys.path]
+    recipe = LoadSpec(
+        code_parcel, blank, constructor, data_state, data_arguments, settings.ignore, sys_path, sys.argv, os.getcwd()
+    )
+    return recipe, definitions

@@ -1,1 +1,0 @@
-"""Ways to look at a model without changing it. Both processes use the same ones."""

@@ -1,0 +1,1 @@
+"""Turn a device or dtype error into the tensor, the line and the fix."""

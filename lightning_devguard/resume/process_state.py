@@ -1,0 +1,115 @@
+"""What one process holds between two epochs that a stock checkpoint leaves out, and how it is put back."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from lightning_devguard.compat import lightning as internals
+from lightning_devguard.findings import dtype_name
+from lightning_devguard.resume.rng_state import capture_rng_state, restore_rng_state
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    """Plain data only. `workers` tells, for each loader of each hook, whether it had persistent workers running."""
+
+    streams: dict[str, Any]
+    workers: dict[str, list[bool]]
+    reload_epochs: tuple[float, float]
+    metrics: dict[str, tuple[float, str]]
+
+
+def has_persistent_workers(loader: Any) -> bool:
+    return getattr(loader, "persistent_workers", False) is True
+
+
+def is_stateful(loader: Any) -> bool:
+    """Whether Lightning saves this loader's state."""
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def _workers_running(loader: Any) -> bool:
+    # Only the private iterator tells whether the next `iter()` starts workers, which draws a seed for them.
+    return has_persistent_workers(loader) and getattr(loader, "_iterator", None) is not None
+
+
+def capture_process(trainer: "Trainer") -> ProcessState:
+    metrics = internals.latest_metrics(trainer)
+    return ProcessState(
+        streams=capture_rng_state(trainer),
+        workers={hook: list(map(_workers_running, found)) for hook, found in internals.fit_loaders(trainer).items()},
+        reload_epochs=internals.reload_epochs(trainer),
+        metrics={
+            str(name): (value.item(), dtype_name(value.dtype))
+            for name, value in metrics.items()
+            if isinstance(value, torch.Tensor) and value.ndim == 0
+        },
+    )
+
+
+def _restart_workers(trainer: "Trainer", state: ProcessState) -> None:
+    """Start the persistent workers that the saved process had, so that the next epoch draws no seed for them.
+
+    Their seed comes from the saved streams. Workers that are running already have the script's seed, and would repeat
+    the augmentations of epoch 0 after every restart.
+    """
+    restore_rng_state(trainer, state.streams)
+    for hook, loaders in internals.fit_loaders(trainer).items():
+        for loader, was_running in zip(loaders, state.workers.get(hook, ()), strict=False):
+            if was_running and has_persistent_workers(loader):
+                loader._iterator = None
+                iter(loader)
+
+
+def _restore_loaders(trainer: "Trainer", states: Sequence[Any]) -> None:
+    """Give stateful loaders their state from an epoch's end, which Lightning does only inside an epoch."""
+    loaders = list(filter(is_stateful, internals.fit_loaders(trainer)["train_dataloader"]))
+    if len(loaders) == len(states):
+        for loader, state in zip(loaders, states, strict=True):
+            # Torch's stateful DataLoader saves its iterator: at an epoch's end, that would make the next epoch empty.
+            if "_iterator_finished" not in state:
+                loader.load_state_dict(copy.deepcopy(state))
+
+
+def restore_process(trainer: "Trainer", state: ProcessState, position: internals.Position) -> None:
+    """Put this process where the saved one was. Whatever draws random numbers comes before the streams are set."""
+    if "val_dataloader" in state.workers and "val_dataloader" not in internals.fit_loaders(trainer):
+        internals.request_val_loaders(trainer)
+    if position.between_epochs:
+        _restart_workers(trainer, state)
+        _restore_loaders(trainer, position.loader_states)
+        internals.forget_restart(trainer, new_iterator=True)
+    internals.set_reload_epochs(trainer, *state.reload_epochs)
+    for name, (value, dtype) in state.metrics.items():
+        metric = torch.tensor(value, dtype=getattr(torch, dtype))
+        internals.latest_metrics(trainer).setdefault(name, metric)
+    restore_rng_state(trainer, state.streams)
+
+
+def prefetched_wrong_epoch(trainer: "Trainer") -> bool:
+    """Whether workers have already fetched batches in the order of epoch 0, since `set_epoch` comes after them."""
+    for loader in internals.fit_loaders(trainer)["train_dataloader"]:
+        samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
+        if getattr(loader, "num_workers", 0) and any(hasattr(sampler, "set_epoch") for sampler in samplers):
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def restore_buffers_on_exit(model: nn.Module) -> Iterator[None]:
+    """Undo changes to saved buffers, such as quantisation observers make in a sanity check that the run never had."""
+    buffers = dict(model.named_buffers())
+    before = {name: buffers[name].to("cpu", copy=True) for name in buffers.keys() & model.state_dict().keys()}
+    yield
+    with torch.no_grad():
+        for name, buffer in model.named_buffers():
+            if name in before and before[name].shape == buffer.shape and not torch.equal(before[name], buffer.cpu()):
+                buffer.copy_(before[name])

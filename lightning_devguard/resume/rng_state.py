@@ -1,0 +1,136 @@
+"""The random streams of one process, as plain data: the global ones, and generators that the user's objects own."""
+
+import contextlib
+import random
+from collections import deque
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from lightning_devguard.checkpoint.loading.keys import COMPILED
+from lightning_devguard.compat.lightning import fit_loaders
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# A generator sits near the top, as in `loader.dataset.dataset.transform.transforms[0].rng`. Long containers are data.
+_MAX_DEPTH = 8
+_MAX_ITEMS = 64
+_MAX_VALUES = 2_000
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+# A module's own tables, and a DataLoader's live iterator, which holds nothing that the loader lacks.
+_BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_iterator"})
+
+
+def _parts(node: Any) -> list[tuple[str, Any]]:
+    """Unlike `tree.children`, this calls no method of the user's: a dataset that is a Mapping would load its data."""
+    kind = type(node)
+    if kind in (list, tuple, dict) and len(node) <= _MAX_ITEMS:
+        items = list(node.items() if kind is dict else enumerate(node))
+        return [(f"[{key!r}]", value) for key, value in items if isinstance(key, (str, int))]
+    if kind.__dictoffset__ and not issubclass(kind, (type, ModuleType, torch.Tensor)):
+        with contextlib.suppress(TypeError):  # some native types, such as asyncio's Future, hide their dict
+            return [(f".{name}", value) for name, value in vars(node).copy().items() if name not in _BOOKKEEPING]
+    return []
+
+
+def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    queue, budget = deque([(name, root, 0)]), _MAX_VALUES
+    while queue and (budget := budget - 1):
+        path, node, depth = queue.popleft()
+        for suffix, part in _parts(node):
+            if issubclass(type(part), _GENERATORS):
+                if not isinstance(part, random.SystemRandom):
+                    yield path + suffix, part
+            elif type(part) not in _SCALARS and id(part) not in seen and depth < _MAX_DEPTH:
+                seen.add(id(part))
+                queue.append((path + suffix, part, depth + 1))
+
+
+def own_generators(trainer: "Trainer") -> dict[str, Any]:
+    """The generators held by loaders, samplers, datasets, the DataModule, the model and callbacks, by path."""
+    roots = {f"{hook}[{i}]": one for hook, loaders in fit_loaders(trainer).items() for i, one in enumerate(loaders)}
+    roots["datamodule"] = getattr(trainer, "datamodule", None)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if not callback.setup.__module__.startswith("lightning_devguard."):
+            name = f"{type(callback).__name__}#"
+            roots[f"{name}{sum(key.startswith(name) for key in roots)}"] = callback
+    modules = dict(trainer.lightning_module.named_modules(prefix="model"))
+    # A compiled module and its wrapper share a name, and the inner one comes later.
+    roots |= {name.replace(f".{COMPILED}", ""): module for name, module in modules.items()}
+    # Each root is searched under its own name only.
+    seen = {id(trainer), *map(id, roots.values())}
+    return {path: one for name, root in roots.items() for path, one in _generators_under(root, name, seen)}
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, Mapping):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
+
+
+def _to_text(state: torch.Tensor) -> str:
+    return state.numpy().tobytes().hex()
+
+
+def _from_text(text: str) -> torch.Tensor:
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+
+
+def _kind(generator: Any) -> str:
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}"
+    if isinstance(generator, np.random.Generator):
+        return f"numpy {type(generator.bit_generator).__name__}"
+    return "python" if isinstance(generator, random.Random) else "numpy"
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return _to_text(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(_from_text(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+
+
+def capture_rng_state(trainer: "Trainer") -> dict[str, Any]:
+    """The state of every stream, under its kind or its path and kind. No random number is drawn."""
+    streams = {
+        "python": random.getstate(),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "torch cpu": _to_text(torch.get_rng_state()),
+    }
+    device = trainer.strategy.root_device
+    if device.type != "cpu":
+        streams[f"torch {device.type}"] = _to_text(torch.get_device_module(device).get_rng_state(device))
+    return streams | {f"{path} {_kind(one)}": _state_of(one) for path, one in own_generators(trainer).items()}
+
+
+def restore_rng_state(trainer: "Trainer", streams: Mapping[str, Any]) -> None:
+    """Set each stream that `streams` knows. One device's state means nothing to another kind of device."""
+    random.setstate(streams["python"])
+    np.random.set_state(streams["numpy"])
+    torch.set_rng_state(_from_text(streams["torch cpu"]))
+    device = trainer.strategy.root_device
+    if device.type != "cpu" and f"torch {device.type}" in streams:
+        torch.get_device_module(device).set_rng_state(_from_text(streams[f"torch {device.type}"]), device)
+    for path, generator in own_generators(trainer).items():
+        if (key := f"{path} {_kind(generator)}") in streams:
+            _set_state(generator, streams[key])

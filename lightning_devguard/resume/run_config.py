@@ -1,0 +1,86 @@
+"""The conditions under which a run trains: now, from the Trainer, and then, from its checkpoint."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lightning_devguard.compat.lightning import Position, fit_loaders
+from lightning_devguard.findings import dtype_name
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Plain data only. None stands for what a loader or a stock checkpoint does not tell."""
+
+    device: str | None = None
+    precision: str | None = None
+    dtype: str | None = None
+    processes: int | None = None
+    samples_per_batch: int | None = None  # over all processes
+    batches_per_epoch: int | None = None
+    steps_per_epoch: int | None = None
+    accumulation: int | None = None
+    torch_version: str | None = None
+
+    @property
+    def samples_per_step(self) -> int | None:
+        return self.samples_per_batch * self.accumulation if self.samples_per_batch and self.accumulation else None
+
+
+def _main_dtype(weights: Mapping[str, Any]) -> str | None:
+    sizes: Counter[str] = Counter()
+    for value in weights.values():
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and not torch.nn.parameter.is_lazy(value):
+            sizes[dtype_name(value.dtype)] += value.numel()
+    return sizes.most_common(1)[0][0] if sizes else None
+
+
+def current_config(trainer: "Trainer") -> RunConfig:
+    loader, model = fit_loaders(trainer)["train_dataloader"][0], trainer.lightning_module
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or getattr(loader, "batch_size", None)
+    replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
+    batches = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
+    accumulation = int(trainer.accumulate_grad_batches)
+    return RunConfig(
+        device=trainer.strategy.root_device.type,
+        precision=str(trainer.precision),
+        dtype=_main_dtype(dict(model.named_parameters()) | dict(model.named_buffers())),
+        processes=trainer.world_size,
+        samples_per_batch=int(size * replicas) if isinstance(size, int) else None,
+        batches_per_epoch=batches,
+        steps_per_epoch=batches and math.ceil(batches / accumulation),
+        accumulation=accumulation,
+        torch_version=str(torch.__version__),
+    )
+
+
+def _epoch_length(position: Position | None) -> tuple[int | None, int | None]:
+    """Batches and optimizer steps in a whole epoch, where the loop counters show them."""
+    if position is None:
+        return None, None
+    if position.at_last_batch:
+        return position.batches, position.steps or position.batches
+    if position.epoch > 0 and position.earlier_batches % position.epoch == 0:
+        batches = position.earlier_batches // position.epoch
+        return batches, position.earlier_steps // position.epoch or batches
+    return None, None
+
+
+def inferred_config(checkpoint: Mapping[str, Any], position: Position | None, device: str | None) -> RunConfig:
+    """What a stock checkpoint gives away. Float32 weights without a gradient scaler may be 32-true or bf16-mixed."""
+    batches, steps = _epoch_length(position)
+    has_scaler = any(isinstance(value, dict) and "growth_interval" in value for value in checkpoint.values())
+    return RunConfig(
+        device=device,
+        precision="16-mixed" if has_scaler else None,
+        dtype=_main_dtype(checkpoint.get("state_dict", {})),
+        batches_per_epoch=batches,
+        steps_per_epoch=steps,
+    )

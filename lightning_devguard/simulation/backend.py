@@ -1,0 +1,81 @@
+"""The simulated device as a torch backend, named "simgpu"."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+from torch.utils import backend_registration
+
+from lightning_devguard.simulation.kernels import STATE, register_kernels
+from lightning_devguard.simulation.storage import NAME, new_storage
+
+_OLDEST_TORCH = "2.11.0.dev0"
+# The only way to add a backend without compiling C++.
+_SET_UP_BACKEND = "_setup_privateuseone_for_python_backend"
+
+
+def register() -> torch.device:
+    """Make the device available for the rest of this process, and return it. Safe to call repeatedly."""
+    _refuse_if_impossible()
+    _install()
+    # Autograd has no worker thread for the device if any backward ran before this call.
+    torch.autograd.set_multithreading_enabled(False)
+    return torch.device(NAME, 0)
+
+
+@contextlib.contextmanager
+def tf32_rounding(enabled: bool = True) -> Iterator[None]:
+    """Round float32 matmul and convolution inputs on the device to 10 mantissa bits, as TF32 does.
+
+    In the fused inference path of Transformer layers, only the weights are rounded.
+    """
+    previous, STATE.tf32 = STATE.tf32, enabled
+    try:
+        yield
+    finally:
+        STATE.tf32 = previous
+
+
+def _refuse_if_impossible() -> None:
+    if TorchVersion(torch.__version__) < _OLDEST_TORCH or not hasattr(backend_registration, _SET_UP_BACKEND):
+        raise RuntimeError(
+            f"rehearsal() cannot simulate a device on torch {torch.__version__}: it needs the Python backends of torch "
+            "2.11 to 2.14.\n  Fix: rehearse in an environment with `pip install 'torch>=2.11,<2.15'`. "
+            "DeviceGuard itself works on this version."
+        )
+    if (owner := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", NAME):
+        raise RuntimeError(
+            f"rehearsal() needs torch's one slot for an extra device, but the backend {owner!r} has taken it.\n"
+            "  Fix: rehearse in a process that does not load that backend (set TORCH_DEVICE_BACKEND_AUTOLOAD=0)."
+        )
+
+
+@functools.cache  # also keeps the libraries, and so the kernels, alive
+def _install() -> list[torch.library.Library]:
+    module = types.ModuleType(f"torch.{NAME}")
+    vars(module).update(
+        is_available=lambda: True,
+        is_initialized=lambda: True,
+        _is_in_bad_fork=lambda: False,
+        device_count=lambda: 1,
+        current_device=lambda: 0,
+        synchronize=lambda device=None: None,
+        device=contextlib.nullcontext,
+        get_amp_supported_dtype=lambda: [],
+        manual_seed_all=_seed,
+        get_rng_state=lambda device=None: STATE.rng.get_state(),
+        set_rng_state=lambda state, device=None: STATE.rng.set_state(state),
+    )
+    _seed(torch.initial_seed())
+    getattr(backend_registration, _SET_UP_BACKEND)(NAME, module)
+    storage_class: Any = torch.UntypedStorage
+    storage_class.__new__ = staticmethod(new_storage)
+    return register_kernels()
+
+
+def _seed(seed: int) -> None:
+    STATE.rng.manual_seed(seed ^ 0x5EED)  # as on CUDA, one seed gives other numbers than on the CPU

@@ -1,0 +1,1 @@
+"""Ways to read a model's state without changing it."""

@@ -1,0 +1,251 @@
+"""A path-aware walk over nested Python values. Torch's pytree skips plain objects and gives no way into them."""
+
+import copy
+import enum
+import functools
+import heapq
+import re
+import types
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_devguard.findings import subscript
+
+BUDGET = 10_000
+MAX_DEPTH = 100
+_ATOMS = (
+    *(Tensor, str, bytes, int, float, complex, type(None), np.generic, enum.Enum, nn.Module, type),
+    *(types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
+)
+_COMMON_ATOMS = frozenset({str, int, float, bool, type(None)})
+
+
+@dataclass
+class Walk:
+    """The leaves and containers of a value as `(path, value)` in their own order, and the paths that were cut short."""
+
+    leaves: list[tuple[str, Any]] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    containers: list[tuple[str, Any]] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Visit:
+    """One value reached. A container keeps `pending` until all that it holds has been reached."""
+
+    key: Any
+    value: Any
+    depth: int
+    pending: Iterator[tuple[Any, Any]] | None
+    inner: list["_Visit"] | None
+
+
+@functools.lru_cache(maxsize=256)
+def _slots(cls: type) -> dict[str, Any]:
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    """What `node` stores as attributes, read without running its `__getattr__`."""
+    cls: type = type(node)
+    try:
+        found = dict(vars(node)) if cls.__dictoffset__ else {}
+    except TypeError:  # a native type, such as asyncio's Future, can have room for attributes and not show them
+        found = {}
+    for name, slot in _slots(cls).items():
+        try:
+            found[name] = slot.__get__(node)
+        except AttributeError:  # a slot that was never filled
+            continue
+    return found
+
+
+def children(node: Any) -> Iterator[tuple[str, Any]] | None:
+    """What `node` holds, as `(path suffix, child)`, or None for a leaf. Iterators are leaves: nothing is consumed."""
+    if isinstance(node, _ATOMS):
+        return None
+    if isinstance(node, Mapping):
+        return ((subscript(key), value) for key, value in node.items())
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return ((f".{name}", value) for name, value in zip(node._fields, node, strict=True))
+    if isinstance(node, (list, tuple, deque, set, frozenset)):
+        return ((f"[{index}]", value) for index, value in enumerate(node))
+    if isinstance(node, np.ndarray):
+        return ((f"[{index}]", value) for index, value in enumerate(node.flat)) if node.dtype == object else None
+    attributes = _attributes(node)
+    return ((f".{name}", value) for name, value in attributes.items()) if attributes else None
+
+
+def _explore(root: Any, name: str, open_up: Callable[[Any], Any], budget: int) -> Iterator[tuple[_Visit, _Visit]]:
+    """Yield `(parent, child)` for at most `budget` values, opening each container once.
+
+    A value's turn is the product of its positions on the way down. So the head of every container comes before the
+    tail of a long one, and a million strings cannot hide the tensor that follows them.
+    """
+    opened: set[int] = set()
+    queue = [(1, 0, 1, _Visit("", None, 0, iter([(name, root)]), []))]
+    while queue:
+        _, order, weight, parent = heapq.heappop(queue)
+        assert parent.pending is not None
+        assert parent.inner is not None
+        if (entry := next(parent.pending, None)) is None:
+            parent.pending = None
+            continue
+        if (budget := budget - 1) < 0:
+            continue
+        pending = open_up(entry[1])
+        visit = _Visit(*entry, parent.depth + 1, None, None if pending is None else [])
+        parent.inner.append(visit)
+        turn = weight * len(parent.inner)
+        heapq.heappush(queue, (turn + weight, order, weight, parent))
+        if pending is not None and id(visit.value) not in opened:
+            opened.add(id(visit.value))
+            visit.pending = pending
+            if visit.depth <= MAX_DEPTH:
+                heapq.heappush(queue, (turn, len(opened), turn, visit))
+        yield parent, visit
+
+
+def walk(root: Any, name: str, *, budget: int = BUDGET, opaque: tuple[type, ...] = ()) -> Walk:
+    """List what is under `root`, visiting at most `budget` values. Instances of `opaque` count as leaves."""
+    reached = list(_explore(root, name, lambda node: None if isinstance(node, opaque) else children(node), budget))
+    result = Walk()
+    stack = [(name, visit) for _, visit in reached[:1]]
+    while stack:
+        path, visit = stack.pop()
+        if visit.inner is None:
+            result.leaves.append((path, visit.value))
+            continue
+        result.containers.append((path, visit.value))
+        if visit.pending is not None:
+            result.skipped.append(path)
+        stack.extend((path + child.key, child) for child in reversed(visit.inner))
+    return result
+
+
+def tensors(root: Any, name: str, *, budget: int = BUDGET) -> list[tuple[str, Tensor]]:
+    """The tensors under `root`, with their paths."""
+    return [(path, leaf) for path, leaf in walk(root, name, budget=budget).leaves if isinstance(leaf, Tensor)]
+
+
+def bare_tensors(root: Any) -> list[Tensor] | None:
+    """The tensors under `root` without paths, many times faster. None if it takes `walk`: too big, deep or cyclic."""
+    found, level, budget = [], [root], BUDGET
+    for _ in range(8):
+        below: list[Any] = []
+        for node in level:
+            cls = type(node)
+            if cls is dict or cls is list or cls is tuple:
+                if len(node) > budget:
+                    return None
+                below += node.values() if cls is dict else node
+            elif cls in _COMMON_ATOMS:
+                continue
+            elif cls is Tensor or isinstance(node, Tensor):
+                found.append(node)
+            elif (inner := children(node)) is not None:
+                below += (child for _, (_, child) in zip(range(budget + 1), inner, strict=False))
+            if len(below) > budget:
+                return None
+        if not below:
+            return found
+        level, budget = below, budget - len(below)
+    return None
+
+
+@dataclass(frozen=True)
+class _Attribute:
+    name: str
+
+
+def _storage(node: Any) -> Iterator[tuple[Any, Any]] | None:
+    """Where `node` really keeps things. A mapping that wraps a dict is copied through that dict, not its methods."""
+    if isinstance(node, _ATOMS) or (isinstance(node, np.ndarray) and node.dtype != object):
+        return None
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(node, (dict, types.MappingProxyType)):
+        items = node.items()
+    elif isinstance(node, (list, tuple, deque, set, frozenset, np.ndarray)):
+        items = enumerate(node.flat if isinstance(node, np.ndarray) else node)
+    return (entry for part in (items, ((_Attribute(k), v) for k, v in _attributes(node).items())) for entry in part)
+
+
+def _shell(node: Any) -> Any:
+    """A shallow copy that runs no constructor, and no `__getattr__`, which `copy` would trip."""
+    cls: Any = type(node)
+    if isinstance(node, (dict, list, deque, np.ndarray)) and not hasattr(cls, "__getattr__"):
+        return copy.copy(node)
+    twin = cls.__new__(cls)
+    for key, value in _storage(node) or ():
+        _put(twin, key, value)
+    return twin
+
+
+def _put(node: Any, key: Any, value: Any) -> None:
+    if isinstance(key, _Attribute):
+        cls: type = type(node)
+        if key.name in _slots(cls):
+            object.__setattr__(node, key.name, value)
+        else:
+            vars(node)[key.name] = value
+    elif isinstance(node, (list, deque)) and key == len(node):
+        node.append(value)
+    else:
+        (node.flat if isinstance(node, np.ndarray) else node)[key] = value
+
+
+def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
+    """`root` with each `(old, new)` leaf swapped. Containers on the way are copied, even frozen or cyclic ones."""
+    new = {id(old): value for old, value in changes}
+    holders = defaultdict(list)
+    for parent, visit in _explore(root, "", _storage, 4 * BUDGET):
+        if parent.depth:
+            holders[id(visit.value)].append(parent)
+    stale: dict[int, _Visit] = {}
+    queue = list(new)
+    while queue:
+        for parent in holders[queue.pop()]:
+            if id(parent.value) not in stale:
+                stale[id(parent.value)] = parent
+                queue.append(id(parent.value))
+    # Mutable copies exist before they are filled, so that a cycle can close on them.
+    whole = (tuple, set, frozenset, types.MappingProxyType)
+    shells = {key: _shell(visit.value) for key, visit in stale.items() if not isinstance(visit.value, whole)}
+    new |= shells
+
+    def updated(node: Any) -> Any:
+        if id(node) in stale and id(node) not in new:
+            if isinstance(node, types.MappingProxyType):
+                new[id(node)] = types.MappingProxyType({key: updated(value) for key, value in node.items()})
+            else:
+                build: Any = getattr(node, "_make", type(node))
+                new[id(node)] = build([updated(value) for value in node])
+        return new.get(id(node), node)
+
+    for key, shell in shells.items():
+        for child in stale[key].inner or ():
+            if (value := updated(child.value)) is not child.value:
+                _put(shell, child.key, value)
+    return updated(root)
+
+
+def map_plain(change: Callable[[Any], Any], root: Any) -> Any:
+    """A copy of exact dicts, lists and tuples, with `change` applied to everything else in them."""
+    if type(root) is dict:
+        return {key: map_plain(change, item) for key, item in root.items()}
+    return type(root)(map_plain(change, item) for item in root) if type(root) in (list, tuple) else change(root)
+
+
+def is_ignored(path: str, globs: Iterable[str]) -> bool:
+    """Whether a glob matches `path` or one of its parents. Only `*` and `?` are special: brackets are literal."""
+    for glob in globs:
+        pattern = re.escape(glob.replace("'", '"')).replace(r"\*", ".*").replace(r"\?", ".")
+        if re.fullmatch(rf"{pattern}([.\[].*)?", path):
+            return True
+    return False
