@@ -61,7 +61,8 @@ class Monitor:
                 companion, logger_step = self.recorder.write_companion(checkpoint, manifest.run_id)
             except Exception as error:
                 trouble = f"the live model could not be recorded ({format_error(error)})"
-        written = self._saver.save(checkpoint, manifest, companion)
+        sidecar = None if companion is None else lambda file: file.write(companion.read_bytes())
+        written = self._saver.save(checkpoint, manifest, sidecar)
         known = [*self._always, *([unverified("recording", trouble)] if companion is None else [])]
         self._checks.submit(
             Job(written, companion, manifest.epoch, manifest.step, logger_step, _bytes(checkpoint), known)

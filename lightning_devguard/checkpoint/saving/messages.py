@@ -47,7 +47,7 @@ def not_written(path: str, last_good: str | None, error: Exception) -> Finding:
     return Finding("error", "save-failed", path, message, f"{_remedy(error)}, or {_ELSEWHERE}.")
 
 
-def companion_not_written(path: str, error: Exception) -> Finding:
+def sidecar_not_written(path: str, error: Exception) -> Finding:
     message = (
         f"{path} could not be written: {_cause(error)}. The checkpoint beside it is whole, "
         "but `lightning-devguard verify` needs both."

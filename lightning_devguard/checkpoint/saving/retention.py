@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -9,10 +10,13 @@ from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
 from lightning_devguard.checkpoint.saving.folder import Folder
 from lightning_devguard.findings import Finding, FindingLog, format_error
 
+# How long after a release anyone still waits for its deletions.
+_PRUNE_WAIT_S = 30.0
+
 
 @dataclass(frozen=True)
 class Saved:
-    """A file that this run wrote. It is `held` while it waits for its check."""
+    """A file that this run wrote. While it is `held`, it is not deleted."""
 
     name: str
     identity: object
@@ -37,14 +41,22 @@ class Retention:
         self._log = log
         self._files: list[Saved] = []
         self._undeleted: list[Saved] = []
-        self._lock = threading.Lock()
+        self._pruning = 0
+        self._wait_until = 0.0
+        self._lock = threading.Condition()  # never held while the filesystem is in use
+
+    def wait(self) -> bool:
+        """Wait a limited time for the deletions that `release` began. Return whether they are done."""
+        with self._lock:
+            return self._lock.wait_for(lambda: not self._pruning, self._wait_until - time.monotonic())
 
     def paths(self) -> list[str]:
+        responsive = self.wait()
         with self._lock:
             files = self._undeleted + self._files
         # A folder that cannot be read at the moment has not lost its files.
         with contextlib.suppress(Exception):
-            files = [file for file in files if self._is_ours(file)]
+            files = [file for file in files if not responsive or self._is_ours(file)]
         return [self._folder.path(file.name) for file in files]
 
     def newest(self) -> str | None:
@@ -64,7 +76,19 @@ class Retention:
                 replace(file, held=False, passed=passed) if self._folder.path(file.name) == path else file
                 for file in self._files
             ]
-        self._prune()
+            if files_to_delete(self._files, self._keep_last):
+                # A daemon, so that a dead disk cannot keep the process alive.
+                threading.Thread(target=self._prune_and_notify, name="devguard-pruner", daemon=True).start()
+                self._pruning += 1
+                self._wait_until = time.monotonic() + _PRUNE_WAIT_S
+
+    def _prune_and_notify(self) -> None:
+        try:
+            self._prune()
+        finally:
+            with self._lock:
+                self._pruning -= 1
+                self._lock.notify_all()
 
     def _prune(self) -> None:
         with self._lock:

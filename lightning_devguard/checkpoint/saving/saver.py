@@ -2,18 +2,16 @@
 
 import contextlib
 import os
-import shutil
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, SIDECAR_SUFFIX, Manifest
 from lightning_devguard.checkpoint.saving import messages
-from lightning_devguard.checkpoint.saving.folder import open_folder
+from lightning_devguard.checkpoint.saving.folder import Fill, open_folder
 from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention
@@ -71,7 +69,7 @@ class Saver:
 
     @property
     def files(self) -> list[str]:
-        """This run's files that still exist, oldest first."""
+        """This run's files that still exist once pending deletions are done, oldest first."""
         return self._retention.paths() if self._retention else []
 
     def start(self) -> None:
@@ -82,10 +80,10 @@ class Saver:
                 nbytes = expected_bytes(self._trainer.lightning_module, self._trainer.optimizers)
                 self._in_background(partial(self._prepare, nbytes), nbytes)
 
-    def save(self, checkpoint: dict[str, Any], manifest: Manifest, companion: Path | None = None) -> "Future[str]":
+    def save(self, checkpoint: dict[str, Any], manifest: Manifest, sidecar: Fill | None = None) -> "Future[str]":
         """Copy `checkpoint` and write it in the background. The result is its path.
 
-        `companion` is copied beside it; such a checkpoint is not pruned before `release`.
+        `sidecar` writes a second file beside it, on the writer thread. Such a checkpoint is kept until `release`.
         """
         self._wait()
         future: Future[str] = Future()
@@ -96,7 +94,9 @@ class Saver:
             live = take_snapshot(checkpoint)
             copy = self._buffer.stage(live)
             self._examine(checkpoint, live)
-            self._in_background(partial(self._write, stem, copy or live, companion, future), live.nbytes)
+            # In a list that the writer empties, so that the sidecar's data is freed as soon as it is written.
+            sidecars = [] if sidecar is None else [sidecar]
+            self._in_background(partial(self._write, stem, copy or live, sidecars, future), live.nbytes)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
             self._fail(future, messages.not_copied(path, unpicklable_path(checkpoint), error))
@@ -107,7 +107,7 @@ class Saver:
         return future
 
     def release(self, path: str, passed: bool) -> None:
-        """Record the end of a file's check, and prune. Any thread may call this, also after `finish`."""
+        """Stop holding a file, and prune in the background. Any thread may call this, also after `finish`."""
         if self._retention:
             self._retention.release(path, passed)
 
@@ -118,11 +118,14 @@ class Saver:
             raise FindingError(f"Training ended, but its last checkpoint is missing. {self._failure}")
 
     def close(self) -> None:
-        """Give a pending write some time to finish, else drop it. Then free the buffer."""
-        if self._cancelled.is_set():
-            return
+        """Give a pending write some time to finish, else drop it. Let pruning end, and free the buffer."""
+        closed = self._cancelled.is_set()
         with contextlib.suppress(KeyboardInterrupt):
-            self._idle.wait(_GRACE_S)
+            self._idle.wait(0 if closed else _GRACE_S)
+            if self._retention:
+                self._retention.wait()
+        if closed:
+            return
         self._cancelled.set()
         with contextlib.suppress(KeyboardInterrupt, RuntimeError):
             # A thread that is stuck in the filesystem keeps the memory alive through its snapshot.
@@ -167,13 +170,13 @@ class Saver:
             sweep_other_versions(self.folder)
         self._buffer.prepare(nbytes)
 
-    def _write(self, stem: str, snapshot: Snapshot, companion: Path | None, future: "Future[str]") -> None:
+    def _write(self, stem: str, snapshot: Snapshot, sidecars: list[Fill], future: "Future[str]") -> None:
         assert self._retention
         try:
             name = self._folder.add(stem, partial(write_archive, snapshot, cancelled=self._cancelled))
-            if companion:
-                self._copy_companion(companion, name + SIDECAR_SUFFIX)
-            self._retention.add(name, held=companion is not None)
+            if held := bool(sidecars):
+                self._write_sidecar(name + SIDECAR_SUFFIX, sidecars.pop())
+            self._retention.add(name, held=held)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
             self._fail(future, messages.not_written(path, self._retention.newest(), error))
@@ -182,12 +185,11 @@ class Saver:
         future.set_result(self._folder.path(name))
         self._buffer.pin()
 
-    def _copy_companion(self, source: Path, name: str) -> None:
+    def _write_sidecar(self, name: str, sidecar: Fill) -> None:
         try:
-            with open(source, "rb") as file:
-                self._folder.write(name, partial(shutil.copyfileobj, file))
+            self._folder.write(name, sidecar)
         except Exception as error:
-            self._log.add(messages.companion_not_written(self._folder.path(name), error))
+            self._log.add(messages.sidecar_not_written(self._folder.path(name), error))
 
     def _fail(self, future: "Future[str]", finding: Finding) -> None:
         self._failure = finding

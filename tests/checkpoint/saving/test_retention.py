@@ -1,15 +1,17 @@
 import os
+import threading
+import weakref
 from pathlib import Path
 
 import pytest
 
-from tests.checkpoint.saving.savers import epochs, fit, listing, make_saver, manifest, of_kind
+from lightning_devguard.checkpoint.saving import retention
+from lightning_devguard.checkpoint.saving.folder import Folder
+from tests.checkpoint.saving.savers import Gate, epochs, fit, listing, make_saver, manifest, of_kind
 
 
 def save_for_checking(saver, epoch):
-    companion = Path("samples")
-    companion.write_text(f"samples of epoch {epoch}")
-    return saver.save({}, manifest(epoch), companion).result()
+    return saver.save({}, manifest(epoch), lambda file: file.write(b"samples of epoch %d" % epoch)).result()
 
 
 @pytest.mark.parametrize(("keep_last", "kept"), [(1, [3]), (2, [2, 3]), (-1, [0, 1, 2, 3])])
@@ -18,7 +20,7 @@ def test_keep_last(keep_last, kept):
     assert epochs(listing()) == kept
 
 
-def test_a_file_waits_for_its_check_and_goes_with_its_companion():
+def test_a_file_waits_for_its_check_and_goes_with_its_sidecar():
     saver, _ = make_saver(keep_last=1)
     paths = [save_for_checking(saver, epoch) for epoch in range(3)]
     assert saver.files == paths
@@ -26,8 +28,44 @@ def test_a_file_waits_for_its_check_and_goes_with_its_companion():
     saver.finish()
     for path in paths:
         saver.release(path, passed=False)
+    saver.close()
     assert listing() == ["epoch=2-step=12.ckpt", "epoch=2-step=12.ckpt.parity"]
-    assert Path("samples").exists()
+
+
+def test_a_dead_disk_blocks_neither_a_release_nor_the_exit(monkeypatch):
+    saver, _ = make_saver(keep_last=1)
+    old, new = save_for_checking(saver, 0), save_for_checking(saver, 1)
+    identity, callers, revived = Folder.identity, [], threading.Event()
+
+    def stuck(folder, name):
+        callers.append(threading.current_thread())
+        assert revived.wait(60)
+        return identity(folder, name)
+
+    monkeypatch.setattr(Folder, "identity", stuck)
+    monkeypatch.setattr(retention, "_PRUNE_WAIT_S", 0.5)
+    saver.release(old, passed=False)
+    assert saver.files == [new]
+    saver.close()
+    assert os.path.exists(old)
+    revived.set()
+    (pruner,) = callers
+    assert pruner.daemon
+    pruner.join()
+    assert epochs(listing()) == [1, 1]
+
+
+def test_the_sidecar_follows_the_checkpoint_on_the_writer_thread_and_is_then_let_go(monkeypatch):
+    def sidecar(file):
+        seen.extend([threading.current_thread().name, os.path.exists("out/epoch=0-step=4.ckpt")])
+
+    gate, (saver, _), seen, alive = Gate(monkeypatch), make_saver(), [], weakref.ref(sidecar)
+    future = saver.save({}, manifest(), sidecar)
+    future.add_done_callback(lambda _: seen.append(alive()))
+    del sidecar
+    gate.opened.set()
+    saver.finish()
+    assert seen == ["devguard-writer", True, None]
 
 
 def test_the_newest_file_that_passed_outlives_held_and_failed_ones():
@@ -66,7 +104,8 @@ def test_a_file_that_cannot_be_deleted_is_tried_again(monkeypatch):
     assert epochs(listing()) == [2]
 
 
-def test_a_companion_that_cannot_be_copied_does_not_cost_the_checkpoint():
+def test_a_sidecar_that_cannot_be_written_does_not_cost_the_checkpoint():
     saver, log = make_saver()
-    assert saver.save({}, manifest(), Path("missing")).result() in saver.files
+    assert saver.save({}, manifest(), lambda file: 1 / 0).result() in saver.files
+    assert listing() == ["epoch=0-step=4.ckpt"]
     assert "The checkpoint beside it is whole" in str(*of_kind(log, "companion-not-saved"))

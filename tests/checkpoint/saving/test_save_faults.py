@@ -17,7 +17,9 @@ from tests.toys import Classifier, loader, make_trainer, problems
 
 
 def writers():
-    return [thread for thread in threading.enumerate() if thread.name == "devguard-writer"]
+    found = [thread for thread in threading.enumerate() if thread.name == "devguard-writer"]
+    assert found
+    return found
 
 
 def fail_for(monkeypatch, epoch, code):
@@ -130,7 +132,7 @@ def test_a_stopped_run_finishes_its_pending_write(monkeypatch, stop, raised):
     assert "save_checkpoint" not in vars(model.trainer.strategy)
 
 
-def test_the_pending_write_of_a_stopped_run_keeps_its_companion(monkeypatch):
+def test_the_pending_write_of_a_stopped_run_keeps_its_sidecar(monkeypatch):
     gate, guard = Gate(monkeypatch), DeviceGuard("out")
     open_when_the_saver_closes(gate, monkeypatch)
     stop = LambdaCallback(on_train_epoch_start=lambda trainer, model: trainer.current_epoch and raise_error())
@@ -144,6 +146,8 @@ def test_a_stuck_write_does_not_hang_the_exit_and_is_dropped_whole(monkeypatch):
     gate, (saver, _) = Gate(monkeypatch), make_saver()
     monkeypatch.setattr(saver_module, "_GRACE_S", 0.01)
     pending = saver.save({"weight": torch.ones(9)}, manifest())
+    assert gate.reached.acquire(timeout=60)
+    assert listing()
     saver.close()
     saver.close()
     assert all(thread.daemon for thread in writers())
@@ -168,9 +172,12 @@ def test_sigterm_ends_a_run_that_is_waiting_for_a_dead_disk(monkeypatch):
     try:
         with pytest.raises(SIGTERMException):
             trainer.fit(Classifier(), loader(), loader())
+        assert gate.reached.acquire(timeout=60)
+        assert listing()
+        stuck = writers()
     finally:
         signal.signal(signal.SIGTERM, previous)
         gate.opened.set()
-    for thread in writers():
+    for thread in stuck:
         thread.join()
     assert listing() == []
