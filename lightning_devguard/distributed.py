@@ -37,16 +37,16 @@ class Results:
         return Results, (self.findings, self.reports, id(self))
 
     def return_to_main_process(self, trainer: "Trainer") -> None:
-        """Ride along with what rank 0 returns to the main process once the Trainer's call has ended."""
+        """Add these results to what rank 0 sends to the main process when the Trainer's call ends."""
         launcher: Any = trainer.strategy.launcher
         if hasattr(launcher, "get_extra_results"):
-            origin = self._origin if self._pid == os.getpid() else id(self)  # a fork keeps the address
+            origin = self._origin if self._pid == os.getpid() else id(self)  # a forked copy keeps the original's id
             collect = launcher.get_extra_results
             launcher.get_extra_results = lambda trainer: {**collect(trainer), "devguard": _ResultCarrier(origin, self)}
 
 
 class _ResultCarrier:
-    """No callback hook runs in the main process, so the results arrive by being unpickled there."""
+    """Delivers the results as a side effect of being unpickled, since no callback hook runs in the main process."""
 
     def __init__(self, origin: int, results: Results) -> None:
         self._arguments = (origin, results.findings, results.reports)

@@ -1,4 +1,4 @@
-"""What the guard has to say, and the one place that says it."""
+"""Findings, the log that collects and prints them, and the formatting that their messages share."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ class FindingLog:
 
         Args:
             finding: What to record.
-            key: Tells apart findings of one severity, kind and path, such as one field in two loaders.
+            key: Tells apart findings of one severity, kind and path, such as one field in two dataloaders.
             quiet: Do not print it, because it reaches the user another way, such as on an exception.
         """
         identity = (finding.severity, finding.kind, finding.path, key)

@@ -75,9 +75,9 @@ def test_replace_changes_the_chosen_leaves_of_a_copy(plan, every):
     planted = []
     root = build(plan, planted)
     before = walk(root, "root")
-    twin = replace(root, [(tensor, tensor + 100) for tensor in planted[::every]])
-    after = walk(twin, "root")
-    assert [int(t) for _, t in tensors(twin, "root")] == [i + 100 * (i % every == 0) for i in range(len(planted))]
+    replaced = replace(root, [(tensor, tensor + 100) for tensor in planted[::every]])
+    after = walk(replaced, "root")
+    assert [int(t) for _, t in tensors(replaced, "root")] == [i + 100 * (i % every == 0) for i in range(len(planted))]
     assert [(path, type(node)) for path, node in after.containers] == [(p, type(n)) for p, n in before.containers]
     assert [id(tensor) for _, tensor in tensors(root, "root")] == [id(tensor) for tensor in planted]
 
@@ -98,9 +98,9 @@ def test_a_cycle_is_walked_once_and_closes_on_the_copy():
     root.parents = (root,)
     assert [path for path, _ in tensors(root, "root")] == ["root.x"]
     assert bare_tensors(root) is None
-    twin = replace(root, [(root.x, torch.ones(1))])
-    assert twin.parents[0] is twin
-    assert (twin.x.item(), root.x.item()) == (1, 0)
+    replaced = replace(root, [(root.x, torch.ones(1))])
+    assert replaced.parents[0] is replaced
+    assert (replaced.x.item(), root.x.item()) == (1, 0)
 
 
 def test_long_containers_do_not_hide_a_later_tensor():
@@ -110,9 +110,9 @@ def test_long_containers_do_not_hide_a_later_tensor():
     assert 'root["late"]["deep"][0]' in dict(found.leaves)
     assert found.skipped[:2] == ['root["words"]', 'root["rows"]']
     assert len(found.leaves) <= BUDGET
-    twin = replace(root, [(root["late"]["deep"][0], 1)])
-    assert twin["late"] == {"deep": [1]}
-    assert twin["words"] is words
+    replaced = replace(root, [(root["late"]["deep"][0], 1)])
+    assert replaced["late"] == {"deep": [1]}
+    assert replaced["words"] is words
 
 
 def test_depth_is_bounded():

@@ -14,7 +14,7 @@ from lightning_devguard.findings import format_error
 
 @contextlib.contextmanager
 def translate_io_errors(path: str) -> Iterator[None]:
-    """Word a file system's refusal. Each remote one has exception types of its own, hence the wide net."""
+    """Re-raise any error as a `CheckpointError`. Each remote file system has its own exception types, so catch all."""
     try:
         yield
     except FileNotFoundError:

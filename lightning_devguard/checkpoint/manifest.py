@@ -7,7 +7,7 @@ from typing import Any
 
 MANIFEST_KEY = "lightning_devguard"
 FORMAT_VERSION = 1
-# Validation samples and the live model's results lie beside a checkpoint, under its name plus this suffix.
+# The sidecar file, with validation samples and the live model's results, has the checkpoint's name plus this suffix.
 SIDECAR_SUFFIX = ".parity"
 # Where checkpoints go, beside Lightning's "checkpoints", when the user names no folder.
 DEFAULT_FOLDER = "portable"

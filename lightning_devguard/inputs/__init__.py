@@ -1,1 +1,1 @@
-"""`check_inputs`, and the statistics of the validation data that it goes by."""
+"""`check_inputs`, and the validation data statistics that it compares inputs with."""

@@ -16,7 +16,7 @@ from lightning_devguard.checkpoint.loading.formats import identify
 from lightning_devguard.checkpoint.loading.read import manifest_of, read_metadata
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.findings import Finding, dtype_name
-from lightning_devguard.inputs.rules import faults, line_up, name_of
+from lightning_devguard.inputs.rules import compare_with_field, match_axes, name_of
 from lightning_devguard.inputs.statistics import Field, fields_of, holds_quantities, is_measurable
 from lightning_devguard.state import tree
 
@@ -24,7 +24,7 @@ from lightning_devguard.state import tree
 @dataclass(frozen=True)
 class _Match:
     field: Field
-    misfit: int
+    mismatch: int
     findings: list[Finding]
 
 
@@ -59,10 +59,10 @@ def check_inputs(path: str | os.PathLike[str], inputs: Any) -> list[Finding]:
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     table_rows = _table_rows(checkpoint.get("state_dict", {}))
     outcomes = [
-        _against_loader(tensors, list(leaves), [field for field in fields if field.loader == loader], table_rows)
-        for loader in dict.fromkeys(field.loader for field in fields)
+        _match_dataloader(tensors, list(leaves), [field for field in fields if field.loader == index], table_rows)
+        for index in dict.fromkeys(field.loader for field in fields)
     ]
-    # The inputs need only be like those of one loader.
+    # The inputs need only be like those of one dataloader.
     closest = min(outcomes, key=lambda matches: (any(map(_warnings, matches)), min(map(_distance, matches))))
     return [finding for match in closest for finding in match.findings]
 
@@ -75,7 +75,7 @@ def _unchecked(path: str, manifest: Manifest | None) -> Finding:
 
 
 def _table_rows(state: Mapping[str, Any]) -> list[int]:
-    """The lengths of the weights that could be embedding tables: a file shows only that they have no bias."""
+    """The row counts of possible embedding tables: the 2-D weights that have no bias."""
     return [
         weight.shape[0]
         for key, weight in state.items()
@@ -116,41 +116,43 @@ def _keys(path: str) -> tuple[str, ...]:
     return tuple("".join(groups) for groups in re.findall(r'\["(.*?)"\]|\[(.*?)\]|\.(\w+)', path))
 
 
-def _same_place(path: str, field: Field) -> bool:
+def _same_path(path: str, field: Field) -> bool:
     given, recorded = _keys(path), _keys(field.path)
     if given == recorded or (field.path.startswith("args") and ("0", *given) == recorded):
         return True
     return bool(given and recorded) and given[-1] == recorded[-1] and not given[-1].isdigit()
 
 
-def _against_loader(
+def _match_dataloader(
     tensors: Mapping[str, Tensor], paths: Sequence[str], fields: Sequence[Field], table_rows: Sequence[int]
 ) -> list[_Match]:
-    """Compare each tensor with the field that it most likely stands for. `paths` includes the other values."""
+    """Compare each tensor with the field that it most likely corresponds to. `paths` also lists non-tensors."""
     forward = [field for field in fields if field.layer == ""]
-    # Only a container with more in it than forward takes, or with other names, is a batch for the step to prepare.
-    like_batch = any(not any(_same_place(path, field) for field in forward) for path in paths)
-    matches, strangers = [], []
+    # If any path is not an argument of forward, the inputs are a whole batch that the step has yet to prepare.
+    like_batch = any(not any(_same_path(path, field) for field in forward) for path in paths)
+    matches, unmatched = [], []
     for path, tensor in tensors.items():
         alone = len(paths) == 1 and _keys(path) in ((), ("0",))
-        placed = [] if alone else [field for field in fields if _same_place(path, field)]
-        if not like_batch and any(field.layer == "" and line_up(tensor, field).misfit < 2 for field in placed):
-            placed = [field for field in placed if field.layer == ""]
-        candidates = _meant_by_lone(tensor, fields) if alone else placed + _stand_ins(tensor, placed, fields)
+        by_path = [] if alone else [field for field in fields if _same_path(path, field)]
+        if not like_batch and any(field.layer == "" and match_axes(tensor, field).mismatch < 2 for field in by_path):
+            by_path = [field for field in by_path if field.layer == ""]
+        candidates = (
+            _candidates_for_single(tensor, fields) if alone else by_path + _candidates_by_shape(tensor, by_path, fields)
+        )
         match = min((_compare(path, tensor, field, forward, table_rows) for field in candidates), key=_distance)
-        if placed or match.misfit < 2:
+        if by_path or match.mismatch < 2:
             matches.append(match)
         else:
-            strangers.append(match)
+            unmatched.append(match)
     # A tensor with neither the name nor the shape of a field is an extra, unless there is nothing else.
-    return matches or [min(strangers, key=_distance)]
+    return matches or [min(unmatched, key=_distance)]
 
 
-def _meant_by_lone(tensor: Tensor, fields: Sequence[Field]) -> list[Field]:
-    """The fields that a tensor given on its own could stand for."""
+def _candidates_for_single(tensor: Tensor, fields: Sequence[Field]) -> list[Field]:
+    """The fields that a tensor passed on its own could correspond to."""
     if forward := [field for field in fields if field.layer == ""]:
         first = [field for field in forward if field.path.startswith("args[0]")]
-        return [field for field in first if line_up(tensor, field).misfit < 2] or forward
+        return [field for field in first if match_axes(tensor, field).mismatch < 2] or forward
     # Any vector would pass for a batch of labels, and any grey image for a mask of class ids.
     inputs = [field for field in fields if len(field.shape) > 1] or list(fields)
     images = [field for field in inputs if len(field.shape) > 2 and holds_quantities(field.dtype)]
@@ -159,10 +161,10 @@ def _meant_by_lone(tensor: Tensor, fields: Sequence[Field]) -> list[Field]:
     return inputs
 
 
-def _stand_ins(tensor: Tensor, placed: Sequence[Field], fields: Sequence[Field]) -> list[Field]:
-    """The fields that a tensor in a container could be by its shape, beyond the `placed` ones that its path names."""
+def _candidates_by_shape(tensor: Tensor, by_path: Sequence[Field], fields: Sequence[Field]) -> list[Field]:
+    """The fields that a tensor in a container could match by shape, besides those that match it `by_path`."""
     forward = any(field.layer == "" for field in fields)
-    if any(field.layer == "" or _suits(tensor, field) for field in placed):
+    if any(field.layer == "" or _suits(tensor, field) for field in by_path):
         return [] if forward else [field for field in fields if field.layer]
     labels = [field for field in fields if field.layer is None and len(field.shape) == 1]
     inputs = [field for field in fields if (field.layer == "" if forward else field not in labels)]
@@ -170,25 +172,25 @@ def _stand_ins(tensor: Tensor, placed: Sequence[Field], fields: Sequence[Field])
 
 
 def _suits(tensor: Tensor, field: Field) -> bool:
-    return line_up(tensor, field).misfit < 2 and holds_quantities(dtype_name(tensor.dtype)) == holds_quantities(
+    return match_axes(tensor, field).mismatch < 2 and holds_quantities(dtype_name(tensor.dtype)) == holds_quantities(
         field.dtype
     )
 
 
 def _compare(path: str, tensor: Tensor, field: Field, forward: Sequence[Field], table_rows: Sequence[int]) -> _Match:
-    misfit = line_up(tensor, field).misfit
+    mismatch = match_axes(tensor, field).mismatch
     if forward and field.layer is None and len(field.shape) == 1 and _suits(tensor, field):
-        return _Match(field, misfit, [])  # a label: whatever reaches the model is among forward's arguments
-    findings = faults(path, tensor, field, table_rows)
+        return _Match(field, mismatch, [])  # a label, since it is not among forward's arguments
+    findings = compare_with_field(path, tensor, field, table_rows)
     if not findings and field.layer is None and any(_prepared_from(field, argument) for argument in forward):
         message = f"{path} is like {name_of(field)}, but the validation step changed that before calling the model."
         fix = "prepare it as validation_step does before model(x), and pass that tensor to check_inputs."
         findings = [Finding("note", "input-prepared-in-step", path, message, fix)]
-    return _Match(field, misfit, findings)
+    return _Match(field, mismatch, findings)
 
 
 def _prepared_from(field: Field, argument: Field) -> bool:
-    """Whether `argument` is the model's main input, has the field's size, and yet is not the field."""
+    """Whether `argument` is the model's main input and has the field's size, but another dtype, shape or range."""
     same_size = math.prod(filter(None, field.shape)) == math.prod(filter(None, argument.shape))
     changed = any(getattr(field, name) != getattr(argument, name) for name in ("dtype", "shape", "low", "high"))
     quantities = holds_quantities(field.dtype) and len(field.shape) > 2
@@ -201,4 +203,4 @@ def _warnings(match: _Match) -> int:
 
 def _distance(match: _Match) -> tuple[bool, int, bool, int]:
     wrong_dtype = any(finding.kind == "input-dtype" for finding in match.findings)
-    return _warnings(match) > 0, match.misfit, wrong_dtype, len(match.findings)
+    return _warnings(match) > 0, match.mismatch, wrong_dtype, len(match.findings)

@@ -1,4 +1,4 @@
-"""Whether samples of the right shape lie where the validation samples lay."""
+"""Check whether samples of the right shape follow the distribution of the validation samples."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +15,7 @@ SAME_STATISTICS = (
 )
 
 
-class Fault(NamedTuple):
+class Difference(NamedTuple):
     kind: str
     found: str
     expected: str
@@ -23,16 +23,16 @@ class Fault(NamedTuple):
     severity: Severity = "warning"
 
 
-def shift_faults(samples: Tensor, field: Field) -> Iterator[Fault]:
+def distribution_differences(samples: Tensor, field: Field) -> Iterator[Difference]:
     """The differences that the recorded distribution shows, the most specific first."""
     rows = measure(samples, field.channel_axis).double().numpy()
-    yield from _channel_faults(rows, samples, field)
-    yield from _bound_faults(rows, field)
-    yield from _correlation_faults(rows[:, CHANNELS:], field)
+    yield from _channel_differences(rows, samples, field)
+    yield from _bound_differences(rows, field)
+    yield from _correlation_differences(rows[:, CHANNELS:], field)
 
 
-def fresh_margin(field: Field) -> float:
-    """How far past the recorded extremes a fresh sample may lie, in widths of their range."""
+def unseen_margin(field: Field) -> float:
+    """How far past the recorded extremes a new sample may lie, as a fraction of their range."""
     return 0.25 + 24 / field.samples
 
 
@@ -46,7 +46,7 @@ def _is_batch(rows: np.ndarray, field: Field) -> bool:
     return len(rows) >= MIN_SAMPLES and field.independent and field.samples >= 4 * MIN_SAMPLES
 
 
-def _channel_faults(rows: np.ndarray, samples: Tensor, field: Field) -> Iterator[Fault]:
+def _channel_differences(rows: np.ndarray, samples: Tensor, field: Field) -> Iterator[Difference]:
     if samples.ndim < 4 or rows.shape[1] - CHANNELS != 3:
         return
     if _excess(np.median(rows[:, [LOW, HIGH]], 0), np.array([field.low, field.high])).max() > 0.25:
@@ -54,16 +54,16 @@ def _channel_faults(rows: np.ndarray, samples: Tensor, field: Field) -> Iterator
     tint = np.median(rows[:, TINT])
     batch = _is_batch(rows, field)
     bounds = np.array((field.usual if batch else field.extremes)[TINT])
-    if _excess(tint, bounds) > (0 if batch else fresh_margin(field) / 2) and _excess(-tint, bounds) <= fresh_margin(
+    if _excess(tint, bounds) > (0 if batch else unseen_margin(field) / 2) and _excess(-tint, bounds) <= unseen_margin(
         field
     ):
         found = f"has a first channel whose mean is {abs(tint):.3g} {'above' if tint > 0 else 'below'} the third's"
         expected = f"had first minus third within {bounds[0]:.3g} to {bounds[1]:.3g}, which fits with the two swapped"
         fix = "reverse the channels before normalising: OpenCV reads BGR, where PIL and torchvision read RGB."
-        yield Fault("input-channels", found, expected, fix)
+        yield Difference("input-channels", found, expected, fix)
 
 
-def _bound_faults(rows: np.ndarray, field: Field) -> Iterator[Fault]:
+def _bound_differences(rows: np.ndarray, field: Field) -> Iterator[Difference]:
     part = "column {} a value" if len(field.shape) == 2 else "channel {} a mean"
     names = {MEAN: "a mean", SPREAD: "a standard deviation", LOW: "a minimum", HIGH: "a maximum"}
     names |= {index: "in " + part.format(index - CHANNELS) for index in range(CHANNELS, rows.shape[1])}
@@ -74,7 +74,7 @@ def _bound_faults(rows: np.ndarray, field: Field) -> Iterator[Fault]:
         if not low - margin <= typical[index] <= high + margin:
             found = f"has {name} of {typical[index]:.3g}" + (" in its median sample" if len(rows) > 1 else "")
             expected = f"had {low:.3g} to {high:.3g} in nearly all of {field.samples} samples"
-            yield Fault("input-shift", found, expected, SAME_STATISTICS)
+            yield Difference("input-shift", found, expected, SAME_STATISTICS)
 
 
 def _allowance(field: Field, index: int, batch: bool) -> tuple[list[float], float]:
@@ -84,16 +84,16 @@ def _allowance(field: Field, index: int, batch: bool) -> tuple[list[float], floa
     # What hardly varied in validation, such as a rare category or the border of a digit, says little about new data.
     steady = usual_width <= max(width / 16, 1e-4 * abs(usual[0])) or usual == [0, 0]
     if index in (LOW, HIGH) or (index >= CHANNELS and steady):
-        return extremes, (1 + 2 * fresh_margin(field)) * whole
+        return extremes, (1 + 2 * unseen_margin(field)) * whole
     if batch and not steady:
-        return usual, fresh_margin(field) / 2 * (usual_width if index >= CHANNELS else max(usual_width, whole / 50))
+        return usual, unseen_margin(field) / 2 * (usual_width if index >= CHANNELS else max(usual_width, whole / 50))
     if index >= CHANNELS:
-        return extremes, (1 + 2 * fresh_margin(field)) * width
-    return extremes, 2 * fresh_margin(field) * max(width, whole / 50)
+        return extremes, (1 + 2 * unseen_margin(field)) * width
+    return extremes, 2 * unseen_margin(field) * max(width, whole / 50)
 
 
-def _correlation_faults(table: np.ndarray, field: Field) -> Iterator[Fault]:
-    """A scaler refitted on other rows gives each column a perfect mean and deviation, yet moves the rows."""
+def _correlation_differences(table: np.ndarray, field: Field) -> Iterator[Difference]:
+    """Compare the columns jointly. A scaler refitted on new rows shifts them, yet each column alone looks right."""
     if not field.whitening:
         return
     distances = np.sort(np.linalg.norm((table - field.centre) @ np.array(field.whitening), axis=1))
@@ -101,12 +101,12 @@ def _correlation_faults(table: np.ndarray, field: Field) -> Iterator[Fault]:
         distance, limit = distances[-max(MIN_SAMPLES // 2, len(table) // 4)], field.radius
         if _is_scaled_on_itself(table) and _correlations_differ(table, field):
             found = f"has shifted statistics: it was scaled by a fit to these {len(table)} rows alone"
-            yield Fault("input-shift", found, "had other correlations between its columns", SAME_STATISTICS)
+            yield Difference("input-shift", found, "had other correlations between its columns", SAME_STATISTICS)
     else:
         distance, limit = np.median(distances), 2.5 * field.farthest
     if distance > limit > 0:
         found = f"has shifted statistics: its columns taken together lie at a Mahalanobis distance of {distance:.3g}"
-        yield Fault("input-shift", found, f"had nearly every row within {field.radius:.3g}", SAME_STATISTICS)
+        yield Difference("input-shift", found, f"had nearly every row within {field.radius:.3g}", SAME_STATISTICS)
 
 
 def _is_scaled_on_itself(table: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lightning_devguard.findings import Finding, dtype_name
-from lightning_devguard.inputs.drift import SAME_STATISTICS, Fault, fresh_margin, shift_faults
+from lightning_devguard.inputs.drift import SAME_STATISTICS, Difference, distribution_differences, unseen_margin
 from lightning_devguard.inputs.statistics import LOW, Field, holds_quantities
 
 
@@ -15,12 +15,12 @@ from lightning_devguard.inputs.statistics import LOW, Field, holds_quantities
 class AxisMatch:
     """How a tensor lines up with a field."""
 
-    misfit: int  # 0: it fits. 1: it fits with its axes reordered. More: the further off
+    mismatch: int  # 0: it fits. 1: it fits with its axes reordered. More: the further off
     samples: Tensor | None = None  # in the field's order of axes with the batch axis first, if it fits
     order: tuple[int, ...] = ()
 
 
-def line_up(tensor: Tensor, field: Field) -> AxisMatch:
+def match_axes(tensor: Tensor, field: Field) -> AxisMatch:
     """Find the order of axes, if any, in which `tensor` is one sample or a batch of `field`."""
     batched = tensor.ndim == len(field.shape)
     if not batched and tensor.ndim != len(field.shape) - 1:
@@ -33,14 +33,14 @@ def line_up(tensor: Tensor, field: Field) -> AxisMatch:
     return AxisMatch(2)
 
 
-def faults(path: str, tensor: Tensor, field: Field, table_rows: Sequence[int]) -> list[Finding]:
+def compare_with_field(path: str, tensor: Tensor, field: Field, table_rows: Sequence[int]) -> list[Finding]:
     """Compare `tensor` with `field`. `table_rows` are the lengths of the weights that could be embedding tables."""
-    layout = line_up(tensor, field)
+    axes = match_axes(tensor, field)
     found = [
-        *_shape_faults(tensor, field, layout),
-        *_dtype_faults(tensor, field),
+        *_shape_differences(tensor, field, axes),
+        *_dtype_differences(tensor, field),
         # One mistake moves many statistics, so only its most specific description is kept.
-        *itertools.islice(_value_faults(tensor, field, layout.samples, table_rows), 1),
+        *itertools.islice(_value_differences(tensor, field, axes.samples, table_rows), 1),
     ]
     return [
         Finding(f.severity, f.kind, path, f"{path} {f.found}, but in validation {name_of(field)} {f.expected}.", f.fix)
@@ -60,65 +60,69 @@ def _batch_shape(field: Field) -> list[int | None]:
     return [*sample[: field.batch_axis], None, *sample[field.batch_axis :]]
 
 
-def _shape_faults(tensor: Tensor, field: Field, layout: AxisMatch) -> Iterator[Fault]:
+def _shape_differences(tensor: Tensor, field: Field, axes: AxisMatch) -> Iterator[Difference]:
     sizes = ["any" if size is None else str(size) for size in field.shape[1:]]
     sizes.insert(field.batch_axis, "batch")
     found, expected = f"has shape {list(tensor.shape)}", f"had shape [{', '.join(sizes)}]"
-    if layout.misfit == 1:
-        fix = f"reorder its axes with .permute{layout.order}; reshape() and view() would scramble the values."
-        yield Fault("input-axes", found, expected, fix)
-    elif layout.misfit == 2 and field.batches == 1 and len(field.shape) == 2 and not holds_quantities(field.dtype):
+    if axes.mismatch == 1:
+        fix = f"reorder its axes with .permute{axes.order}; reshape() and view() would scramble the values."
+        yield Difference("input-axes", found, expected, fix)
+    elif axes.mismatch == 2 and field.batches == 1 and len(field.shape) == 2 and not holds_quantities(field.dtype):
         expected += ", in a single batch, which cannot show whether the length may vary"
-        yield Fault("input-shape", found, expected, "pad it to that length if the model needs one.", "note")
-    elif layout.misfit:
+        yield Difference("input-shape", found, expected, "pad it to that length if the model needs one.", "note")
+    elif axes.mismatch:
         fix = "resize, crop, pad or reshape it as the validation data was, with the same channels or columns."
-        yield Fault("input-shape", found, expected, fix)
+        yield Difference("input-shape", found, expected, fix)
 
 
-def _dtype_faults(tensor: Tensor, field: Field) -> Iterator[Fault]:
+def _dtype_differences(tensor: Tensor, field: Field) -> Iterator[Difference]:
     # A reloaded model is float32 whatever the Trainer's precision was, and embeddings take both widths of id.
     wanted = "float32" if "float" in field.dtype else field.dtype
     found = dtype_name(tensor.dtype)
     if found not in (field.dtype, wanted) and {found, wanted} != {"int32", "int64"}:
-        yield Fault("input-dtype", f"is {found}", f"was {field.dtype}", f"convert the tensor with .to(torch.{wanted}).")
+        yield Difference(
+            "input-dtype", f"is {found}", f"was {field.dtype}", f"convert the tensor with .to(torch.{wanted})."
+        )
 
 
-def _value_faults(tensor: Tensor, field: Field, samples: Tensor | None, table_rows: Sequence[int]) -> Iterator[Fault]:
+def _value_differences(
+    tensor: Tensor, field: Field, samples: Tensor | None, table_rows: Sequence[int]
+) -> Iterator[Difference]:
     values = tensor.double()
     if field.finite and (count := int((~values.isfinite()).sum())):
         found = f"has NaN or infinity in {count} of {values.numel()} values"
         fix = "fill in missing values as for training, and look for a division by a deviation of zero."
-        yield Fault("input-not-finite", found, "had none", fix)
+        yield Difference("input-not-finite", found, "had none", fix)
     values = values.nan_to_num(0.0, 0.0, 0.0)
     if not holds_quantities(field.dtype):
-        yield from _id_faults(values, field, table_rows)
+        yield from _id_differences(values, field, table_rows)
         return
-    yield from _range_faults(values, field)
+    yield from _range_differences(values, field)
     if samples is not None and field.extremes:
-        yield from shift_faults(samples, field)
+        yield from distribution_differences(samples, field)
     elif values.abs().median() > 16 * max(-field.low, field.high) > 0:
-        yield Fault("input-shift", *_ranges(values, field), SAME_STATISTICS)
+        yield Difference("input-shift", *_ranges(values, field), SAME_STATISTICS)
 
 
-def _id_faults(values: Tensor, field: Field, table_rows: Sequence[int]) -> Iterator[Fault]:
-    """An id that validation happened to lack is healthy; one that no table in the file has a row for is not."""
+def _id_differences(values: Tensor, field: Field, table_rows: Sequence[int]) -> Iterator[Difference]:
+    """Report ids that no embedding table in the file has a row for. An id that validation merely lacked is fine."""
     limit = max(table_rows, default=0)
     looked_up = field.dtype in ("int32", "int64") and (field.layer is not None or len(field.shape) > 1)
     # The recorded bound is rounded up to a power of two.
     if looked_up and field.low >= 0 and field.high / 2 < limit:
-        stray = values[(values < 0) | (values >= limit)]
-        if len(stray):
+        invalid = values[(values < 0) | (values >= limit)]
+        if len(invalid):
             expected = f"held ids for an embedding, and no table in the checkpoint has more than {limit} rows"
             fix = "encode it with the tokenizer or vocabulary that the model was trained with."
-            yield Fault("input-ids", f"holds the id {int(stray[0])}", expected, fix)
+            yield Difference("input-ids", f"holds the id {int(invalid[0])}", expected, fix)
 
 
 def _ranges(values: Tensor, field: Field) -> tuple[str, str]:
     return f"runs from {values.min():.3g} to {values.max():.3g}", f"stayed within {field.low:.3g} to {field.high:.3g}"
 
 
-def _range_faults(values: Tensor, field: Field) -> Iterator[Fault]:
-    """The mistakes that leave a range of their own: those between 0-255, 0-1 and normalised values."""
+def _range_differences(values: Tensor, field: Field) -> Iterator[Difference]:
+    """Recognise mix-ups between 0-255, 0-1 and normalised values, each of which gives a typical range."""
     # A handful of numbers can lie anywhere by chance.
     if values.numel() < (16 if field.extremes or len(field.shape) > 2 else 64):
         return
@@ -134,33 +138,37 @@ def _range_faults(values: Tensor, field: Field) -> Iterator[Fault]:
         and (image or not values.frac().any())
     ):
         fix = "divide it by 255" + (", then normalise it with the training mean and deviation." if normalised else ".")
-        yield Fault("input-scale", f"{found}, like 0-255 pixels", expected, fix)
+        yield Difference("input-scale", f"{found}, like 0-255 pixels", expected, fix)
     if normalised and image and low >= field.low - 1 and high > 64 * field.high:
-        yield Fault("input-scale", f"{found}, like normalised 0-255 pixels", expected, "divide it by 255 first.")
+        yield Difference("input-scale", f"{found}, like normalised 0-255 pixels", expected, "divide it by 255 first.")
     if unit and field.high > 0.25 and low >= 0 and high < 1.001 / 255 and _has_pixel_levels(values * 255):
-        yield Fault("input-scale", f"{found}, like pixels divided by 255 twice", expected, "divide it once only.")
+        yield Difference("input-scale", f"{found}, like pixels divided by 255 twice", expected, "divide it once only.")
     pixels = _has_pixel_levels(values) and (field.low < 0 or field.unit_range == 0)
     if (
         low >= 0
         and high <= 1
-        and (pixels or high - low > 1.25 * field.unit_range + min(0.1 + fresh_margin(field) / 4, 0.5))
+        and (pixels or high - low > 1.25 * field.unit_range + min(0.1 + unseen_margin(field) / 4, 0.5))
     ):
         if field.low == 0 and 128 <= field.high <= 256:
-            yield Fault("input-scale", f"{found}, like 0-1 pixels", expected, "multiply it by 255, or do not scale it.")
+            yield Difference(
+                "input-scale", f"{found}, like 0-1 pixels", expected, "multiply it by 255, or do not scale it."
+            )
         elif normalised and (not field.usual or field.usual[LOW][0] < 0):
             fix = "apply validation's normalisation, such as (x - mean) / std with the training statistics."
-            yield Fault("input-normalisation", f"{found}, as if not normalised", f"was centred and {expected}", fix)
+            yield Difference(
+                "input-normalisation", f"{found}, as if not normalised", f"was centred and {expected}", fix
+            )
     if image and unit and -32 < low < -0.1:
         fix = "leave out the normalisation: the model was given values from 0 to 1."
-        yield Fault("input-normalisation", f"{found}, as if normalised", expected, fix)
-    # Pixels have a floor, so a few of them show it; a signal can always swing further.
+        yield Difference("input-normalisation", f"{found}, as if normalised", expected, fix)
+    # Images have a fixed minimum, so a small margin will do; other signals can exceed the recorded range by more.
     width, margin = (
         field.high - field.low,
-        min(fresh_margin(field), 0.4) if len(field.shape) > 3 else 2 * fresh_margin(field),
+        min(unseen_margin(field), 0.4) if len(field.shape) > 3 else 2 * unseen_margin(field),
     )
     if image and normalised and -32 < low < field.low - margin * width and high < field.high + 2 * width:
         fix = "normalise it once only, with the training mean and deviation."
-        yield Fault("input-normalisation", f"{found}, as if normalised twice", expected, fix)
+        yield Difference("input-normalisation", f"{found}, as if normalised twice", expected, fix)
 
 
 def _has_pixel_levels(values: Tensor) -> bool:

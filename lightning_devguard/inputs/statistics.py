@@ -15,7 +15,7 @@ from lightning_devguard.state import tree
 
 # What `measure` takes from each sample. The mean of each channel follows these.
 LOW, HIGH, MEAN, SPREAD, UNIT_RANGE, TINT, CHANNELS = range(7)
-# Statistics of fewer distinct samples than this would give those samples away.
+# Statistics of fewer distinct samples than this would reveal those samples.
 MIN_SAMPLES = 16
 _MAX_FIELDS, _MAX_FIELDS_PER_SOURCE, _MAX_CHANNELS, _MAX_CORRELATED, _KEPT_ROWS = 64, 16, 256, 64, 2048
 
@@ -24,7 +24,7 @@ _MAX_FIELDS, _MAX_FIELDS_PER_SOURCE, _MAX_CHANNELS, _MAX_CORRELATED, _KEPT_ROWS 
 class Field:
     """One tensor of the validation batches, or one argument of the step's first module call."""
 
-    loader: int
+    loader: int  # the dataloader_idx
     layer: str | None  # None for a batch field, "" for an argument of the model's own forward
     path: str
     dtype: str
@@ -78,15 +78,15 @@ class InputStatistics:
     """Watches one validation. It changes no tensor, draws no random number and waits for no device until `summary`."""
 
     def __init__(self) -> None:
-        self._tallies: dict[tuple[int, str | None], dict[tuple[str, int, torch.dtype], _Tally]] = {}
-        self._loader = 0
+        self._accumulators: dict[tuple[int, str | None], dict[tuple[str, int, torch.dtype], _Accumulator]] = {}
+        self._dataloader_idx = 0
         self._batch_sizes: set[int] = set()
         self._independent = True
 
-    def add_batch(self, batch: Any, loader_index: int) -> None:
+    def add_batch(self, batch: Any, dataloader_idx: int) -> None:
         """Take in a batch as the validation step is about to get it."""
         tensors = _tensors(batch, "batch")
-        self._loader = loader_index
+        self._dataloader_idx = dataloader_idx
         self._batch_sizes = {len(tensor) for _, tensor in tensors if tensor.ndim == 1}
         self._independent = len({tensor.shape[self._batch_axis(tensor)] for _, tensor in tensors}) == 1
         self._add(None, tensors)
@@ -98,33 +98,36 @@ class InputStatistics:
     def summary(self) -> dict[str, Any]:
         """Plain data for `Manifest.inputs`; empty if no tensor was seen."""
         fields = [
-            dataclasses.asdict(tally.field(loader, layer, path))
-            for (loader, layer), tallies in self._tallies.items()
-            for (path, _, _), tally in tallies.items()
+            dataclasses.asdict(accumulator.field(dataloader_idx, layer, path))
+            for (dataloader_idx, layer), accumulators in self._accumulators.items()
+            for (path, _, _), accumulator in accumulators.items()
         ]
         return {"fields": fields} if fields else {}
 
     def _batch_axis(self, tensor: Tensor) -> int:
-        """1 for a time-first sequence, which shows by the length of the labels beside it."""
+        """1 for a time-first sequence, whose second axis is as long as the batch's labels; otherwise 0."""
         sequence = tensor.ndim == 3 or (tensor.ndim == 2 and not tensor.is_floating_point())
         return int(sequence and len(tensor) not in self._batch_sizes and tensor.shape[1] in self._batch_sizes)
 
     def _add(self, layer: str | None, tensors: list[tuple[str, Tensor]]) -> None:
-        tallies = self._tallies.setdefault((self._loader, layer), {})
+        accumulators = self._accumulators.setdefault((self._dataloader_idx, layer), {})
         for path, tensor in tensors:
             key = (path, tensor.ndim, tensor.dtype)
-            if key not in tallies:
-                if len(tallies) >= _MAX_FIELDS_PER_SOURCE or sum(map(len, self._tallies.values())) >= _MAX_FIELDS:
+            if key not in accumulators:
+                if (
+                    len(accumulators) >= _MAX_FIELDS_PER_SOURCE
+                    or sum(map(len, self._accumulators.values())) >= _MAX_FIELDS
+                ):
                     continue
-                tallies[key] = _Tally(tensor, self._batch_axis(tensor))
-            tallies[key].add(tensor.detach(), self._independent)
+                accumulators[key] = _Accumulator(tensor, self._batch_axis(tensor))
+            accumulators[key].add(tensor.detach(), self._independent)
 
 
 def _tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
     return [(path, tensor) for path, tensor in tree.tensors(value, name) if is_measurable(tensor) and tensor.ndim]
 
 
-class _Tally:
+class _Accumulator:
     """The exact extremes of one field's measures, and the measures of an evenly spread subset of its samples."""
 
     def __init__(self, first: Tensor, batch_axis: int) -> None:
@@ -157,6 +160,7 @@ class _Tally:
             self._fold()
 
     def _fold(self) -> None:
+        """Merge the pending rows into the extremes and the kept subset."""
         if not self._pending:
             return
         device = self._kept.device
@@ -169,12 +173,12 @@ class _Tally:
         self._kept = torch.cat([self._kept, rows]).index_select(0, chosen)
         self._pending, self._folded = [], self._samples
 
-    def field(self, loader: int, layer: str | None, path: str) -> Field:
+    def field(self, dataloader_idx: int, layer: str | None, path: str) -> Field:
         self._fold()
         rows, extremes = (np.nan_to_num(t.cpu().numpy()).astype(np.float64) for t in (self._kept, self._extremes))
         low, high = extremes[0, LOW], extremes[1, HIGH]
         field = Field(
-            *(loader, layer, path, self._dtype, list(self._shape), self._batch_axis, self._channel_axis),
+            *(dataloader_idx, layer, path, self._dtype, list(self._shape), self._batch_axis, self._channel_axis),
             *(self._independent, self._batches, self._samples, bool(self._finite)),
             low=-_power_of_two(-low) if low < 0 else 0.0,
             high=_power_of_two(high),
@@ -187,18 +191,18 @@ class _Tally:
         slack = rounding * np.abs(extremes).max(0)
         slack[:CHANNELS] = rounding * max(-low, high)
         usual = np.sort(rows, 0)[[_rare(len(rows)), -1 - _rare(len(rows))]]
-        # One outlier can hold the extreme of every column, so those are blurred on both sides of the middle.
+        # One outlier can hold the extreme of every column, so store a rounded range around the middle instead.
         middle = usual.mean(0)
         reach = np.array([_power_of_two(distance) for distance in np.abs(extremes - middle).max(0)])
         extremes[:, CHANNELS:] = np.stack([middle - reach, middle + reach])[:, CHANNELS:]
-        bounds, usual_bounds = _blurred(extremes, slack), _blurred(usual, slack)
+        bounds, usual_bounds = _round_outwards(extremes, slack), _round_outwards(usual, slack)
         low, high = max(bounds[LOW][0], field.low), min(bounds[HIGH][1], field.high)
         field = dataclasses.replace(field, low=low, high=high, extremes=bounds, usual=usual_bounds)
         return _with_correlations(field, rows[:, CHANNELS:], slack[CHANNELS:]) if len(self._shape) == 2 else field
 
 
 def holds_quantities(dtype: str) -> bool:
-    """Other integers are ids, labels or counts, whose mean says nothing."""
+    """Whether this dtype holds measurements. Integers other than uint8 are ids, labels or counts."""
     return "float" in dtype or dtype == "uint8"
 
 
@@ -211,11 +215,11 @@ def _channel_axis(samples: Tensor) -> int | None:
 
 
 def _power_of_two(value: float) -> float:
-    """The next one up, or zero for a value that is not positive."""
+    """Round up to a power of two; zero for a value that is not positive."""
     return 2.0 ** math.ceil(math.log2(value)) if value > 0 else 0.0
 
 
-def _blurred(bounds: np.ndarray, slack: np.ndarray) -> list[list[float]]:
+def _round_outwards(bounds: np.ndarray, slack: np.ndarray) -> list[list[float]]:
     """Round each pair outwards on a coarse grid, so that a bound is not the value of the sample that set it."""
     pairs = []
     for low, high in zip(bounds[0] - slack, bounds[1] + slack, strict=True):
@@ -235,9 +239,9 @@ def _with_correlations(field: Field, table: np.ndarray, slack: np.ndarray) -> Fi
     values, vectors = np.linalg.eigh(standard.T @ standard / count + 0.01 * np.eye(columns))
     whitening = scale[:, None] * vectors / np.sqrt(values)
     squares = (((table - centre) @ whitening) ** 2).sum(1)
-    # A row lies closer to a fit that it took part in; this is its distance had it been left out.
-    left_out = squares / np.maximum(1 - (squares + 1) / count, 0.01)
-    distances = np.sqrt(np.sort(left_out))
+    # A row lies closer to a fit that it took part in; this is its distance from a fit without it.
+    leave_one_out = squares / np.maximum(1 - (squares + 1) / count, 0.01)
+    distances = np.sqrt(np.sort(leave_one_out))
     return dataclasses.replace(
         field,
         centre=centre.tolist(),

@@ -10,15 +10,17 @@ from lightning_devguard.placement.explain.messages import register_advice
 from lightning_devguard.placement.model import ModelPlacement, UnregisteredValue, holds_only_metrics, label
 
 
-def audit_loose(model: nn.Module, loose: list[UnregisteredValue], layout: ModelPlacement) -> Iterator[Finding]:
-    """One finding for each attribute and each sort of state in it that `.to()` never reaches."""
+def audit_unregistered(
+    model: nn.Module, unregistered: list[UnregisteredValue], placement: ModelPlacement
+) -> Iterator[Finding]:
+    """Report the values that `model.to()` does not move: one finding for each attribute and kind of value."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     groups: dict[tuple[str, str], list[UnregisteredValue]] = defaultdict(list)
-    for item in loose:
+    for item in unregistered:
         if kind := _kind(item.value, registered):
             groups[item.attribute, kind].append(item)
     for (attribute, kind), items in groups.items():
-        yield _describe(attribute, kind, items, layout)
+        yield _describe(attribute, kind, items, placement)
 
 
 def _kind(value: object, registered: set[int]) -> str | None:
@@ -34,7 +36,7 @@ def _kind(value: object, registered: set[int]) -> str | None:
     return "plain-tensor" if isinstance(value, Tensor) else None
 
 
-def _describe(attribute: str, kind: str, items: list[UnregisteredValue], layout: ModelPlacement) -> Finding:
+def _describe(attribute: str, kind: str, items: list[UnregisteredValue], placement: ModelPlacement) -> Finding:
     names = format_names(item.path for item in items)
     verb, them = ("is", "it is") if len(items) == 1 else ("are", "they are")
     outside = f"{names} {verb} outside the module tree, in a plain {type(vars(items[0].owner)[items[0].name]).__name__}"
@@ -56,8 +58,8 @@ def _describe(attribute: str, kind: str, items: list[UnregisteredValue], layout:
             )
     place = items[0].value.device
     stays = (
-        f"{label(place)} while the model is {label(layout.device)}"
-        if place != layout.device
+        f"{label(place)} while the model is {label(placement.device)}"
+        if place != placement.device
         else "behind when the model moves"
     )
     what = (
@@ -69,21 +71,21 @@ def _describe(attribute: str, kind: str, items: list[UnregisteredValue], layout:
     return Finding("note", kind, path, f"{names} {what} {stays}.", f"{register_advice(path)}.")
 
 
-def audit_split(model: nn.Module, layout: ModelPlacement, optimized: Collection[int] | None) -> Iterator[Finding]:
-    """Layers on another device or of another dtype than the rest.
+def audit_split(model: nn.Module, placement: ModelPlacement, optimized: Collection[int] | None) -> Iterator[Finding]:
+    """Report parameters whose device or dtype differs from the rest of the model.
 
-    A split is usually meant, so it is a note. A trainable layer elsewhere that no optimizer knows is a warning: it
-    was made after the Trainer had set the model up. `optimized` holds the ids of the parameters being trained, if any.
+    That is usually intended, so it is a note. A trainable parameter on another device and in no optimizer is a warning:
+    it was created after the Trainer set the model up. `optimized` holds the ids of the optimizers' parameters, if any.
     """
-    strays: dict[tuple[str, object, bool], list[str]] = defaultdict(list)
+    outliers: dict[tuple[str, object, bool], list[str]] = defaultdict(list)
     for path, parameter in model.named_parameters():
-        if parameter.device != layout.device:
+        if parameter.device != placement.device:
             late = optimized is not None and parameter.requires_grad and id(parameter) not in optimized
-            strays["split-devices", parameter.device, late].append(path)
-        if parameter.is_floating_point() and parameter.dtype != layout.dtype:
-            strays["split-dtypes", parameter.dtype, False].append(path)
-    for (kind, found, late), paths in strays.items():
-        rest = label(layout.device if kind == "split-devices" else layout.dtype)
+            outliers["split-devices", parameter.device, late].append(path)
+        if parameter.is_floating_point() and parameter.dtype != placement.dtype:
+            outliers["split-dtypes", parameter.dtype, False].append(path)
+    for (kind, found, late), paths in outliers.items():
+        rest = label(placement.device if kind == "split-devices" else placement.dtype)
         subject = f"{paths[0]} is" if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more parameter(s) are"
         message = (
             f"{subject} {label(found)}{' and in no optimizer' if late else ''}, but the rest of the model is {rest}."

@@ -28,79 +28,74 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class BatchRules:
-    """What a batch must look like. With `user_moves`, the user's own transfer hook has the last word on devices."""
+    """The devices and dtypes that a batch may have. `user_moves` means a custom transfer hook: any device is fine."""
 
-    layout: ModelPlacement
+    placement: ModelPlacement
     user_moves: bool
     ignore: tuple[str, ...]
 
     def fast_check(self, batch: Any) -> tuple[Any, ...] | None:
-        """The path of every step. Empty if all is well, the positions of odd dtypes if only those, or else None."""
+        """The cheap check that runs on every step, without building paths.
+
+        Returns `()` if the batch is fine, and the position and dtype of each unexpected float if only dtypes differ.
+        Returns None if a tensor is on another device or the batch is too large to tell.
+        """
         found = bare_tensors(batch)
         if found is None:
             return None
-        odd: tuple[Any, ...] = ()
-        devices, dtypes = self.layout.devices, self.layout.dtypes
+        unexpected_dtypes: tuple[Any, ...] = ()
+        devices, dtypes = self.placement.devices, self.placement.dtypes
         for position, tensor in enumerate(found):
             if not (self.user_moves or tensor.device in devices):
                 return None
             if (dtype := tensor.dtype) not in dtypes and dtype.is_floating_point:
-                odd += (position, dtype)
-        return odd
+                unexpected_dtypes += (position, dtype)
+        return unexpected_dtypes
 
-    def misfits(self, contents: Walk, *, scalars_too: bool = False) -> Iterator[Mismatch]:
+    def mismatches(self, contents: Walk, *, scalars_too: bool = False) -> Iterator[Mismatch]:
         """The tensors that break the rules. A CPU scalar mixes with any device, so it counts only on request."""
         for path, leaf in contents.leaves:
             if isinstance(leaf, Tensor):
                 may_stay = leaf.is_cpu and (_kept_lengths(path, leaf, contents) if leaf.dim() else not scalars_too)
-                wrong_dtype = leaf.is_floating_point() and leaf.dtype not in self.layout.dtypes
-                wrong_device = not (self.user_moves or leaf.device in self.layout.devices or may_stay)
+                wrong_dtype = leaf.is_floating_point() and leaf.dtype not in self.placement.dtypes
+                wrong_device = not (self.user_moves or leaf.device in self.placement.devices or may_stay)
                 if (wrong_device or wrong_dtype) and not is_ignored(path, self.ignore):
                     yield Mismatch(path, leaf, wrong_device, wrong_dtype)
 
 
-def contents_of(batch: Any) -> Walk:
-    """The batch's leaves. A dataset that it refers to is not part of it."""
+def walk_batch(batch: Any) -> Walk:
+    """Walk a batch, without entering any dataset or dataloader that it refers to."""
     return walk(batch, "batch", opaque=NOT_STATE)
 
 
 def _kept_lengths(path: str, tensor: Tensor, contents: Walk) -> bool:
-    """Lengths that a container's own `.to` left on the CPU are meant for packing."""
+    """Whether these are sequence lengths that a container's own `.to` left on the CPU, where packing needs them."""
     if tensor.dim() > 1 or tensor.is_floating_point() or not _LENGTHS.search(path):
         return False
     return any(path.startswith(prefix) and hasattr(type(node), "to") for prefix, node in contents.containers)
 
 
-def device_warning(misfit: Mismatch, loader: str, layout: ModelPlacement) -> Finding:
+def device_warning(mismatch: Mismatch, dataloader_name: str, placement: ModelPlacement) -> Finding:
     """The warning for a tensor that Lightning did not move."""
-    return Finding(
-        "warning",
-        "batch-device",
-        misfit.path,
-        f"{misfit.path} from {loader} is {label(misfit.tensor.device)}, but the model is {label(layout.device)}.",
-        f"{MOVE_BATCH}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{misfit.path!r}].",
-    )
+    path, device = mismatch.path, mismatch.tensor.device
+    message = f"{path} from {dataloader_name} is {label(device)}, but the model is {label(placement.device)}."
+    fix = f"{MOVE_BATCH}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
+    return Finding("warning", "batch-device", path, message, fix)
 
 
-def dtype_note(misfit: Mismatch, loader: str, layout: ModelPlacement) -> Finding:
-    """Only a note: sample weights and targets rightly differ, and autocast reconciles half precision."""
-    repair = f", {OR_REPAIR}" if misfit.tensor.dtype == torch.float64 else ""
-    return Finding(
-        "note",
-        "batch-dtype",
-        misfit.path,
-        f"{misfit.path} from {loader} is {label(misfit.tensor.dtype)}, but the model is {label(layout.dtype)}.",
-        f"if a layer takes it as input, call .to({layout.dtype}) on it in the dataset{repair}.",
-    )
+def dtype_note(mismatch: Mismatch, dataloader_name: str, placement: ModelPlacement) -> Finding:
+    """Only a note: sample weights and targets may have another dtype, and autocast handles half precision."""
+    path, dtype = mismatch.path, mismatch.tensor.dtype
+    message = f"{path} from {dataloader_name} is {label(dtype)}, but the model is {label(placement.dtype)}."
+    repair = f", {OR_REPAIR}" if dtype == torch.float64 else ""
+    fix = f"if a layer takes it as input, call .to({placement.dtype}) on it in the dataset{repair}."
+    return Finding("note", "batch-dtype", path, message, fix)
 
 
-def skipped_note(paths: list[str], loader: str) -> Finding:
-    """Says what the check had no time for."""
+def skipped_note(paths: list[str], dataloader_name: str) -> Finding:
+    """The note for parts of a batch that were too large or too deeply nested to check."""
     path = paths[0] if len(paths[0]) <= 80 else f"{paths[0][:77]}..."
     more = f" and of {len(paths) - 1} more containers" if len(paths) > 1 else ""
-    return Finding(
-        "note",
-        "batch-skipped",
-        path,
-        f"The rest of {path}{more} from {loader} was skipped: the limit is {BUDGET} values or {MAX_DEPTH} levels.",
-    )
+    limit = f"the limit is {BUDGET} values or {MAX_DEPTH} levels"
+    message = f"The rest of {path}{more} from {dataloader_name} was skipped: {limit}."
+    return Finding("note", "batch-skipped", path, message)

@@ -1,4 +1,4 @@
-"""Values that a cast to half precision ruins. Every value loses digits; that alone is not reported."""
+"""Detect values that overflow, underflow or merge when cast to half precision. Ordinary rounding is not reported."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ def cast_loss_warning(path: str, where: str, tensor: Tensor, dtype: torch.dtype,
 
     Args:
         path: The field or buffer.
-        where: How the message introduces it.
+        where: The words that name it in the message.
         tensor: Its values before the cast.
         dtype: float16 or bfloat16.
         by_column: Also look at each feature of a table, where one timestamp can hide among ordinary numbers.
@@ -27,7 +27,7 @@ def cast_loss_warning(path: str, where: str, tensor: Tensor, dtype: torch.dtype,
     loss = _loss(flat[:: 1 + len(flat) // _SAMPLE].cpu().double(), dtype)
     if loss is None and by_column and tensor.dim() > 1 and 1 < tensor.shape[-1] <= 1024:
         table = flat.view(-1, tensor.shape[-1])[:1024].cpu().double()
-        # Only a large offset makes a column worse off than the tensor as a whole.
+        # A column can lose more than the tensor as a whole only if all its values are far from zero.
         for column in (table.abs().amin(0) > 16).nonzero().flatten().tolist():
             if loss := _loss(table[:, column], dtype):
                 loss = f"in column {column}, {loss}"

@@ -10,10 +10,10 @@ from torch import nn
 from lightning_devguard.compat.lightning import is_sharded, step_that_fetches, users_transfer_hooks
 from lightning_devguard.compat.patching import wrap_method
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.placement.audit import audit_loose, audit_split
-from lightning_devguard.placement.batch import BatchRules, contents_of, device_warning, dtype_note, skipped_note
+from lightning_devguard.placement.audit import audit_split, audit_unregistered
+from lightning_devguard.placement.batch import BatchRules, device_warning, dtype_note, skipped_note, walk_batch
 from lightning_devguard.placement.cast_loss import cast_loss_warning
-from lightning_devguard.placement.explain.explain import explain_error, loader_name
+from lightning_devguard.placement.explain.explain import explain_error, name_dataloader
 from lightning_devguard.placement.model import ModelPlacement, placement_of, unregistered_values
 from lightning_devguard.placement.repair import ModelRepair, cast_floats, frozen_parts, frozen_warning, repair_batch
 from lightning_devguard.state.tree import is_ignored, tensors
@@ -22,12 +22,12 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-# Reading values costs more than reading metadata, so only a loader's first batches are checked for rounding.
+# Reading values costs more than reading metadata, so only a dataloader's first batches are checked for cast loss.
 _BATCHES_READ = 3
 
 
 class PlacementChecker:
-    """Built in `Callback.setup`. `batches_checked` counts the batches of each loader, by its name."""
+    """Built in `Callback.setup`. `batches_checked` counts the batches of each dataloader, by its name."""
 
     def __init__(self, trainer: "Trainer", log: FindingLog, on_mismatch: str, ignore: Iterable[str]) -> None:
         self.batches_checked: dict[str, int] = {}
@@ -35,12 +35,12 @@ class PlacementChecker:
         self._mode, self._ignore = on_mismatch, tuple(ignore)
         self._true_dtype = _TRUE_DTYPES.get(str(trainer.precision))
         self._rules: BatchRules | None = None
-        self._loader: tuple[str, int] | None = None
-        self._name = ""  # of that loader; empty if its batches bypass the hooks
+        self._dataloader: tuple[str, int] | None = None
+        self._dataloader_name = ""  # empty if the step fetches its own batches, which no hook sees
         self._hooks: dict[str, Callable[..., Any]] = {}
-        self._noted: set[tuple[Any, ...]] = set()  # glances at this loader that need no closer look
+        self._already_reported: set[tuple[Any, ...]] = set()  # `fast_check` results that need no full check
         self._audited = False
-        self._ruined_buffers: list[Finding | None] = []
+        self._buffer_warnings: list[Finding | None] = []
         self._last_cast: tuple[Any, Any] | None = None
         self._repair = ModelRepair(self._model, self._ignore)
         self._patches = contextlib.ExitStack()
@@ -50,19 +50,21 @@ class PlacementChecker:
         if on_mismatch == "repair":
             self._wrap(trainer.strategy, "batch_to_device", self._batch_to_device)
 
-    def check_batch(self, batch: Any, stage: str, loader_index: int) -> None:
+    def check_batch(self, batch: Any, stage: str, dataloader_idx: int) -> None:
         """Check a batch as its step is about to get it."""
         try:
-            if (stage, loader_index) != self._loader:
-                self._enter(stage, loader_index)
-            if self._name and self._rules is not None:
-                count = self.batches_checked[self._name] = self.batches_checked.get(self._name, 0) + 1
+            if (stage, dataloader_idx) != self._dataloader:
+                self._switch_dataloader(stage, dataloader_idx)
+            if self._dataloader_name and self._rules is not None:
+                count = self.batches_checked[self._dataloader_name] = (
+                    self.batches_checked.get(self._dataloader_name, 0) + 1
+                )
                 if self._last_cast is not None:
                     self._check_cast(count)
-                if (odd := self._rules.fast_check(batch)) not in self._noted:
+                if (unexpected_dtypes := self._rules.fast_check(batch)) not in self._already_reported:
                     self._full_check(batch, self._rules)
-                    if odd is not None:
-                        self._noted.add(odd)
+                    if unexpected_dtypes is not None:
+                        self._already_reported.add(unexpected_dtypes)
         except Exception:
             with self._log.warn_on_error(
                 "checking a batch"
@@ -71,8 +73,8 @@ class PlacementChecker:
 
     def on_exception(self, exception: BaseException) -> None:
         """Explain `exception` if it is about placement."""
-        home = self._trainer.strategy.root_device
-        explain_error(exception, self._model, self._log, self._stage(), home, self._true_dtype)
+        root_device = self._trainer.strategy.root_device
+        explain_error(exception, self._model, self._log, self._stage(), root_device, self._true_dtype)
 
     def close(self) -> None:
         """Undo every patch and repair. Safe to call again."""
@@ -88,59 +90,70 @@ class PlacementChecker:
         stage = self._trainer.state.stage
         return (stage.dataloader_prefix if stage else None) or "train"
 
-    def _report(self, findings: Iterable[Finding | None], loader: str | None = None) -> None:
+    def _report(self, findings: Iterable[Finding | None], dataloader_name: str | None = None) -> None:
         wanted = [finding for finding in findings if finding and not is_ignored(finding.path, self._ignore)]
         fatal = [finding for finding in wanted if self._mode == "raise" and finding.severity != "note"]
         for finding in wanted:
-            self._log.add(finding, key=loader, quiet=bool(fatal))
+            self._log.add(finding, key=dataloader_name, quiet=bool(fatal))
         if fatal:
             raise FindingError("\n".join(["DeviceGuard stopped the run (on_mismatch='raise'):", *map(str, fatal[:10])]))
 
-    def _enter(self, stage: str, index: int) -> None:
-        """Look at the model again whenever the loader changes: hooks may have moved or cast it."""
-        self._loader, self._name, self._noted = (stage, index), loader_name(stage, index), {()}
+    def _switch_dataloader(self, stage: str, index: int) -> None:
+        """Read the model's placement again for each new dataloader, since hooks may have moved or cast the model."""
+        self._dataloader, self._dataloader_name, self._already_reported = (
+            (stage, index),
+            name_dataloader(stage, index),
+            {()},
+        )
         if step := step_that_fetches(self._model, stage):
             message = f"{step} fetches its own batches from dataloader_iter, so they are not checked."
             self._report([Finding("note", "batch-skipped", "dataloader_iter", message)], stage)
-            self._name = ""
-        layout = self._layout()
+            self._dataloader_name = ""
+        placement = self._placement()
         self._hooks = users_transfer_hooks(self._trainer)
-        self._rules = BatchRules(layout, bool(self._hooks), self._ignore)
+        self._rules = BatchRules(placement, bool(self._hooks), self._ignore)
         if not self._audited:
             self._audited = True
-            if self._mode == "repair":  # only now: what steps keep on the CPU later, they keep there on purpose
-                self._report(self._repair.move(layout.device))
+            if self._mode == "repair":  # only once: a tensor that a step later keeps on the CPU is meant to stay
+                self._report(self._repair.move(placement.device))
             with self._log.warn_on_error("auditing the model"):
-                self._report([*self._ruined_buffers, *self._audit(layout)])
+                self._report([*self._buffer_warnings, *self._audit(placement)])
 
-    def _layout(self) -> ModelPlacement:
-        home = self._trainer.strategy.root_device
-        layout = placement_of(self._model, home)
-        # Shards may rest on the CPU between their turns on the device.
+    def _placement(self) -> ModelPlacement:
+        root_device = self._trainer.strategy.root_device
+        placement = placement_of(self._model, root_device)
+        # A sharded model may offload parameters to the CPU, yet it computes on the root device.
         return (
-            ModelPlacement(home, layout.dtype, frozenset([home]), layout.dtypes)
+            ModelPlacement(root_device, placement.dtype, frozenset([root_device]), placement.dtypes)
             if is_sharded(self._trainer)
-            else layout
+            else placement
         )
 
-    def _audit(self, layout: ModelPlacement) -> list[Finding]:
-        loose = [item for item in unregistered_values(self._model) if not is_ignored(item.path, self._ignore)]
+    def _audit(self, placement: ModelPlacement) -> list[Finding]:
+        unregistered = [item for item in unregistered_values(self._model) if not is_ignored(item.path, self._ignore)]
         if is_sharded(self._trainer):  # sharding itself leaves plain views and offloaded parameters in the model
-            return list(audit_loose(self._model, [item for item in loose if isinstance(item.value, nn.Module)], layout))
+            return list(
+                audit_unregistered(
+                    self._model, [item for item in unregistered if isinstance(item.value, nn.Module)], placement
+                )
+            )
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         optimized = {id(parameter) for group in groups for parameter in group["params"]} or None
-        return [*audit_loose(self._model, loose, layout), *audit_split(self._model, layout, optimized)]
+        return [
+            *audit_unregistered(self._model, unregistered, placement),
+            *audit_split(self._model, placement, optimized),
+        ]
 
     def _full_check(self, batch: Any, rules: BatchRules) -> None:
-        contents = contents_of(batch)
+        contents = walk_batch(batch)
         skipped = [path for path in contents.skipped if not is_ignored(path, self._ignore)]
-        findings = [skipped_note(skipped, self._name)] if skipped else []
-        for misfit in rules.misfits(contents):
-            if misfit.wrong_device:
-                findings.append(device_warning(misfit, self._name, rules.layout))
-            if misfit.wrong_dtype:
-                findings.append(dtype_note(misfit, self._name, rules.layout))
-        self._report(findings, self._name)
+        findings = [skipped_note(skipped, self._dataloader_name)] if skipped else []
+        for mismatch in rules.mismatches(contents):
+            if mismatch.wrong_device:
+                findings.append(device_warning(mismatch, self._dataloader_name, rules.placement))
+            if mismatch.wrong_dtype:
+                findings.append(dtype_note(mismatch, self._dataloader_name, rules.placement))
+        self._report(findings, self._dataloader_name)
 
     def _check_cast(self, count: int) -> None:
         assert self._last_cast is not None
@@ -151,18 +164,22 @@ class PlacementChecker:
                 (path, t) for path, t in tensors(before, "batch") if t.is_cpu and dtypes.get(path, t.dtype) != t.dtype
             ]
             self._report(
-                [cast_loss_warning(p, f"{p} from {self._name}", t, dtypes[p], by_column=True) for p, t in cast],
-                self._name,
+                [
+                    cast_loss_warning(p, f"{p} from {self._dataloader_name}", t, dtypes[p], by_column=True)
+                    for p, t in cast
+                ],
+                self._dataloader_name,
             )
 
     def _convert_module(self, convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
         if self._true_dtype in (torch.float16, torch.bfloat16):
             assert self._true_dtype is not None
             with self._log.warn_on_error("checking the cast of the model"):
-                self._ruined_buffers = [
+                self._buffer_warnings = [
                     cast_loss_warning(path, f"The buffer {path}", buffer, self._true_dtype, by_column=False)
                     for path, buffer in self._model.named_buffers()
-                    if not path.endswith(("running_mean", "running_var"))  # close together by nature, and re-estimated
+                    # BatchNorm statistics always lie close together, and training estimates them again.
+                    if not path.endswith(("running_mean", "running_var"))
                 ]
         return convert(module)
 
@@ -179,14 +196,14 @@ class PlacementChecker:
     ) -> Any:
         stage, frozen = self._stage(), []
         with self._log.warn_on_error("repairing a batch"):
-            if (stage, dataloader_idx) != self._loader:
-                self._enter(stage, dataloader_idx)
+            if (stage, dataloader_idx) != self._dataloader:
+                self._switch_dataloader(stage, dataloader_idx)
             if "transfer_batch_to_device" not in self._hooks and (frozen := frozen_parts(batch, moving=True)):
-                self._report([frozen_warning(frozen[0], self._name)], self._name)
+                self._report([frozen_warning(frozen[0], self._dataloader_name)], self._dataloader_name)
         after = self._hooks.get("on_after_batch_transfer")
         if "transfer_batch_to_device" in self._hooks or not (frozen or after):
             return self._repaired(transfer(batch, device, dataloader_idx), user_moves=bool(self._hooks))
-        # Lightning's two steps, taken apart: it cannot move a frozen batch, and the user's hook expects a moved one.
+        # Run the transfer and the user's hook separately, with the repair between: the hook expects a moved batch.
         if not frozen:
             device = device or self._trainer.strategy.root_device
             batch = self._model.transfer_batch_to_device(batch, device, dataloader_idx)
@@ -196,8 +213,10 @@ class PlacementChecker:
     def _repaired(self, batch: Any, *, user_moves: bool) -> Any:
         with self._log.warn_on_error("repairing a batch"):
             assert self._rules is not None
-            rules = BatchRules(self._rules.layout, user_moves, self._ignore)
+            rules = BatchRules(self._rules.placement, user_moves, self._ignore)
             if rules.fast_check(batch) != ():
-                batch, findings = repair_batch(batch, rules, self._name, cast_all=self._true_dtype is not None)
-                self._report(findings, self._name)
+                batch, findings = repair_batch(
+                    batch, rules, self._dataloader_name, cast_all=self._true_dtype is not None
+                )
+                self._report(findings, self._dataloader_name)
         return batch

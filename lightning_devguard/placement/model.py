@@ -34,7 +34,7 @@ class ModelPlacement:
 
 @dataclass(frozen=True)
 class UnregisteredValue:
-    """A module, tensor or array at `path`, which `owner` keeps in the plain attribute `name`, at `attribute`."""
+    """A module, tensor or array at `path`, held in the plain attribute `owner.<name>`, whose path is `attribute`."""
 
     path: str
     value: Any
@@ -43,8 +43,8 @@ class UnregisteredValue:
     attribute: str
 
 
-def placement_of(model: nn.Module, home: torch.device | None = None) -> ModelPlacement:
-    """Read the layout from metadata. `home` is the device that the model is meant to be on, if that is known."""
+def placement_of(model: nn.Module, root_device: torch.device | None = None) -> ModelPlacement:
+    """Read the layout from metadata. `root_device` is the device that the model is meant to be on, if that is known."""
     devices: Counter[torch.device] = Counter()
     dtypes: Counter[torch.dtype] = Counter()
     for tensor in list(model.parameters()) or model.buffers():
@@ -52,11 +52,13 @@ def placement_of(model: nn.Module, home: torch.device | None = None) -> ModelPla
         devices[tensor.device] += size
         if tensor.is_floating_point():
             dtypes[tensor.dtype] += size
-    if home is None or (devices and home not in devices):
-        home = max(devices, key=lambda device: (device.type != "cpu", devices[device]), default=torch.device("cpu"))
+    if root_device is None or (devices and root_device not in devices):
+        root_device = max(
+            devices, key=lambda device: (device.type != "cpu", devices[device]), default=torch.device("cpu")
+        )
     # float64 beside another dtype is the exception, however large that layer is.
     dtype = max(dtypes, key=lambda d: (d != torch.float64, dtypes[d]), default=torch.get_default_dtype())
-    return ModelPlacement(home, dtype, frozenset(devices or [home]), frozenset(dtypes or [dtype]))
+    return ModelPlacement(root_device, dtype, frozenset(devices or [root_device]), frozenset(dtypes or [dtype]))
 
 
 def unregistered_values(model: nn.Module) -> list[UnregisteredValue]:
@@ -85,7 +87,7 @@ def rebuilt_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _is_machinery(value: Any) -> bool:
-    """Told by name, so that a plain PyTorch loop need not import Lightning."""
+    """Whether `value` is a Trainer, callback or the like. Comparing class names avoids importing Lightning."""
     return any(cls.__name__ in _LIGHTNING_MACHINERY and "lightning" in cls.__module__ for cls in type(value).__mro__)
 
 
@@ -107,5 +109,5 @@ def holds_only_metrics(value: Any) -> bool:
 
 
 def label(place: object) -> str:
-    """A device or dtype as it follows "is" in a message."""
+    """Format a device or dtype to follow "is" in a message: "on cuda:0" or "float32"."""
     return f"on {place}" if isinstance(place, torch.device) else dtype_name(place)

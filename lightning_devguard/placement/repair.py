@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.placement.batch import BatchRules, contents_of
+from lightning_devguard.placement.batch import BatchRules, walk_batch
 from lightning_devguard.placement.explain.diagnose import is_frozen
 from lightning_devguard.placement.explain.messages import MOVE_BATCH, register_advice
 from lightning_devguard.placement.model import UnregisteredValue, holds_only_metrics, label, unregistered_values
@@ -15,54 +15,57 @@ from lightning_devguard.state.tree import is_ignored, replace
 
 
 def frozen_parts(batch: Any, *, moving: bool) -> list[str]:
-    """The paths of frozen dataclasses at which Lightning would raise. To move one, it prefers its own `.to`."""
-    frozen = [(path, node) for path, node in contents_of(batch).containers if is_frozen(node)]
+    """The paths of frozen dataclasses, on which Lightning raises. When `moving`, one with its own `.to` is fine."""
+    frozen = [(path, node) for path, node in walk_batch(batch).containers if is_frozen(node)]
     return [path for path, node in frozen if not (moving and hasattr(node, "to"))]
 
 
-def frozen_warning(path: str, loader: str) -> Finding:
-    """Says that the guard has taken over the transfer."""
-    message = f"{path} from {loader} is a frozen dataclass, which Lightning refuses; the guard moves a copy of it."
+def frozen_warning(path: str, dataloader_name: str) -> Finding:
+    """The warning that the guard, not Lightning, moves this batch."""
+    message = (
+        f"{path} from {dataloader_name} is a frozen dataclass, which Lightning refuses; the guard moves a copy of it."
+    )
     return Finding("warning", "repaired-frozen", path, message, "remove frozen=True, or use a NamedTuple.")
 
 
 def cast_floats(batch: Any, dtype: torch.dtype) -> Any:
-    """What a "-true" precision does to a batch, for containers that Lightning refuses."""
-    floats = [leaf for _, leaf in contents_of(batch).leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    """Cast a batch as a "-true" precision does, for containers that Lightning refuses."""
+    floats = [leaf for _, leaf in walk_batch(batch).leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
     return replace(batch, [(tensor, tensor.to(dtype)) for tensor in floats])
 
 
-def repair_batch(batch: Any, rules: BatchRules, loader: str, *, cast_all: bool) -> tuple[Any, list[Finding]]:
+def repair_batch(batch: Any, rules: BatchRules, dataloader_name: str, *, cast_all: bool) -> tuple[Any, list[Finding]]:
     """A copy of `batch` with its tensors on the model's device and float64 cast, and what was done.
 
     With `cast_all`, other floats are cast too, as a "-true" precision does wherever Lightning reaches.
     """
-    layout, changes, findings = rules.layout, [], []
-    for misfit in rules.misfits(contents_of(batch), scalars_too=True):
-        path, tensor = misfit.path, misfit.tensor
-        if misfit.wrong_dtype and (cast_all or tensor.dtype == torch.float64):
-            message = f"{path} from {loader} is {label(tensor.dtype)}; the guard casts it to {label(layout.dtype)}."
-            fix = f"call .to({layout.dtype}) on it in the dataset, or keep its digits with ignore=[{path!r}]."
+    placement, changes, findings = rules.placement, [], []
+    for mismatch in rules.mismatches(walk_batch(batch), scalars_too=True):
+        path, tensor = mismatch.path, mismatch.tensor
+        subject = f"{path} from {dataloader_name}"
+        if mismatch.wrong_dtype and (cast_all or tensor.dtype == torch.float64):
+            message = f"{subject} is {label(tensor.dtype)}; the guard casts it to {label(placement.dtype)}."
+            fix = f"call .to({placement.dtype}) on it in the dataset, or keep its digits with ignore=[{path!r}]."
             findings.append(Finding("warning", "repaired-dtype", path, message, fix))
-            tensor = tensor.to(layout.dtype)
-        if misfit.wrong_device:
-            message = f"{path} from {loader} is {label(tensor.device)}; the guard moves it to {layout.device}."
+            tensor = tensor.to(placement.dtype)
+        if mismatch.wrong_device:
+            message = f"{subject} is {label(tensor.device)}; the guard moves it to {placement.device}."
             findings.append(Finding("warning", "repaired-device", path, message, f"{MOVE_BATCH}."))
-            tensor = tensor.to(layout.device)
-        if tensor is not misfit.tensor:
-            changes.append((misfit.tensor, tensor))
+            tensor = tensor.to(placement.device)
+        if tensor is not mismatch.tensor:
+            changes.append((mismatch.tensor, tensor))
     return (replace(batch, changes) if changes else batch), findings
 
 
 class ModelRepair:
-    """Moves plain tensors and stray metrics to the model's device, and back when the Trainer is done."""
+    """Moves plain tensors and unregistered metrics to the model's device, and back when the Trainer is done."""
 
     def __init__(self, model: nn.Module, ignore: tuple[str, ...]) -> None:
         self._model, self._ignore = model, ignore
         self._came_from: dict[str, torch.device] = {}
 
     def move(self, device: torch.device) -> Iterator[Finding]:
-        """Unregistered layers and parameters stay: moved but untrained, they would turn a crash into a wrong model."""
+        """Move them. Unregistered layers and parameters stay: moving them would hide that they are never trained."""
         moves = []
         for item in unregistered_values(self._model):
             place = _movable_from(item.value)
@@ -76,7 +79,7 @@ class ModelRepair:
         _apply(moves)
 
     def undo(self) -> None:
-        """Lightning returns the model to the CPU, and what was moved must go with it."""
+        """Move everything back, as Lightning does with the rest of the model at the end of a call."""
         came_from, self._came_from = self._came_from, {}
         if came_from:
             _apply(

@@ -13,13 +13,13 @@ from lightning_devguard.state.tree import map_plain
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-# These choose a kernel and not a result, yet the file's values would override the code's.
+# These only select an implementation, but loading the optimizer's state would override the code's values.
 _KERNEL_FLAGS = ("capturable", "fused", "foreach")
 _CANNOT_CAPTURE = ("cpu", "mps")
 
 
 def adapt_weights(trainer: "Trainer", checkpoint: dict[str, Any]) -> list[Finding]:
-    """Give the saved weights the model's own keys, and the model the precision to take them whole."""
+    """Rename the saved weights to the model's keys, and make a 64-true model float64 before they are loaded."""
     model = trainer.lightning_module
     if trainer.precision == "64-true":
         # Lightning converts the model only after it has loaded the weights, which rounds them to float32.
@@ -59,7 +59,7 @@ def _adapt_group(saved: dict[str, Any], own: dict[str, Any], device: torch.devic
 
 
 def adapt_optimizers(trainer: "Trainer", checkpoint: dict[str, Any]) -> list[Finding]:
-    """Let the code, not the file, say how each optimizer runs on this device."""
+    """Replace the saved options that depend on the device, such as `fused`, with those in the user's code."""
     findings = []
     states = checkpoint.get("optimizer_states", ())
     for index, (optimizer, state) in enumerate(zip(trainer.optimizers, states, strict=False)):

@@ -17,80 +17,81 @@ if TYPE_CHECKING:
 _SCHEDULE_LENGTHS = ("T_max", "total_steps", "total_iters", "T_0")
 
 
-def _differ(then: object, now: object) -> bool:
-    return then is not None and now is not None and then != now
+def _differ(saved: object, current: object) -> bool:
+    return saved is not None and current is not None and saved != current
 
 
-def hardware_changes(then: RunConfig, now: RunConfig) -> Iterator[Finding]:
-    if _differ(then.device, now.device):
-        message = (
-            f"The device was {then.device} and is now {now.device}: it rounds and draws random numbers its own way."
-        )
+def hardware_changes(saved: RunConfig, current: RunConfig) -> Iterator[Finding]:
+    if _differ(saved.device, current.device):
+        message = f"The device was {saved.device} and is now {current.device}"
+        message += ": it rounds and draws random numbers its own way."
         yield Finding("note", "device-changed", "accelerator", message)
-    if _differ(then.processes, now.processes):
-        message = f"The run had {then.processes} process(es) and now has {now.processes}."
-        if (now.processes or 0) > (then.processes or 0):
+    if _differ(saved.processes, current.processes):
+        message = f"The run had {saved.processes} process(es) and now has {current.processes}."
+        if (current.processes or 0) > (saved.processes or 0):
             message += " The file has random state for fewer, so each process keeps its present seed."
         yield Finding("note", "process-count-changed", "devices", message)
-    if _differ(then.torch_version, now.torch_version):
-        message = f"Torch was {then.torch_version} and is now {now.torch_version}, which may round differently."
+    if _differ(saved.torch_version, current.torch_version):
+        message = f"Torch was {saved.torch_version} and is now {current.torch_version}, which may round differently."
         yield Finding("note", "torch-changed", "torch", message)
 
 
-def precision_drift(then: RunConfig, now: RunConfig) -> Iterator[Finding]:
-    # A stock file shows 16-mixed by its gradient scaler, and otherwise only the dtype of its weights.
-    unlike_stock = then.precision is None and (_differ(then.dtype, now.dtype) or now.precision == "16-mixed")
-    if _differ(then.precision, now.precision) or unlike_stock:
-        message = f"Precision was {then.precision or then.dtype} and is now {now.precision}."
-        if _differ(then.dtype, now.dtype):
-            message += f" The weights and the optimizer's state are cast from {then.dtype} to {now.dtype}."
+def precision_drift(saved: RunConfig, current: RunConfig) -> Iterator[Finding]:
+    # A file without a manifest reveals only the dtype of its weights, and 16-mixed by its gradient scaler.
+    unlike_stock = saved.precision is None and (_differ(saved.dtype, current.dtype) or current.precision == "16-mixed")
+    if _differ(saved.precision, current.precision) or unlike_stock:
+        message = f"Precision was {saved.precision or saved.dtype} and is now {current.precision}."
+        if _differ(saved.dtype, current.dtype):
+            message += f" The weights and the optimizer's state are cast from {saved.dtype} to {current.dtype}."
         flags = {"float64": "64-true", "float32": "32-true", "bfloat16": "bf16-true", "float16": "16-true"}
-        before = then.precision or flags.get(then.dtype or "")
+        before = saved.precision or flags.get(saved.dtype or "")
         fix = f'pass Trainer(precision="{before}") where this device supports it, or watch the loss for a while.'
         yield Finding("warning", "precision-changed", "precision", message, fix)
 
 
-def _accumulation_fix(then: RunConfig, now: RunConfig) -> str:
+def _accumulation_fix(saved: RunConfig, current: RunConfig) -> str:
     """The setting that brings back the saved length of an epoch, where there is one."""
-    if then.steps_per_epoch and now.batches_per_epoch:
-        accumulation = math.ceil(now.batches_per_epoch / then.steps_per_epoch)
-        if math.ceil(now.batches_per_epoch / accumulation) == then.steps_per_epoch:
+    if saved.steps_per_epoch and current.batches_per_epoch:
+        accumulation = math.ceil(current.batches_per_epoch / saved.steps_per_epoch)
+        if math.ceil(current.batches_per_epoch / accumulation) == saved.steps_per_epoch:
             return f"pass Trainer(accumulate_grad_batches={accumulation}), which keeps the schedule."
     return ""
 
 
-def _epoch_length_varies(trainer: "Trainer", then: RunConfig, now: RunConfig) -> bool:
+def _epoch_length_varies(trainer: "Trainer", saved: RunConfig, current: RunConfig) -> bool:
     """Whether the run changes its steps from epoch to epoch by design, so that a difference means nothing."""
     scheduler = lightning_package(trainer).callbacks.GradientAccumulationScheduler
     if any(isinstance(callback, scheduler) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-        return not _differ(then.batches_per_epoch, now.batches_per_epoch)
+        return not _differ(saved.batches_per_epoch, current.batches_per_epoch)
     reloads = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
-    return bool(reloads) and not _differ(then.processes, now.processes)
+    return bool(reloads) and not _differ(saved.processes, current.processes)
 
 
-def batch_drift(trainer: "Trainer", then: RunConfig, now: RunConfig) -> Iterator[Finding]:
-    if _epoch_length_varies(trainer, then, now):
+def batch_drift(trainer: "Trainer", saved: RunConfig, current: RunConfig) -> Iterator[Finding]:
+    if _epoch_length_varies(trainer, saved, current):
         return
     samples = ""
-    if _differ(then.samples_per_step, now.samples_per_step):
-        samples = f"An optimizer step took {then.samples_per_step} samples and now takes {now.samples_per_step}."
-    if then.steps_per_epoch and now.steps_per_epoch and then.steps_per_epoch != now.steps_per_epoch:
-        message = f"An epoch had {then.steps_per_epoch} optimizer steps and now has {now.steps_per_epoch}. {samples}"
+    if _differ(saved.samples_per_step, current.samples_per_step):
+        samples = f"An optimizer step took {saved.samples_per_step} samples and now takes {current.samples_per_step}."
+    if saved.steps_per_epoch and current.steps_per_epoch and saved.steps_per_epoch != current.steps_per_epoch:
+        message = (
+            f"An epoch had {saved.steps_per_epoch} optimizer steps and now has {current.steps_per_epoch}. {samples}"
+        )
         stepped = [type(one.scheduler).__name__ for one in trainer.lr_scheduler_configs if one.interval == "step"]
         if stepped:
-            pace = now.steps_per_epoch / then.steps_per_epoch
+            pace = current.steps_per_epoch / saved.steps_per_epoch
             message = f"{message.rstrip()} {' and '.join(stepped)} will advance {pace:.3g} times as far in each epoch."
-        scale = (now.batches_per_epoch or 0) / then.steps_per_epoch
+        scale = (current.batches_per_epoch or 0) / saved.steps_per_epoch
         fix = f"multiply the batch size by {scale:.3g}, with accumulate_grad_batches=1, to keep the schedule."
-        fix = _accumulation_fix(then, now) or fix
+        fix = _accumulation_fix(saved, current) or fix
         yield Finding("warning", "steps-per-epoch-changed", "accumulate_grad_batches", message.rstrip(), fix)
     elif samples:
-        fix = f"make batch size x processes x accumulate_grad_batches come to {then.samples_per_step}."
+        fix = f"make batch size x processes x accumulate_grad_batches come to {saved.samples_per_step}."
         yield Finding("warning", "batch-size-changed", "batch_size", samples, fix)
-    elif _differ(then.batches_per_epoch, now.batches_per_epoch):
+    elif _differ(saved.batches_per_epoch, current.batches_per_epoch):
         message = (
-            f"An epoch had {then.batches_per_epoch} batches and now has {now.batches_per_epoch}, in the same "
-            f"{now.steps_per_epoch} optimizer steps. The schedule holds; batch statistics and rounding differ."
+            f"An epoch had {saved.batches_per_epoch} batches and now has {current.batches_per_epoch}, in the same "
+            f"{current.steps_per_epoch} optimizer steps. The schedule holds; batch statistics and rounding differ."
         )
         yield Finding("note", "batches-regrouped", "batch_size", message)
 
@@ -120,9 +121,9 @@ def schedule_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterato
     for index, (optimizer, state) in enumerate(zip(trainer.optimizers, saved_optimizers, strict=False)):
         for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
             # Without `initial_lr`, a different rate may be the work of a plateau scheduler or of the user's own hook.
-            then, now = saved.get("initial_lr"), group.get("initial_lr")
-            if then is not None and now is not None and not math.isclose(then, now, rel_tol=1e-6):
-                message = f"{type(optimizer).__name__} keeps the file's initial rate {then:.3g}, not your {now:.3g}."
+            old, new = saved.get("initial_lr"), group.get("initial_lr")
+            if old is not None and new is not None and not math.isclose(old, new, rel_tol=1e-6):
+                message = f"{type(optimizer).__name__} keeps the file's initial rate {old:.3g}, not your {new:.3g}."
                 fix = "to train at the new rate, start a new fit from load_model(model, path)."
                 yield Finding("note", "rate-overridden", f"optimizers[{index}].lr", message, fix)
 

@@ -61,8 +61,10 @@ def read_with_placeholders(path: str) -> dict[str, Any]:
 def _has_own_load_hook(trainer: "Trainer") -> bool:
     """Whether code other than Lightning's and the guard's gets to read the checkpoint."""
     owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-    homes = (owner.on_load_checkpoint.__module__ for owner in owners)
-    return any(not home.startswith(tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))) for home in homes)
+    modules = (owner.on_load_checkpoint.__module__ for owner in owners)
+    return any(
+        not module.startswith(tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))) for module in modules
+    )
 
 
 def _refused_entries(mapping: dict[Any, Any], name: str) -> Iterator[DroppedEntry]:
@@ -71,7 +73,7 @@ def _refused_entries(mapping: dict[Any, Any], name: str) -> Iterator[DroppedEntr
             yield DroppedEntry(key, found[0], found[1].name)
 
 
-def leave_out_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file: str) -> Iterator[DroppedEntry]:
+def drop_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file: str) -> Iterator[DroppedEntry]:
     """Remove every placeholder from `checkpoint`, or raise if the Trainer would miss one."""
     needed = {*_WEIGHTS, type(trainer.precision_plugin).__qualname__}
     needed |= {type(getattr(trainer, "datamodule", None)).__qualname__, *(_TRAINING if trainer.training else ())}
@@ -91,12 +93,12 @@ def leave_out_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file:
 
 
 @contextlib.contextmanager
-def missed_objects_explained(trainer: "Trainer", left_out: list[DroppedEntry]) -> Iterator[None]:
+def explain_dropped_entries(trainer: "Trainer", dropped: list[DroppedEntry]) -> Iterator[None]:
     """Say what to do when the user's `on_load_checkpoint` asks for a value that was left out."""
     try:
         yield
     except KeyError as error:
-        for entry in left_out:
+        for entry in dropped:
             if error.args == (entry.key,):
                 raise entry.error(trainer.ckpt_path) from error
         raise

@@ -19,11 +19,11 @@ _USE_PORTABLE = "resume from a portable checkpoint of an epoch's end, such as la
 
 
 def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding]:
-    """What becomes of the rest of an epoch. Lightning restarts the loader and only counts on from the saved batch."""
+    """Report a resume inside an epoch: Lightning restarts the dataloader but counts on from the saved batch."""
     done, total = position.batches, trainer.num_training_batches
     if position.at_last_batch or not 0 < done < total:
         return
-    loaders = fit_loaders(trainer)["train_dataloader"]
+    dataloaders = fit_loaders(trainer)["train_dataloader"]
     of_total = f" of {total}" if math.isfinite(total) else ""
     where = f"The file was saved inside epoch {position.epoch}, after {done}{of_total} batches."
     fix = "resume from an epoch's end, or give the loader state_dict() and load_state_dict()."
@@ -33,11 +33,13 @@ def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding
         if any(config.interval == "epoch" for config in trainer.lr_scheduler_configs):
             message += " So is that epoch's scheduler step."
         yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, "resume from an epoch's end.")
-    elif all(map(is_stateful, loaders)):
+    elif all(map(is_stateful, dataloaders)):
         message = f"{where} The loader goes on from its own state, but a resume is exact only from an epoch's end."
         yield Finding("note", "mid-epoch-resume", "train_dataloader", message)
     else:
-        in_order = all(isinstance(getattr(loader, "sampler", None), SequentialSampler) for loader in loaders)
+        in_order = all(
+            isinstance(getattr(dataloader, "sampler", None), SequentialSampler) for dataloader in dataloaders
+        )
         count = f"{'' if in_order else 'up to '}{min(done, total - done)} batches"
         missed = f" and {count} are never seen in this epoch" if of_total else ""
         message = f"{where} The loader starts again from its beginning, so {count} repeat{missed}."
@@ -45,7 +47,7 @@ def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding
 
 
 def no_random_state() -> Finding:
-    """What a checkpoint lacks when the guard did not write it."""
+    """The note for a checkpoint that the guard did not write."""
     message = "The file holds no random state, so shuffling and dropout will not be those of an unbroken run."
     if seed := os.environ.get("PL_GLOBAL_SEED"):
         message += f" With seed_everything({seed}), every restart draws the same shuffles again."
@@ -53,7 +55,7 @@ def no_random_state() -> Finding:
 
 
 def lost_plateau_steps(trainer: "Trainer", position: Position) -> Iterator[Finding]:
-    """ModelCheckpoint saves just before plateau schedulers step."""
+    """Report the plateau scheduler step that is lost because ModelCheckpoint saves just before it."""
     if position.between_epochs and not position.plateau_stepped:
         for index, config in enumerate(trainer.lr_scheduler_configs):
             if config.reduce_on_plateau and config.interval == "epoch":
@@ -63,9 +65,9 @@ def lost_plateau_steps(trainer: "Trainer", position: Position) -> Iterator[Findi
 
 
 def unsaved_state(trainer: "Trainer") -> Iterator[Finding]:
-    """What no checkpoint can hold."""
-    for hook, loaders in fit_loaders(trainer).items():
-        if any(map(has_persistent_workers, loaders)):
+    """Report sources of randomness or rounding that no checkpoint can hold."""
+    for hook, dataloaders in fit_loaders(trainer).items():
+        if any(map(has_persistent_workers, dataloaders)):
             message = (
                 f"{hook} has persistent workers, whose random state cannot be saved. The order of the samples is "
                 "exact; random augmentation in the workers is not."

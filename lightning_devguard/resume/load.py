@@ -16,7 +16,7 @@ from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.compat.patching import patched
-from lightning_devguard.resume.dropped_entries import DroppedEntry, leave_out_placeholders, read_with_placeholders
+from lightning_devguard.resume.dropped_entries import DroppedEntry, drop_placeholders, read_with_placeholders
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -28,7 +28,7 @@ class LoadedCheckpoint:
 
     checkpoint: dict[str, Any]
     device: str | None
-    left_out: list[DroppedEntry]
+    dropped: list[DroppedEntry]
 
 
 def open_checkpoint(
@@ -53,7 +53,7 @@ def open_checkpoint(
         locations.add(location)
         return storage
 
-    left_out = []
+    dropped = []
     try:
         with patched(io, "load_checkpoint", functools.partial(io.load_checkpoint, map_location=keep_on_cpu)):
             checkpoint = load(path, weights_only=weights_only)
@@ -61,9 +61,9 @@ def open_checkpoint(
         if weights_only is False:
             raise
         checkpoint = read_with_placeholders(name)
-        left_out = list(leave_out_placeholders(trainer, checkpoint, name))
+        dropped = list(drop_placeholders(trainer, checkpoint, name))
     devices = sorted({location.partition(":")[0] for location in locations}, key=lambda device: device == "cpu")
-    return LoadedCheckpoint(checkpoint, next(iter(devices), None), left_out)
+    return LoadedCheckpoint(checkpoint, next(iter(devices), None), dropped)
 
 
 def _downloaded(url: str) -> str:

@@ -1,4 +1,4 @@
-"""Find the portable checkpoint that was taken together with a stock one, since only it has the random state."""
+"""Find the portable checkpoint saved at the same step as one of Lightning's own, which lacks the RNG state."""
 
 import contextlib
 import glob
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def _candidates(folder: str, step: int) -> Iterator[str]:
     filesystem, root = url_to_fs(folder)
     for name in filesystem.glob(f"{glob.escape(root)}/epoch=*-step={step}*.ckpt"):
-        # The stock file is in memory already, and exactness is not worth running out of it.
+        # One checkpoint is in memory already. Skip the second rather than risk running out of memory.
         if 2 * filesystem.size(name) < available_bytes():
             yield full_path(filesystem, name)
 
@@ -38,10 +38,10 @@ def _same_weights(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
 def find_matching_checkpoint(
     trainer: "Trainer", checkpoint: Mapping[str, Any], path: str, dirpath: str | os.PathLike[str] | None
 ) -> tuple[str, Manifest] | None:
-    """A portable file with the step and the very weights of `checkpoint`, in the guard's folder or a default one."""
+    """A portable file with the step and the same weights of `checkpoint`, in the guard's folder or a default one."""
     here = posixpath.dirname(path if "://" in path else os.path.abspath(path).replace(os.sep, "/"))
-    homes = [] if path.startswith(("http://", "https://")) else [posixpath.dirname(here), here]
-    folders = [f"{home}/{DEFAULT_FOLDER}" for home in (*homes, trainer.default_root_dir)]
+    parents = [] if path.startswith(("http://", "https://")) else [posixpath.dirname(here), here]
+    folders = [f"{home}/{DEFAULT_FOLDER}" for home in (*parents, trainer.default_root_dir)]
     step = checkpoint["global_step"]
     for folder in dict.fromkeys(folders if dirpath is None else [os.fspath(dirpath), *folders]):
         # The user did not name these files, so one that cannot be read is no fault.

@@ -1,4 +1,4 @@
-"""What one process holds between two epochs that a stock checkpoint leaves out, and how it is put back."""
+"""Capture and restore the per-process state that Lightning's own checkpoints omit."""
 
 import contextlib
 import copy
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ProcessState:
-    """Plain data only. `workers` tells, for each loader of each hook, whether it had persistent workers running."""
+    """Stored in checkpoints under these field names, so plain data only.
+
+    `streams` holds the RNG states. `workers` says, by hook, whether each dataloader had persistent workers running.
+    """
 
     streams: dict[str, Any]
     workers: dict[str, list[bool]]
@@ -27,18 +30,18 @@ class ProcessState:
     metrics: dict[str, tuple[float, str]]
 
 
-def has_persistent_workers(loader: Any) -> bool:
-    return getattr(loader, "persistent_workers", False) is True
+def has_persistent_workers(dataloader: Any) -> bool:
+    return getattr(dataloader, "persistent_workers", False) is True
 
 
-def is_stateful(loader: Any) -> bool:
-    """Whether Lightning saves this loader's state."""
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+def is_stateful(dataloader: Any) -> bool:
+    """Whether Lightning saves this dataloader's state."""
+    return hasattr(dataloader, "state_dict") and hasattr(dataloader, "load_state_dict")
 
 
-def _workers_running(loader: Any) -> bool:
+def _workers_running(dataloader: Any) -> bool:
     # Only the private iterator tells whether the next `iter()` starts workers, which draws a seed for them.
-    return has_persistent_workers(loader) and getattr(loader, "_iterator", None) is not None
+    return has_persistent_workers(dataloader) and getattr(dataloader, "_iterator", None) is not None
 
 
 def capture_process(trainer: "Trainer") -> ProcessState:
@@ -58,29 +61,29 @@ def capture_process(trainer: "Trainer") -> ProcessState:
 def _restart_workers(trainer: "Trainer", state: ProcessState) -> None:
     """Start the persistent workers that the saved process had, so that the next epoch draws no seed for them.
 
-    Their seed comes from the saved streams. Workers that are running already have the script's seed, and would repeat
+    Their seed comes from the saved RNG state. Workers that are running already have the script's seed, and would repeat
     the augmentations of epoch 0 after every restart.
     """
     restore_rng_state(trainer, state.streams)
-    for hook, loaders in internals.fit_loaders(trainer).items():
-        for loader, was_running in zip(loaders, state.workers.get(hook, ()), strict=False):
-            if was_running and has_persistent_workers(loader):
-                loader._iterator = None
-                iter(loader)
+    for hook, dataloaders in internals.fit_loaders(trainer).items():
+        for dataloader, was_running in zip(dataloaders, state.workers.get(hook, ()), strict=False):
+            if was_running and has_persistent_workers(dataloader):
+                dataloader._iterator = None
+                iter(dataloader)
 
 
 def _restore_loaders(trainer: "Trainer", states: Sequence[Any]) -> None:
-    """Give stateful loaders their state from an epoch's end, which Lightning does only inside an epoch."""
-    loaders = list(filter(is_stateful, internals.fit_loaders(trainer)["train_dataloader"]))
-    if len(loaders) == len(states):
-        for loader, state in zip(loaders, states, strict=True):
+    """Give stateful dataloaders their state from an epoch's end, which Lightning does only inside an epoch."""
+    dataloaders = list(filter(is_stateful, internals.fit_loaders(trainer)["train_dataloader"]))
+    if len(dataloaders) == len(states):
+        for dataloader, state in zip(dataloaders, states, strict=True):
             # Torch's stateful DataLoader saves its iterator: at an epoch's end, that would make the next epoch empty.
             if "_iterator_finished" not in state:
-                loader.load_state_dict(copy.deepcopy(state))
+                dataloader.load_state_dict(copy.deepcopy(state))
 
 
 def restore_process(trainer: "Trainer", state: ProcessState, position: internals.Position) -> None:
-    """Put this process where the saved one was. Whatever draws random numbers comes before the streams are set."""
+    """Restore a saved process. The RNG state is set last, because the other steps may draw random numbers."""
     if "val_dataloader" in state.workers and "val_dataloader" not in internals.fit_loaders(trainer):
         internals.request_val_loaders(trainer)
     if position.between_epochs:
@@ -96,16 +99,19 @@ def restore_process(trainer: "Trainer", state: ProcessState, position: internals
 
 def prefetched_wrong_epoch(trainer: "Trainer") -> bool:
     """Whether workers have already fetched batches in the order of epoch 0, since `set_epoch` comes after them."""
-    for loader in internals.fit_loaders(trainer)["train_dataloader"]:
-        samplers = (getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None))
-        if getattr(loader, "num_workers", 0) and any(hasattr(sampler, "set_epoch") for sampler in samplers):
+    for dataloader in internals.fit_loaders(trainer)["train_dataloader"]:
+        samplers = (
+            getattr(dataloader, "sampler", None),
+            getattr(getattr(dataloader, "batch_sampler", None), "sampler", None),
+        )
+        if getattr(dataloader, "num_workers", 0) and any(hasattr(sampler, "set_epoch") for sampler in samplers):
             return True
     return False
 
 
 @contextlib.contextmanager
 def restore_buffers_on_exit(model: nn.Module) -> Iterator[None]:
-    """Undo changes to saved buffers, such as quantisation observers make in a sanity check that the run never had."""
+    """Undo changes to saved buffers. A resume repeats the sanity check, in which quantisation observers update."""
     buffers = dict(model.named_buffers())
     before = {name: buffers[name].to("cpu", copy=True) for name in buffers.keys() & model.state_dict().keys()}
     yield

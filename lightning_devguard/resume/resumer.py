@@ -1,4 +1,4 @@
-"""Follows one Trainer call through its resume, and supplies what a later resume of it will need."""
+"""Manages the resume of one Trainer call, and records the state that a later resume will need."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.resume import adapt, drift, limits, process_state
-from lightning_devguard.resume.dropped_entries import DroppedEntry, missed_objects_explained
+from lightning_devguard.resume.dropped_entries import DroppedEntry, explain_dropped_entries
 from lightning_devguard.resume.load import open_checkpoint
 from lightning_devguard.resume.matching_checkpoint import find_matching_checkpoint
 from lightning_devguard.resume.report import Report
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SavedRun:
-    """What is kept of a checkpoint once Lightning has let go of it. A stock file has no `processes`."""
+    """The parts of a checkpoint needed after Lightning has freed it. Only the guard's files have `processes`."""
 
     step: int
     position: internals.Position | None
-    conditions: RunConfig
+    config: RunConfig
     processes: list[process_state.ProcessState]
 
     @classmethod
@@ -52,7 +52,7 @@ class Resumer:
         self._saved: SavedRun | None = None
         self._report: Report | None = None
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(internals.around_restore(trainer, self._restoring))
+        self._patches.enter_context(internals.around_restore(trainer, self._around_restore))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint is not self._checkpoint or self._saved is None or self._report is None:
@@ -79,14 +79,17 @@ class Resumer:
         if saved is None or report is None:
             return
         with self._log.warn_on_error("comparing this run with the saved one"):
-            then, now = saved.conditions, current_config(trainer)
-            report.changed.extend(drift.hardware_changes(then, now))
-            report.drift[:0] = [*drift.precision_drift(then, now), *drift.batch_drift(trainer, then, now)]
+            current = current_config(trainer)
+            report.changed.extend(drift.hardware_changes(saved.config, current))
+            report.drift[:0] = [
+                *drift.precision_drift(saved.config, current),
+                *drift.batch_drift(trainer, saved.config, current),
+            ]
             if saved.position:
                 report.drift.extend(limits.unfinished_epoch(trainer, saved.position))
                 report.drift.extend(limits.lost_plateau_steps(trainer, saved.position))
             report.drift.extend(limits.unsaved_state(trainer) if saved.processes else [limits.no_random_state()])
-        self._patches.enter_context(internals.around_next_epoch_start(trainer, self._continuing))
+        self._patches.enter_context(internals.around_next_epoch_start(trainer, self._around_first_epoch))
 
     def on_train_epoch_start(self) -> None:
         """The resume is over, so the random state of every saved process can be freed."""
@@ -94,16 +97,16 @@ class Resumer:
 
     def state(self) -> dict[str, Any]:
         """What `Manifest.resume` holds. Call it on every rank."""
-        own = conditions = None
+        own = config = None
         with self._log.warn_on_error("recording the random state"):
-            conditions = vars(current_config(self._trainer))
+            config = vars(current_config(self._trainer))
             own = vars(process_state.capture_process(self._trainer))
         processes = [own] * self._trainer.world_size
         if self._trainer.world_size > 1:
             if not dist.is_initialized():
                 return {}
             dist.all_gather_object(processes, own)
-        return {} if None in processes else {"conditions": conditions, "processes": processes}
+        return {} if None in processes else {"conditions": config, "processes": processes}
 
     def prepare(self, checkpoint: dict[str, Any]) -> None:
         """Set the loop counters of a checkpoint taken in `after_each_epoch` to where training goes on."""
@@ -117,15 +120,15 @@ class Resumer:
         self._checkpoint = self._saved = self._report = None
 
     @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
+    def _around_restore(self) -> Iterator[None]:
         strategy = self._trainer.strategy
-        left_out: list[DroppedEntry] = []
-        load = functools.partial(self._load, strategy.load_checkpoint, left_out)
+        dropped: list[DroppedEntry] = []
+        load = functools.partial(self._load, strategy.load_checkpoint, dropped)
         load_weights = functools.partial(self._load_weights, strategy.load_model_state_dict)
         with (
             patched(strategy, "load_checkpoint", load),
             patched(strategy, "load_model_state_dict", load_weights),
-            missed_objects_explained(self._trainer, left_out),
+            explain_dropped_entries(self._trainer, dropped),
         ):
             yield
         if self._report and self._trainer.state.fn != "fit":
@@ -134,31 +137,31 @@ class Resumer:
             self.close()
 
     def _load(
-        self, load: Callable[..., Any], left_out: list[DroppedEntry], path: Any, weights_only: bool | None = None
+        self, load: Callable[..., Any], dropped: list[DroppedEntry], path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        opened = open_checkpoint(self._trainer, load, path, weights_only)
+        loaded = open_checkpoint(self._trainer, load, path, weights_only)
         self._path = str(path)
-        manifest = manifest_of(opened.checkpoint, self._path)
-        left_out.extend(opened.left_out)
-        self._checkpoint, self._report = opened.checkpoint, Report(adapted=[entry.finding() for entry in left_out])
+        manifest = manifest_of(loaded.checkpoint, self._path)
+        dropped.extend(loaded.dropped)
+        self._checkpoint, self._report = loaded.checkpoint, Report(adapted=[entry.finding() for entry in dropped])
         if self._trainer.state.fn == "fit":
-            manifest = manifest or self._borrow_manifest(opened.checkpoint, self._report)
+            manifest = manifest or self._borrow_manifest(loaded.checkpoint, self._report)
             with self._log.warn_on_error("reading the saved run"):
-                self._saved = SavedRun.of(opened.checkpoint, manifest, opened.device)
-        return opened.checkpoint
+                self._saved = SavedRun.of(loaded.checkpoint, manifest, loaded.device)
+        return loaded.checkpoint
 
     def _borrow_manifest(self, checkpoint: dict[str, Any], report: Report) -> Manifest | None:
-        twin = None
+        match = None
         with self._log.warn_on_error("looking for the run's portable checkpoint"):
             position = internals.saved_position(checkpoint)
             if self._trainer.is_global_zero and position and position.between_epochs and "state_dict" in checkpoint:
-                twin = find_matching_checkpoint(self._trainer, checkpoint, self._path, self._dirpath)
+                match = find_matching_checkpoint(self._trainer, checkpoint, self._path, self._dirpath)
         # Ranks may see different disks, and must agree.
-        if (twin := self._trainer.strategy.broadcast(twin)) is None:
+        if (match := self._trainer.strategy.broadcast(match)) is None:
             return None
-        message = f"The file holds no random state. It was taken from {twin[0]}, which has the same step and weights."
+        message = f"The file holds no random state. It was taken from {match[0]}, which has the same step and weights."
         report.adapted.append(Finding("note", "random-state-borrowed", "ckpt_path", message))
-        return twin[1]
+        return match[1]
 
     def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # This follows the module's `on_load_checkpoint`, which may rename keys or build layers itself.
@@ -168,12 +171,12 @@ class Resumer:
         load(checkpoint, *args, **kwargs)
 
     @contextlib.contextmanager
-    def _continuing(self) -> Iterator[None]:
+    def _around_first_epoch(self) -> Iterator[None]:
         trainer, saved, restored = self._trainer, self._saved, False
         # A LearningRateFinder callback discards the loop counters that were being restored.
         if saved and saved.position and saved.step == trainer.global_step:
             with self._log.warn_on_error("restoring the random state"):
-                # With more processes than were saved, the user's own seeding decides which streams they share.
+                # With more processes than were saved, the user's own seeding decides each one's RNG state.
                 if len(saved.processes) >= trainer.world_size:
                     process_state.restore_process(trainer, saved.processes[trainer.global_rank], saved.position)
                     restored = True

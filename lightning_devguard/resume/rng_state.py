@@ -1,4 +1,4 @@
-"""The random streams of one process, as plain data: the global ones, and generators that the user's objects own."""
+"""The RNG state of one process as plain data: the global generators, and those that the user's objects own."""
 
 import contextlib
 import random
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-# A generator sits near the top, as in `loader.dataset.dataset.transform.transforms[0].rng`. Long containers are data.
+# Deep enough for `dataloader.dataset.dataset.transform.transforms[0].rng`. Longer containers hold data, so skip them.
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
 _MAX_VALUES = 2_000
 _SCALARS = frozenset({bool, int, float, str, type(None)})
-# A module's own tables, and a DataLoader's live iterator, which holds nothing that the loader lacks.
+# A module's own tables, and a DataLoader's live iterator, which holds no generator that the DataLoader lacks.
 _BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_iterator"})
 
 
@@ -52,8 +52,10 @@ def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[st
 
 
 def own_generators(trainer: "Trainer") -> dict[str, Any]:
-    """The generators held by loaders, samplers, datasets, the DataModule, the model and callbacks, by path."""
-    roots = {f"{hook}[{i}]": one for hook, loaders in fit_loaders(trainer).items() for i, one in enumerate(loaders)}
+    """The generators held by dataloaders, samplers, datasets, the DataModule, the model and callbacks, by path."""
+    roots = {
+        f"{hook}[{i}]": item for hook, dataloaders in fit_loaders(trainer).items() for i, item in enumerate(dataloaders)
+    }
     roots["datamodule"] = getattr(trainer, "datamodule", None)
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if not callback.setup.__module__.startswith("lightning_devguard."):
@@ -64,7 +66,7 @@ def own_generators(trainer: "Trainer") -> dict[str, Any]:
     roots |= {name.replace(f".{COMPILED}", ""): module for name, module in modules.items()}
     # Each root is searched under its own name only.
     seen = {id(trainer), *map(id, roots.values())}
-    return {path: one for name, root in roots.items() for path, one in _generators_under(root, name, seen)}
+    return {path: item for name, root in roots.items() for path, item in _generators_under(root, name, seen)}
 
 
 def _without_arrays(state: Any) -> Any:
@@ -111,26 +113,26 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def capture_rng_state(trainer: "Trainer") -> dict[str, Any]:
-    """The state of every stream, under its kind or its path and kind. No random number is drawn."""
-    streams = {
+    """The state of every generator, keyed by its kind or by its path and kind. No random number is drawn."""
+    states = {
         "python": random.getstate(),
         "numpy": _without_arrays(np.random.get_state(legacy=False)),
         "torch cpu": _to_text(torch.get_rng_state()),
     }
     device = trainer.strategy.root_device
     if device.type != "cpu":
-        streams[f"torch {device.type}"] = _to_text(torch.get_device_module(device).get_rng_state(device))
-    return streams | {f"{path} {_kind(one)}": _state_of(one) for path, one in own_generators(trainer).items()}
+        states[f"torch {device.type}"] = _to_text(torch.get_device_module(device).get_rng_state(device))
+    return states | {f"{path} {_kind(item)}": _state_of(item) for path, item in own_generators(trainer).items()}
 
 
-def restore_rng_state(trainer: "Trainer", streams: Mapping[str, Any]) -> None:
-    """Set each stream that `streams` knows. One device's state means nothing to another kind of device."""
-    random.setstate(streams["python"])
-    np.random.set_state(streams["numpy"])
-    torch.set_rng_state(_from_text(streams["torch cpu"]))
+def restore_rng_state(trainer: "Trainer", states: Mapping[str, Any]) -> None:
+    """Restore each generator found in `states`. A device's state is used only on the same kind of device."""
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(_from_text(states["torch cpu"]))
     device = trainer.strategy.root_device
-    if device.type != "cpu" and f"torch {device.type}" in streams:
-        torch.get_device_module(device).set_rng_state(_from_text(streams[f"torch {device.type}"]), device)
+    if device.type != "cpu" and f"torch {device.type}" in states:
+        torch.get_device_module(device).set_rng_state(_from_text(states[f"torch {device.type}"]), device)
     for path, generator in own_generators(trainer).items():
-        if (key := f"{path} {_kind(generator)}") in streams:
-            _set_state(generator, streams[key])
+        if (key := f"{path} {_kind(generator)}") in states:
+            _set_state(generator, states[key])

@@ -1,4 +1,4 @@
-"""The conditions under which a run trains: now, from the Trainer, and then, from its checkpoint."""
+"""The hardware, precision and batch settings of a run, read from the Trainer or from a checkpoint."""
 
 import math
 from collections import Counter
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RunConfig:
-    """Plain data only. None stands for what a loader or a stock checkpoint does not tell."""
+    """Stored in checkpoints under these field names, so plain data only. None means unknown."""
 
     device: str | None = None
     precision: str | None = None
@@ -43,8 +43,10 @@ def _main_dtype(weights: Mapping[str, Any]) -> str | None:
 
 
 def current_config(trainer: "Trainer") -> RunConfig:
-    loader, model = fit_loaders(trainer)["train_dataloader"][0], trainer.lightning_module
-    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None) or getattr(loader, "batch_size", None)
+    dataloader, model = fit_loaders(trainer)["train_dataloader"][0], trainer.lightning_module
+    size = getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None) or getattr(
+        dataloader, "batch_size", None
+    )
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     batches = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
     accumulation = int(trainer.accumulate_grad_batches)
@@ -74,7 +76,7 @@ def _epoch_length(position: Position | None) -> tuple[int | None, int | None]:
 
 
 def inferred_config(checkpoint: Mapping[str, Any], position: Position | None, device: str | None) -> RunConfig:
-    """What a stock checkpoint gives away. Float32 weights without a gradient scaler may be 32-true or bf16-mixed."""
+    """Infer it from a checkpoint without a manifest. Float32 weights and no scaler may be 32-true or bf16-mixed."""
     batches, steps = _epoch_length(position)
     has_scaler = any(isinstance(value, dict) and "growth_interval" in value for value in checkpoint.values())
     return RunConfig(

@@ -15,7 +15,7 @@ from lightning_devguard.simulation.storage import NAME
 class SimulatedAccelerator(  # type: ignore[misc]  # each base annotates its methods with its own Trainer
     lightning.pytorch.accelerators.Accelerator, pytorch_lightning.accelerators.Accelerator
 ):
-    """Not a CPUAccelerator, so that code which asks sees an accelerator."""
+    """Not a CPUAccelerator, so that code which tests for the CPU takes its accelerator path."""
 
     def setup_device(self, device: torch.device) -> None:
         register()
@@ -48,7 +48,7 @@ class SimulatedAccelerator(  # type: ignore[misc]  # each base annotates its met
 
 
 class _StrategyName(str):
-    """The strategy's registered name. Like a Strategy it tells its device, for code that runs outside a Trainer."""
+    """The strategy's registered name, with a Strategy's `root_device` for code that runs outside a Trainer."""
 
     @property
     def root_device(self) -> torch.device:
@@ -56,7 +56,7 @@ class _StrategyName(str):
 
 
 def trainer_arguments() -> dict[str, Any]:
-    """Names rather than objects: a Strategy object serves only one Trainer, of one namespace."""
+    """Register the accelerator and strategy and return their names. A Strategy object would suit only one Trainer."""
     device = register()
     for package in map(importlib.import_module, NAMESPACES):
         package.accelerators.AcceleratorRegistry.register(NAME, SimulatedAccelerator, override=True)

@@ -61,7 +61,7 @@ def _round_tf32(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _device_rng() -> Iterator[None]:
-    """Draw from the device's own random stream, leaving the CPU's untouched."""
+    """Use the device's own RNG state, leaving the CPU's untouched."""
     with torch.random.fork_rng(devices=[]):
         torch.set_rng_state(STATE.rng.get_state())
         yield
@@ -85,7 +85,7 @@ class _Call:
             if value.index:
                 raise RuntimeError(f"invalid device ordinal: {value}")
             return torch.device("cpu")
-        if key in kernel.boxed and isinstance(value, (int, float, complex)):  # a number standing in for a tensor
+        if key in kernel.boxed and isinstance(value, (int, float, complex)):  # a number passed for a tensor
             other = next(arg for arg in self.args if isinstance(arg, Tensor))
             return torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
         if not isinstance(value, Tensor):

@@ -20,7 +20,7 @@ def _device_storage(host: UntypedStorage) -> UntypedStorage:
 
 
 def new_storage(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
-    """Stand in for the native allocator, which `torch.load` and `deepcopy` need and a Python backend lacks."""
+    """Replace the native allocator, which `torch.load` and `deepcopy` need and a Python backend lacks."""
     if torch.device(kwargs.get("device") or "cpu").type == NAME:
         return _device_storage(UntypedStorage(*args))
     return _C.StorageBase.__new__(cls, *args, **kwargs)

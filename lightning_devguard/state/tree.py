@@ -82,11 +82,11 @@ def children(node: Any) -> Iterator[tuple[str, Any]] | None:
     return ((f".{name}", value) for name, value in attributes.items()) if attributes else None
 
 
-def _explore(root: Any, name: str, open_up: Callable[[Any], Any], budget: int) -> Iterator[tuple[_Visit, _Visit]]:
+def _explore(root: Any, name: str, children_of: Callable[[Any], Any], budget: int) -> Iterator[tuple[_Visit, _Visit]]:
     """Yield `(parent, child)` for at most `budget` values, opening each container once.
 
-    A value's turn is the product of its positions on the way down. So the head of every container comes before the
-    tail of a long one, and a million strings cannot hide the tensor that follows them.
+    Values are visited in order of the product of their positions along their path. So the first items of every
+    container come before the last items of a long one, and a million strings cannot use up the budget before a tensor.
     """
     opened: set[int] = set()
     queue = [(1, 0, 1, _Visit("", None, 0, iter([(name, root)]), []))]
@@ -99,16 +99,16 @@ def _explore(root: Any, name: str, open_up: Callable[[Any], Any], budget: int) -
             continue
         if (budget := budget - 1) < 0:
             continue
-        pending = open_up(entry[1])
+        pending = children_of(entry[1])
         visit = _Visit(*entry, parent.depth + 1, None, None if pending is None else [])
         parent.inner.append(visit)
-        turn = weight * len(parent.inner)
-        heapq.heappush(queue, (turn + weight, order, weight, parent))
+        priority = weight * len(parent.inner)
+        heapq.heappush(queue, (priority + weight, order, weight, parent))
         if pending is not None and id(visit.value) not in opened:
             opened.add(id(visit.value))
             visit.pending = pending
             if visit.depth <= MAX_DEPTH:
-                heapq.heappush(queue, (turn, len(opened), turn, visit))
+                heapq.heappush(queue, (priority, len(opened), priority, visit))
         yield parent, visit
 
 
@@ -135,7 +135,7 @@ def tensors(root: Any, name: str, *, budget: int = BUDGET) -> list[tuple[str, Te
 
 
 def bare_tensors(root: Any) -> list[Tensor] | None:
-    """The tensors under `root` without paths, many times faster. None if it takes `walk`: too big, deep or cyclic."""
+    """The tensors under `root` without paths, many times faster. None if too big, too deep or cyclic."""
     found, level, budget = [], [root], BUDGET
     for _ in range(8):
         below: list[Any] = []
@@ -164,8 +164,8 @@ class _Attribute:
     name: str
 
 
-def _storage(node: Any) -> Iterator[tuple[Any, Any]] | None:
-    """Where `node` really keeps things. A mapping that wraps a dict is copied through that dict, not its methods."""
+def _stored_items(node: Any) -> Iterator[tuple[Any, Any]] | None:
+    """The items and attributes that `node` stores. A mapping that wraps a dict yields that dict, not its items."""
     if isinstance(node, _ATOMS) or (isinstance(node, np.ndarray) and node.dtype != object):
         return None
     items: Iterable[tuple[Any, Any]] = ()
@@ -176,15 +176,15 @@ def _storage(node: Any) -> Iterator[tuple[Any, Any]] | None:
     return (entry for part in (items, ((_Attribute(k), v) for k, v in _attributes(node).items())) for entry in part)
 
 
-def _shell(node: Any) -> Any:
-    """A shallow copy that runs no constructor, and no `__getattr__`, which `copy` would trip."""
+def _shallow_copy(node: Any) -> Any:
+    """Copy `node` without running its constructor or its `__getattr__`, which `copy.copy` would call."""
     cls: Any = type(node)
     if isinstance(node, (dict, list, deque, np.ndarray)) and not hasattr(cls, "__getattr__"):
         return copy.copy(node)
-    twin = cls.__new__(cls)
-    for key, value in _storage(node) or ():
-        _put(twin, key, value)
-    return twin
+    clone = cls.__new__(cls)
+    for key, value in _stored_items(node) or ():
+        _put(clone, key, value)
+    return clone
 
 
 def _put(node: Any, key: Any, value: Any) -> None:
@@ -204,23 +204,25 @@ def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
     """`root` with each `(old, new)` leaf swapped. Containers on the way are copied, even frozen or cyclic ones."""
     new = {id(old): value for old, value in changes}
     holders = defaultdict(list)
-    for parent, visit in _explore(root, "", _storage, 4 * BUDGET):
+    for parent, visit in _explore(root, "", _stored_items, 4 * BUDGET):
         if parent.depth:
             holders[id(visit.value)].append(parent)
-    stale: dict[int, _Visit] = {}
+    affected: dict[int, _Visit] = {}
     queue = list(new)
     while queue:
         for parent in holders[queue.pop()]:
-            if id(parent.value) not in stale:
-                stale[id(parent.value)] = parent
+            if id(parent.value) not in affected:
+                affected[id(parent.value)] = parent
                 queue.append(id(parent.value))
     # Mutable copies exist before they are filled, so that a cycle can close on them.
-    whole = (tuple, set, frozenset, types.MappingProxyType)
-    shells = {key: _shell(visit.value) for key, visit in stale.items() if not isinstance(visit.value, whole)}
-    new |= shells
+    immutable = (tuple, set, frozenset, types.MappingProxyType)
+    copies = {
+        key: _shallow_copy(visit.value) for key, visit in affected.items() if not isinstance(visit.value, immutable)
+    }
+    new |= copies
 
     def updated(node: Any) -> Any:
-        if id(node) in stale and id(node) not in new:
+        if id(node) in affected and id(node) not in new:
             if isinstance(node, types.MappingProxyType):
                 new[id(node)] = types.MappingProxyType({key: updated(value) for key, value in node.items()})
             else:
@@ -228,10 +230,10 @@ def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
                 new[id(node)] = build([updated(value) for value in node])
         return new.get(id(node), node)
 
-    for key, shell in shells.items():
-        for child in stale[key].inner or ():
+    for key, clone in copies.items():
+        for child in affected[key].inner or ():
             if (value := updated(child.value)) is not child.value:
-                _put(shell, child.key, value)
+                _put(clone, child.key, value)
     return updated(root)
 
 

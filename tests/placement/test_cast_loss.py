@@ -10,7 +10,7 @@ def verdict(tensor, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_ordinary_data_is_not_ruined(dtype):
+def test_ordinary_data_gives_no_warning(dtype):
     healthy = [
         torch.randn(64, 3, 32, 32),
         torch.rand(1000, 10) * 100,
@@ -22,7 +22,7 @@ def test_ordinary_data_is_not_ruined(dtype):
     assert [verdict(tensor, dtype) for tensor in healthy] == [None] * len(healthy)
 
 
-def test_each_way_to_be_ruined():
+def test_each_kind_of_loss_is_reported():
     assert "up to 1e+05 become infinite" in verdict(torch.tensor([1.0, 1e5]), torch.float16)
     assert "up to 1e-12 all become 0" in verdict(torch.tensor(1e-12), torch.float16)
     assert "1000 distinct values become" in verdict(1 - torch.linspace(1e-4, 0.02, 1000), torch.bfloat16)

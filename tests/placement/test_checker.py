@@ -173,7 +173,7 @@ def test_list_layers_are_named_before_the_first_step(capsys):
     assert "make body an nn.ModuleList" in printed[0]
 
 
-def test_loose_state_is_found_at_any_depth():
+def test_unregistered_state_is_found_at_any_depth():
     def state():
         block = nn.Sequential(nn.Linear(4, 4))
         block[0].heads = {"a": (nn.Linear(4, 4), nn.Linear(4, 4))}
@@ -227,7 +227,7 @@ def test_a_sharded_model_stays_quiet(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
-def test_a_true_half_cast_names_what_it_ruins(precision):
+def test_a_true_half_cast_names_the_values_that_it_loses(precision):
     def state():
         clock = nn.Linear(1, 1)
         clock.register_buffer("position", torch.arange(4096.0))
@@ -349,9 +349,9 @@ def test_the_tuner_leaves_no_patch_behind():
 
 class Copier(pl.Callback):
     def on_train_batch_end(self, trainer, pl_module, *_):
-        for twin in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):
-            assert twin.precision_plugin.convert_input([X])[0].dtype == torch.bfloat16
-            assert twin.strategy.batch_to_device(X) is X
+        for clone in (pickle.loads(pickle.dumps(trainer)), copy.deepcopy(trainer)):
+            assert clone.precision_plugin.convert_input([X])[0].dtype == torch.bfloat16
+            assert clone.strategy.batch_to_device(X) is X
         raise ZeroDivisionError
 
 

@@ -1,4 +1,4 @@
-"""A task that draws on every random stream, and the means to stop and resume it."""
+"""A task that draws on every random number generator, and the means to stop and resume it."""
 
 import random
 from pathlib import Path

@@ -193,7 +193,7 @@ def test_other_callbacks_do_not_disturb_it(callbacks):
     assert problems(guard.findings) == []
 
 
-def test_the_device_stream_is_restored(accelerator):
+def test_the_devices_rng_state_is_restored(accelerator):
     whole, resumed, guard = stop_and_resume(Noisy, **accelerator)
     assert same_weights(whole, resumed)
     assert problems(guard.findings) == []

@@ -59,7 +59,7 @@ def test_harmless_hyperparameters_come_back_as_themselves(extra):
 
 @pytest.mark.filterwarnings("ignore:Attribute 'extra' is an instance of")
 @pytest.mark.parametrize("extra", [torchmetrics.MeanSquaredError(), Config(), {"a": [Activation.RELU]}], ids=type)
-def test_other_objects_are_left_out_and_named(extra):
+def test_other_objects_are_dropped_and_named(extra):
     guard = fit(model := WithHparams(), ckpt_path=stock(WithHparams(extra)), max_epochs=2)
     assert model.loaded == {"width": 8}
     assert model.ended == [1]

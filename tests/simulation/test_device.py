@@ -102,7 +102,7 @@ def test_out_arguments_are_resized(dev):
     assert out.tolist() == [2] * 5
 
 
-def test_random_stream_is_separate_and_seeded(dev):
+def test_rng_state_is_separate_and_seeded(dev):
     cpu_state = torch.get_rng_state()
     first = torch.rand(8, device=dev)
     assert torch.equal(torch.get_rng_state(), cpu_state)
@@ -208,10 +208,10 @@ def test_tied_weights_survive_moves_and_deepcopy(dev):
     model.to(dev)(torch.arange(5, device=dev)).sum().backward()
     assert model[0].weight is model[1].weight is weight
     assert type(weight) is nn.Parameter
-    twin = copy.deepcopy(model)
-    assert twin[0].weight is twin[1].weight
-    assert twin[0].weight.device == dev
-    twin[0].weight.data.zero_()
+    clone = copy.deepcopy(model)
+    assert clone[0].weight is clone[1].weight
+    assert clone[0].weight.device == dev
+    clone[0].weight.data.zero_()
     assert weight.any()
     model.cpu()
     assert model[0].weight is model[1].weight is weight

@@ -20,7 +20,7 @@ ARGUMENT_KEYS = ("hparams", "module_arguments", "hyper_parameters")
 _FIX = "build the model yourself and pass the instance, or, if you trust the file to run code, weights_only=False."
 
 
-def _build_by_own_loader(cls: Any, path: str) -> Any:
+def _build_with_own_classmethod(cls: Any, path: str) -> Any:
     """Some libraries rebuild a model only through their own `load_from_checkpoint`, which may run the file's code."""
     accepted = inspect.signature(cls.load_from_checkpoint).parameters
     options = {key: value for key, value in (("map_location", "cpu"), ("weights_only", False)) if key in accepted}
@@ -35,20 +35,20 @@ def build(cls: Callable[..., Any], content: Any, path: str, *, weights_only: boo
     """Call `cls` with those saved hyperparameters that it takes, as `load_from_checkpoint` would."""
     if isinstance(cls, type) and isinstance(content, cls):
         return content
-    name, home = getattr(cls, "__name__", repr(cls)), lightning_home(cls)
-    if home and not weights_only and is_lightning(content) and overrides(cls, "load_from_checkpoint"):
-        return _build_by_own_loader(cls, path)
+    name, package = getattr(cls, "__name__", repr(cls)), lightning_home(cls)
+    if package and not weights_only and is_lightning(content) and overrides(cls, "load_from_checkpoint"):
+        return _build_with_own_classmethod(cls, path)
     saved = _saved_arguments(content, path) if is_lightning(content) else {}
     from_cli = saved.pop(CLI_INSTANTIATOR, None) is not None
-    if from_cli and home and not weights_only:
-        return importlib.import_module(f"{home}.cli").instantiate_module(cls, saved)
+    if from_cli and package and not weights_only:
+        return importlib.import_module(f"{package}.cli").instantiate_module(cls, saved)
     saved.pop(CLI_CLASS_PATH, None)
 
     parameters = inspect.signature(cls).parameters
     named = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
     # A constructor may take all its hyperparameters as one argument.
     if saved and (whole := content.get("hparams_name") or (None if "hparams" in saved else "hparams")) in named:
-        saved = {whole: importlib.import_module(f"{home}.utilities").AttributeDict(saved) if home else saved}
+        saved = {whole: importlib.import_module(f"{package}.utilities").AttributeDict(saved) if package else saved}
     if len(named) == len(parameters):
         saved = {key: value for key, value in saved.items() if key in named}
 

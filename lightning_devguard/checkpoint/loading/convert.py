@@ -9,7 +9,7 @@ import torch
 from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates
 from lightning_devguard.checkpoint.loading.formats import Format
 from lightning_devguard.checkpoint.loading.keys import COMPILED, PARALLEL, rename_state, strip_wrappers
-from lightning_devguard.checkpoint.loading.output import require_free, save_safetensors, save_strictly, write_whole
+from lightning_devguard.checkpoint.loading.output import require_free, save_safetensors, save_strictly, write_atomically
 from lightning_devguard.checkpoint.loading.read import FileContents, read
 from lightning_devguard.checkpoint.loading.sanitize import Change, item_path, sanitize
 from lightning_devguard.checkpoint.manifest import CheckpointError
@@ -34,10 +34,10 @@ def convert(source: str, target: str, *, overwrite: bool = False, weights_only: 
     content, changes = sanitize(loaded.content)
     content = _strip_prefixes(content, changes)
     if target.endswith(".safetensors"):
-        tensors, changes = _weights_alone(content, changes, source)
-        write_whole(target, overwrite, lambda path: save_safetensors(tensors, path))
+        tensors, changes = _only_weights(content, changes, source)
+        write_atomically(target, overwrite, lambda path: save_safetensors(tensors, path))
     else:
-        write_whole(target, overwrite, lambda path: save_strictly(content, path))
+        write_atomically(target, overwrite, lambda path: save_strictly(content, path))
     return Conversion(source, target, [*_changes_in_reading(loaded), *changes])
 
 
@@ -47,9 +47,9 @@ def _changes_in_reading(loaded: FileContents) -> list[Change]:
         changes.append(Change("the file", "joined from a sharded folder"))
     if loaded.format is Format.PRE_ZIP:
         changes.append(Change("the file", "rewritten from the pre-zip format"))
-    if devices := sorted({device for found in loaded.surveys for device in found.devices} - {"cpu"}):
+    if devices := sorted({device for found in loaded.scans for device in found.devices} - {"cpu"}):
         changes.append(Change("tensors", f"moved from {', '.join(devices)} to the CPU"))
-    subclasses = {name for found in loaded.surveys for name in found.tensor_classes if name in found.refused}
+    subclasses = {name for found in loaded.scans for name in found.tensor_classes if name in found.refused}
     return changes + [Change("tensors", f"each {name} became a plain tensor") for name in sorted(subclasses)]
 
 
@@ -61,38 +61,38 @@ def _strip_prefixes(content: Any, changes: list[Change]) -> Any:
             lost = [n for n in (COMPILED, PARALLEL) if any(a.count(n) > b.count(n) for a, b in renamed.items())]
             old, new = next(iter(renamed.items()))
             what = f"stripped {' and '.join(f'{name}.' for name in lost)} from {len(renamed)} keys ({old} is now {new})"
-            changes.append(Change(_path(weights.place) or "keys", what))
-            content = _replaced(content, weights.place, rename_state(weights.state, mapping))
+            changes.append(Change(_path(weights.location) or "keys", what))
+            content = _replaced(content, weights.location, rename_state(weights.state, mapping))
     return content
 
 
-def _path(place: tuple[Any, ...]) -> str:
-    return item_path(_path(place[:-1]), place[-1]) if place else ""
+def _path(location: tuple[Any, ...]) -> str:
+    return item_path(_path(location[:-1]), location[-1]) if location else ""
 
 
-def _replaced(node: Any, place: tuple[Any, ...], value: Any) -> Any:
-    if not place:
+def _replaced(node: Any, location: tuple[Any, ...], value: Any) -> Any:
+    if not location:
         return value
     items = list(node) if isinstance(node, tuple) else node
-    items[place[0]] = _replaced(items[place[0]], place[1:], value)
+    items[location[0]] = _replaced(items[location[0]], location[1:], value)
     return tuple(items) if isinstance(node, tuple) else items
 
 
-def _weights_alone(content: Any, changes: list[Change], source: str) -> tuple[dict[str, torch.Tensor], list[Change]]:
+def _only_weights(content: Any, changes: list[Change], source: str) -> tuple[dict[str, torch.Tensor], list[Change]]:
     chosen = best_candidates(all_weights(content))
     if not chosen:
         raise CheckpointError(f"{source} holds no named weights for a safetensors file.\n  Fix: convert it to a .pt.")
-    places = [weights.place for weights in chosen]
-    kept = ("the file", "keys", *map(_path, places))
+    locations = [weights.location for weights in chosen]
+    kept = ("the file", "keys", *map(_path, locations))
     changes = [change for change in changes if change.path in kept or change.path.startswith(kept[2:])]
-    changes += [Change(path, "dropped: only weights are kept") for path in _left_out(content, places, ())]
+    changes += [Change(path, "dropped: only weights are kept") for path in _dropped_paths(content, locations, ())]
     tensors, seen = {}, set()
     for weights in chosen:
         prefix = f"{weights.label}." if len(chosen) > 1 else ""
         if prefix:
-            changes.append(Change(_path(weights.place), f"its keys now start with {prefix}"))
+            changes.append(Change(_path(weights.location), f"its keys now start with {prefix}"))
         for key, value in weights.state.items():
-            where = item_path(_path(weights.place), key)
+            where = item_path(_path(weights.location), key)
             if not isinstance(value, torch.Tensor):
                 if tree.tensors(value, where) and not key.endswith("_extra_state"):
                     raise CheckpointError(
@@ -112,10 +112,10 @@ def _weights_alone(content: Any, changes: list[Change], source: str) -> tuple[di
     return tensors, changes
 
 
-def _left_out(node: Any, places: list[tuple[Any, ...]], here: tuple[Any, ...]) -> list[str]:
-    if here in places:
+def _dropped_paths(node: Any, locations: list[tuple[Any, ...]], here: tuple[Any, ...]) -> list[str]:
+    if here in locations:
         return []
-    if not any(place[: len(here)] == here for place in places):
+    if not any(location[: len(here)] == here for location in locations):
         return [_path(here)]
     items = node.items() if isinstance(node, Mapping) else enumerate(node)
-    return [path for key, item in items for path in _left_out(item, places, (*here, key))]
+    return [path for key, item in items for path in _dropped_paths(item, locations, (*here, key))]

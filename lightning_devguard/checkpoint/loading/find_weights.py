@@ -19,18 +19,18 @@ _DEPTH = 3
 class Weights:
     """One set of weights, and the keys that lead to it."""
 
-    place: tuple[Any, ...]
+    location: tuple[Any, ...]
     state: Mapping[str, Any]
 
     @property
     def label(self) -> str:
-        return ".".join(map(str, self.place)) or "the top level"
+        return ".".join(map(str, self.location)) or "the top level"
 
 
 def is_lightning(content: Any) -> bool:
     if not isinstance(content, Mapping) or "state_dict" not in content:
         return False
-    # The oldest releases, and libraries that write the layout themselves, record no version.
+    # The oldest releases, and libraries that write this format themselves, record no version.
     marks = ({"pytorch-lightning_version"}, {"hyper_parameters"}, {"global_step", "lr_schedulers"})
     return any(mark <= content.keys() for mark in marks)
 
@@ -69,27 +69,27 @@ def module_state(module: nn.Module | Placeholder) -> "OrderedDict[str, Any]":
 
 
 def all_weights(content: Any) -> list[Weights]:
-    """Every set of weights in a file. Optimizer state is none."""
+    """Every set of weights in a file. Optimizer state does not count."""
     if is_lightning(content):
         return [Weights(("state_dict",), contents(content["state_dict"]))]
     return list(_search(content, ()))
 
 
-def _search(value: Any, place: tuple[Any, ...]) -> Iterator[Weights]:
+def _search(value: Any, location: tuple[Any, ...]) -> Iterator[Weights]:
     if is_module(value):
-        if (state := module_state(value)) or not place:
-            yield Weights(place, state)
+        if (state := module_state(value)) or not location:
+            yield Weights(location, state)
         return
     value = contents(value)
     if isinstance(value, Mapping) and "param_groups" not in value:
         if all(isinstance(key, str) for key in value) and any(isinstance(item, Tensor) for item in value.values()):
-            yield Weights(place, value)
+            yield Weights(location, value)
         inner = [(key, item) for key, item in value.items() if not str(key).endswith("_extra_state")]
     else:
         inner = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
-    if len(place) < _DEPTH:
+    if len(location) < _DEPTH:
         for key, item in inner:
-            yield from _search(item, (*place, key))
+            yield from _search(item, (*location, key))
 
 
 def best_candidates(found: list[Weights], expected: Iterable[str] = ()) -> list[Weights]:
@@ -98,9 +98,11 @@ def best_candidates(found: list[Weights], expected: Iterable[str] = ()) -> list[
 
     def rank(weights: Weights) -> tuple[int, ...]:
         matched = len(match_keys(weights.state, expected))
-        # A training dict may hold a loose tensor, such as the loss, beside the real weights.
-        is_outer = any(other.place[: len(weights.place)] == weights.place for other in found if other is not weights)
-        names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.place]
+        # A training dict may hold a single tensor, such as the loss, beside the real weights.
+        is_outer = any(
+            other.location[: len(weights.location)] == weights.location for other in found if other is not weights
+        )
+        names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.location]
         return (-matched, len(weights.state) if matched else 0, is_outer, *names)
 
     ranks = [rank(weights) for weights in found]

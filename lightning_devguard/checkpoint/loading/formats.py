@@ -1,4 +1,4 @@
-"""Tell what a file is from its content. Names lie: a `.ckpt` may be Flax's, or a server's error page."""
+"""Identify a file by its content, not its name: a `.ckpt` may come from Flax, or be a server's error page."""
 
 import enum
 import pickletools

@@ -70,8 +70,8 @@ class Inspection:
         lines = [self.path, *(f"  {label:<10}{value}" for label, value in rows.items() if value is not None), ""]
         lines += [f"{finding.severity}: {finding}" for finding in self.findings]
         if self.loads_anywhere:
-            loader = "safetensors.torch.load_file" if self.format == Format.SAFETENSORS.value else "Plain torch.load"
-            lines.append(f"{loader} opens it on any machine.")
+            function = "safetensors.torch.load_file" if self.format == Format.SAFETENSORS.value else "Plain torch.load"
+            lines.append(f"{function} opens it on any machine.")
         return "\n".join(lines)
 
 
@@ -87,13 +87,13 @@ def inspect_file(path: str) -> Inspection:
             raise
         findings.append(Finding("error", "needs-trust", path, error.args[0], TRUST))
         with open_file(path) as stream:
-            survey = integrity.survey_intact(stream, format, path)
-        loaded = FileContents(survey.literal, format, [survey])
+            scan = integrity.scan_pickle(stream, format, path)
+        loaded = FileContents(scan.literal, format, [scan])
     content = contents(loaded.content)
     chosen = [] if findings else best_candidates(all_weights(content))
     tensors = [leaf for weights in chosen for _, leaf in tree.tensors(weights.state, "", budget=sys.maxsize)]
-    devices = sorted({device for survey in loaded.surveys for device in survey.devices})
-    classes = sorted({name for survey in loaded.surveys for name in survey.refused})
+    devices = sorted({device for scan in loaded.scans for device in scan.devices})
+    classes = sorted({name for scan in loaded.scans for name in scan.refused})
     prefixes = _prefixes(chosen)
     fs, inner = fsspec.url_to_fs(path)
     return Inspection(
@@ -117,9 +117,9 @@ def inspect_file(path: str) -> Inspection:
 
 def _number(content: Any, *names: str) -> int | None:
     values: list[Any] = [content.get(name) for name in names] if isinstance(content, Mapping) else []
-    # A tensor's value has not been read.
-    known = [value for value in values if hasattr(value, "__index__") and not hasattr(value, "__len__")]
-    return int(known[0]) if known else None
+    # Skip tensors: only their metadata was read.
+    numbers = [value for value in values if hasattr(value, "__index__") and not hasattr(value, "__len__")]
+    return int(numbers[0]) if numbers else None
 
 
 def _kind(content: Any, chosen: list[Weights], format: Format, path: str) -> str:
@@ -136,7 +136,7 @@ def _kind(content: Any, chosen: list[Weights], format: Format, path: str) -> str
         return f"whole pickled model ({getattr(content, 'name', type(content).__name__)})"
     if not chosen:
         return "PyTorch file with no readable weights"
-    return "training dict" if chosen[0].place else "state dict"
+    return "training dict" if chosen[0].location else "state dict"
 
 
 def _prefixes(chosen: list[Weights]) -> list[str]:
@@ -158,7 +158,7 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
         message = "It is a folder of shards, which torch.load and a single-process Trainer cannot open."
         found.append(Finding("error", "sharded-folder", path, message, convert))
     elif foreign := [device for device in devices if device not in ("cpu", "meta")]:
-        here = "such as this one" if not all(map(_is_here, foreign)) else "though this one has it"
+        here = "such as this one" if not all(map(_is_available, foreign)) else "though this one has it"
         message = f"Its tensors are on {', '.join(foreign)}: plain torch.load fails on a machine without that, {here}."
         found.append(Finding("error", "device-tensors", foreign[0], message, f'pass map_location="cpu", {convert}'))
     if classes:
@@ -170,7 +170,7 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
     return found
 
 
-def _is_here(device: str) -> bool:
+def _is_available(device: str) -> bool:
     kind, _, index = device.partition(":")
     accelerator = torch.accelerator.current_accelerator()
     return accelerator is not None and accelerator.type == kind and int(index or 0) < torch.accelerator.device_count()

@@ -10,13 +10,13 @@ import torch
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading import sharded
 from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify, identify_stream
-from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, has_checksums, survey
+from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, has_checksums, scan
 from lightning_devguard.findings import format_error
 
 _BLOCK = 1 << 20
 _DIRECTORY_FLAG = 0x10
 # What zipfile and pickletools raise on bytes that make no sense.
-_NONSENSE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError)
+_PARSE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def require_intact(path: str) -> None:
@@ -34,16 +34,16 @@ def check(path: str, format: Format) -> bool:
             return _check_stream(stream, format, path)
 
 
-def survey_intact(stream: IO[bytes], format: Format, path: str) -> PickleScan:
+def scan_pickle(stream: IO[bytes], format: Format, path: str) -> PickleScan:
     """Survey the pickle of a file, where a failure can only mean damage."""
     try:
-        return survey(stream, format)
-    except _NONSENSE as error:
+        return scan(stream, format)
+    except _PARSE_ERRORS as error:
         raise DamageError(path, f"is truncated or damaged: its pickle cannot be read ({format_error(error)})") from None
 
 
 def safetensors_header(stream: IO[bytes], path: str) -> dict[str, Any]:
-    """The entries of a safetensors file, after which `stream` stands at the data. The library reads only local ones."""
+    """Read the header, leaving `stream` at the tensor data. The safetensors library does this only for local files."""
     stream.seek(0)
     length = int.from_bytes(stream.read(8), "little")
     _require_length(stream, 8 + length, path)
@@ -56,7 +56,7 @@ def safetensors_header(stream: IO[bytes], path: str) -> dict[str, Any]:
 
 def _check_stream(stream: IO[bytes], format: Format, path: str) -> bool:
     if format is Format.PRE_ZIP:
-        found = survey_intact(stream, format, path)
+        found = scan_pickle(stream, format, path)
         # Each storage follows the pickles, behind an 8-byte count.
         _require_length(stream, found.end + sum(8 + size for size in found.storage_bytes.values()), path)
         return False
@@ -79,7 +79,7 @@ def _check_zip(stream: IO[bytes], path: str) -> bool:
     with zipfile.ZipFile(stream) as archive:
         checksummed = has_checksums(archive)
         for record in archive.infolist() if checksummed else ():
-            if not _is_sound(archive, record):
+            if not _is_intact(archive, record):
                 name = record.filename.partition("/")[2]
                 what = "tensor data" if name.startswith("data/") else "record"
                 raise DamageError(path, f"is damaged: the {what} {name!r} fails its CRC checksum, so bits have changed")
@@ -92,7 +92,7 @@ def _check_zip(stream: IO[bytes], path: str) -> bool:
     return checksummed
 
 
-def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
+def _is_intact(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
     # Torch skips a record that is flagged as a directory, and leaves its tensor uninitialised.
     if (record.external_attr & _DIRECTORY_FLAG and record.file_size) or record.header_offset < 0:
         return False
@@ -100,6 +100,6 @@ def _is_sound(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
         with archive.open(record) as data:
             while data.read(_BLOCK):
                 pass
-    except _NONSENSE:
+    except _PARSE_ERRORS:
         return False
     return True

@@ -9,7 +9,7 @@ PARALLEL = "module"
 
 
 def _without(key: str, names: tuple[str, ...]) -> str:
-    """`key` less these module names. Its last part names a tensor, so it stays."""
+    """`key` without these module names. Its last part names a tensor, so it always stays."""
     *modules, leaf = key.split(".")
     return ".".join([*(name for name in modules if name not in names), leaf])
 
@@ -34,8 +34,8 @@ def _pair(saved: list[str], expected: list[str]) -> dict[str, str]:
         return {key: key for key in saved if key in expected}
     if len(same) == len(saved) or len(saved) != len(expected):
         return same
-    # A wrapper deepens `weight` and `module.weight` alike, so they keep their order. Equal names would mislead here:
-    # the saved `module.weight` is then the model's `weight`.
+    # A wrapper adds the same prefix to `weight` and `module.weight`, so pair the keys in order of depth. Pairing equal
+    # names would be wrong: the saved `module.weight` is then the model's `weight`.
     ours, theirs = (sorted((_without(key, (COMPILED,)) for key in keys), key=_depths) for keys in (saved, expected))
     pairs = dict(zip(ours, theirs, strict=True))
     if all(_is_within(a, b) for a, b in pairs.items()) or all(_is_within(b, a) for a, b in pairs.items()):
@@ -66,7 +66,7 @@ def match_keys(saved: Iterable[str], expected: Iterable[str]) -> dict[str, str]:
 
 
 def strip_wrappers(keys: Iterable[str]) -> dict[str, str]:
-    """With no model to ask: drop `_orig_mod.` anywhere, and `module.` while it leads every key."""
+    """Map keys to plain ones when there is no model: drop any `_orig_mod.`, and `module.` if it starts every key."""
     mapping = {key: _without(key, (COMPILED,)) for key in keys}
     if len(set(mapping.values())) < len(mapping):
         return {key: key for key in mapping}

@@ -8,7 +8,7 @@ import fsspec
 
 from lightning_devguard.checkpoint.filesystem import full_path, open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading.formats import Format, identify
-from lightning_devguard.checkpoint.loading.integrity import require_intact, survey_intact
+from lightning_devguard.checkpoint.loading.integrity import require_intact, scan_pickle
 from lightning_devguard.checkpoint.loading.read import manifest_of
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
 from lightning_devguard.findings import echo
@@ -40,7 +40,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         except CheckpointError as error:
             faults.append(error)
             continue
-        # Falling back from a sound file that is merely too new would throw training away.
+        # Raise for an intact file of a newer format: falling back to an older one would discard training.
         manifest_of({MANIFEST_KEY: manifests[path]}, path)
         chosen = path
         break
@@ -53,7 +53,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
 def _candidates(folder: str) -> list[str]:
     with translate_io_errors(folder):
         fs, root = fsspec.url_to_fs(folder)
-        # Another process writes these files, so a remembered listing may be stale.
+        # Another process writes these files, so a cached listing may be stale.
         fs.invalidate_cache()
         try:
             names = [name for name in fs.find(root) if name.endswith(".ckpt")]
@@ -66,7 +66,7 @@ def _manifest(path: str) -> Mapping[str, Any] | None:
     if identify(path) is not Format.ZIP:
         return None
     with translate_io_errors(path), open_file(path) as stream:
-        content = survey_intact(stream, Format.ZIP, path).literal
+        content = scan_pickle(stream, Format.ZIP, path).literal
     manifest = content.get(MANIFEST_KEY) if isinstance(content, Mapping) else None
     return manifest if isinstance(manifest, Mapping) else None
 

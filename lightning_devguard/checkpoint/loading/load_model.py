@@ -31,7 +31,7 @@ def load_model(model_or_class: Any, path: str | os.PathLike[str], *, weights_onl
     """Load any checkpoint, and return the model on the CPU in eval mode, with every key accounted for.
 
     Args:
-        model_or_class: A model to fill, or a class to build from the file's hyperparameters.
+        model_or_class: A model to load into, or a class to build from the file's hyperparameters.
         path: A path or fsspec URL of a Lightning checkpoint, a sharded folder, a state dict, a training dict, a pickled
             model or a safetensors file.
         weights_only: If False, the file may run code. That is needed only to rebuild the objects in it.
@@ -60,7 +60,7 @@ def load_model(model_or_class: Any, path: str | os.PathLike[str], *, weights_onl
 
 
 def _run_hooks(model: Any, content: Any, path: str) -> Any:
-    """Call what `load_from_checkpoint` calls before it loads the weights, and keep placeholders from those hooks."""
+    """Call what `load_from_checkpoint` calls before it loads the weights, and pass those hooks no placeholder."""
     model.configure_model()
     if not (is_lightning(content) and overrides(type(model), "on_load_checkpoint")):
         return content

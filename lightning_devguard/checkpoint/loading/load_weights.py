@@ -18,7 +18,7 @@ _LISTED = 20
 
 
 @dataclass(frozen=True)
-class _Misfit:
+class _KeyMismatch:
     missing: list[str]
     extra: list[str]
     reshaped: list[str]
@@ -33,24 +33,26 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
     state = rename_state(saved, match_keys(saved, own))
     _complete_ties(state, own, path)
     tensors = {key: value for key, value in own.items() if isinstance(value, Tensor)}
-    misfit = _Misfit(
+    mismatch = _KeyMismatch(
         [key for key in own if key not in state],
         [key for key in state if key not in own],
         [key for key in tensors if key in state and _shape(own[key]) not in ("lazy", _shape(state[key]))],
     )
     try:
-        if misfit and (misfit := _after_trial(model, state, own, misfit)):
-            raise CheckpointError(_describe(misfit, state, own, f"{path} does not fit {type(model).__name__}"))
+        if mismatch and (mismatch := _trial_load(model, state, own, mismatch)):
+            raise CheckpointError(_describe(mismatch, state, own, f"{path} does not fit {type(model).__name__}"))
         match_saved_dtypes(model, tensors, state, path)
         model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise CheckpointError(f"{type(model).__name__} refused {path}: {' '.join(str(error).split())}") from error
 
 
-def _after_trial(model: nn.Module, state: Mapping[str, Any], own: Mapping[str, Any], misfit: _Misfit) -> _Misfit:
-    """What the layers do not accept. BatchNorm adds its counter to old files, and observers resize themselves.
+def _trial_load(
+    model: nn.Module, state: Mapping[str, Any], own: Mapping[str, Any], mismatch: _KeyMismatch
+) -> _KeyMismatch:
+    """The mismatch that remains when the layers load `state` themselves, tried on copies of the model's tensors.
 
-    Only loading tells, so it is tried on copies of the model's tensors.
+    Some layers accept a difference: BatchNorm adds its counter to old files, and observers resize themselves.
     """
     originals = [(tensor, tensor.data) for tensor in (*model.parameters(), *model.buffers()) if not is_lazy(tensor)]
     try:
@@ -58,14 +60,14 @@ def _after_trial(model: nn.Module, state: Mapping[str, Any], own: Mapping[str, A
             tensor.data = data.clone()
         result = model.load_state_dict(state, strict=False)
     except RuntimeError:
-        if not misfit.reshaped:
+        if not mismatch.reshaped:
             raise
-        return misfit
+        return mismatch
     finally:
         for tensor, data in originals:
             tensor.data = data
     # A model that leaves frozen layers out of its own `state_dict` does not expect them back.
-    return _Misfit([key for key in result.missing_keys if key in own], result.unexpected_keys, [])
+    return _KeyMismatch([key for key in result.missing_keys if key in own], result.unexpected_keys, [])
 
 
 def _shape(value: Any) -> str:
@@ -75,7 +77,7 @@ def _shape(value: Any) -> str:
 
 
 def _complete_ties(state: dict[str, Any], own: Mapping[str, Any], path: str) -> None:
-    """Safetensors files hold a tied weight once. And two different values for one weight cannot both be loaded."""
+    """Add the other keys of each tied weight, which safetensors stores once. Raise if their saved values differ."""
     groups = defaultdict(list)
     for key, value in own.items():
         if isinstance(value, Tensor):
@@ -99,7 +101,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _likely(key: str, value: Any, others: Mapping[str, Any]) -> str | None:
+def _closest_key(key: str, value: Any, others: Mapping[str, Any]) -> str | None:
     """The other side's key that most probably means the same tensor."""
     name = strip_wrapper_names(key)
     fitting = {strip_wrapper_names(other): other for other, item in others.items() if _shape(item) == _shape(value)}
@@ -110,18 +112,18 @@ def _likely(key: str, value: Any, others: Mapping[str, Any]) -> str | None:
     return fitting[close[0]] if close else None
 
 
-def _describe(misfit: _Misfit, state: Mapping[str, Any], own: Mapping[str, Any], headline: str) -> str:
-    missing, extra = {key: own[key] for key in misfit.missing}, {key: state.get(key) for key in misfit.extra}
+def _describe(mismatch: _KeyMismatch, state: Mapping[str, Any], own: Mapping[str, Any], headline: str) -> str:
+    missing, extra = {key: own[key] for key in mismatch.missing}, {key: state.get(key) for key in mismatch.extra}
 
     def with_match(key: str, value: Any, others: Mapping[str, Any], whose: str) -> str:
-        match = _likely(key, value, others)
+        match = _closest_key(key, value, others)
         return f"{key} {_shape(value)}" + (f", likely the {whose}'s {match}" if match else "")
 
     lines = [f"{headline}, so nothing was loaded."]
     for title, keys, detail in (
-        ("Missing from the file", misfit.missing, lambda key: with_match(key, own[key], extra, "file")),
-        ("Extra in the file", misfit.extra, lambda key: with_match(key, extra[key], missing, "model")),
-        ("Of another shape", misfit.reshaped, lambda k: f"{k} {_shape(state[k])}, but {_shape(own[k])} in the model"),
+        ("Missing from the file", mismatch.missing, lambda key: with_match(key, own[key], extra, "file")),
+        ("Extra in the file", mismatch.extra, lambda key: with_match(key, extra[key], missing, "model")),
+        ("Of another shape", mismatch.reshaped, lambda k: f"{k} {_shape(state[k])}, but {_shape(own[k])} in the model"),
     ):
         if keys:
             lines += [f"  {title} ({len(keys)}):", *(f"    {detail(key)}" for key in keys[:_LISTED])]

@@ -14,7 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.filesystem import open_file
 from lightning_devguard.checkpoint.loading.formats import Format
-from lightning_devguard.checkpoint.loading.pickle_scan import survey
+from lightning_devguard.checkpoint.loading.pickle_scan import scan
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.findings import format_error
 
@@ -29,7 +29,7 @@ def save_strictly(content: Any, path: str) -> None:
     with fs.open(inner, "wb") as stream:
         torch.save(content, stream)
     with open_file(path) as stream:
-        if refused := survey(stream, Format.ZIP).refused:
+        if refused := scan(stream, Format.ZIP).refused:
             raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
 
 
@@ -41,7 +41,7 @@ def require_free(target: str, overwrite: bool) -> None:
         raise CheckpointError(f"{target} already exists.\n  Fix: choose another name, or pass --force to overwrite it.")
 
 
-def write_whole(target: str, overwrite: bool, save: Callable[[str], None]) -> None:
+def write_atomically(target: str, overwrite: bool, save: Callable[[str], None]) -> None:
     """Write beside the target and rename, so that a failure leaves neither half a file nor a spoilt old one."""
     fs, inner = fsspec.url_to_fs(target)
     folder, name = posixpath.split(inner)

@@ -1,4 +1,4 @@
-"""Survey a checkpoint's pickle from its opcodes alone: nothing in it is imported, built or called."""
+"""Scan a checkpoint's pickle from its opcodes alone: nothing in it is imported, built or called."""
 
 import pickletools
 import zipfile
@@ -50,11 +50,11 @@ class PickleScan:
 
 
 def has_checksums(archive: zipfile.ZipFile) -> bool:
-    """`torch.serialization.set_crc32_options(False)` leaves them all zero."""
+    """Whether the archive has CRCs. After `torch.serialization.set_crc32_options(False)` they are all zero."""
     return any(record.CRC for record in archive.infolist())
 
 
-def survey(stream: IO[bytes], format: Format) -> PickleScan:
+def scan(stream: IO[bytes], format: Format) -> PickleScan:
     """Survey the main pickle of a file that `torch.save` wrote."""
     stream.seek(0)
     if format is not Format.PRE_ZIP:
@@ -62,13 +62,13 @@ def survey(stream: IO[bytes], format: Format) -> PickleScan:
             record = next(info for info in archive.infolist() if info.filename.partition("/")[2] == "data.pkl")
             if not has_checksums(archive):
                 del record.CRC
-            return _survey_one(archive.read(record))
-    _magic, _version, _system, main, _storage_keys = (_survey_one(stream) for _ in range(5))
+            return _scan_one(archive.read(record))
+    _magic, _version, _system, main, _storage_keys = (_scan_one(stream) for _ in range(5))
     main.end = stream.tell()
     return main
 
 
-def _survey_one(source: IO[bytes] | bytes) -> PickleScan:
+def _scan_one(source: IO[bytes] | bytes) -> PickleScan:
     found = PickleScan()
     stack: list[Any] = []
     marks: list[tuple[int, int]] = []
@@ -97,7 +97,7 @@ def _survey_one(source: IO[bytes] | bytes) -> PickleScan:
 
 
 def _result(found: PickleScan, op: str, argument: Any, operands: list[Any]) -> Any:
-    """What an opcode leaves on the stack, as far as the survey needs to know."""
+    """What an opcode leaves on the stack, as far as the scan needs to know."""
     if op in ("GLOBAL", "STACK_GLOBAL", "INST"):
         module, name = operands if op == "STACK_GLOBAL" else argument.split(" ", 1)
         module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))

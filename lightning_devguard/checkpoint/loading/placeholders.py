@@ -33,28 +33,28 @@ class Placeholder:
 
 
 class PlaceholderFactory:
-    """The stand-ins for one load. They only record their arguments."""
+    """Makes the stub classes that replace refused ones during one load. A stub only records its arguments."""
 
-    def __init__(self, survey: PickleScan, names: list[str]) -> None:
-        self._survey = survey
-        self._by_name = {name: self._stand_in(name) for name in names}
-        self._names = {id(stand_in): name for name, stand_in in self._by_name.items() if stand_in is not torch.Tensor}
+    def __init__(self, scan: PickleScan, names: list[str]) -> None:
+        self._scan = scan
+        self._by_name = {name: self._make_stub(name) for name in names}
+        self._names = {id(stub): name for name, stub in self._by_name.items() if stub is not torch.Tensor}
         self._containers: dict[int, Placeholder] = {}
 
     def safe_globals(self) -> list[Any]:
         """What to allow during the load. The loader sets state only on instances of a class that is allowed."""
-        return [Placeholder, *((stand_in, name) for name, stand_in in self._by_name.items())]
+        return [Placeholder, *((stub, name) for name, stub in self._by_name.items())]
 
     def placeholder_for(self, value: Any) -> Placeholder | None:
-        """The placeholder that a loaded value stands for, if any."""
+        """The placeholder that corresponds to a loaded value, if any."""
         if id(value) in self._names:
             return Placeholder(self._names[id(value)])
         return value if isinstance(value, Placeholder) else self._containers.get(id(value))
 
-    def _stand_in(self, name: str) -> Callable[..., Any]:
-        if name in self._survey.tensor_classes:
+    def _make_stub(self, name: str) -> Callable[..., Any]:
+        if name in self._scan.tensor_classes:
             return torch.Tensor
-        return type("StandIn", (), {"__new__": lambda _, *args: self._record(name, args)})
+        return type("Stub", (), {"__new__": lambda _, *args: self._record(name, args)})
 
     def _record(self, name: str, args: tuple[Any, ...]) -> Any:
         if name == "builtins.getattr" and len(args) == 2:
@@ -62,10 +62,10 @@ class PlaceholderFactory:
             inner = f"{self._names.get(id(args[0]))}.{args[1]}"
             if inner in self._by_name:
                 return self._by_name[inner]
-        if name not in self._survey.dict_classes and name not in self._survey.list_classes:
+        if name not in self._scan.dict_classes and name not in self._scan.list_classes:
             return Placeholder(name, args)
-        # The loader fills exact built-in containers only.
-        items: Any = OrderedDict() if name in self._survey.dict_classes else []
+        # Torch's safe loader adds items only to built-in containers, not to their subclasses.
+        items: Any = OrderedDict() if name in self._scan.dict_classes else []
         self._containers[id(items)] = Placeholder(name, args, getattr(items, "__dict__", None), items)
         return items
 

@@ -40,19 +40,19 @@ class FileContents:
 
     content: Any
     format: Format
-    surveys: list[PickleScan]
+    scans: list[PickleScan]
 
 
 def read(path: str, *, weights_only: bool = True) -> FileContents:
     """Check `path` for damage and load it. With `weights_only`, unknown objects come back as placeholders."""
     format = identify(path)
     integrity.check(path, format)
-    return _read(path, format, weights_only=weights_only, outline=False)
+    return _read(path, format, weights_only=weights_only, metadata_only=False)
 
 
 def read_metadata(path: str, format: Format) -> FileContents:
     """Load all but the tensor data. The tensors have their shapes and dtypes; their values mean nothing."""
-    return _read(path, format, weights_only=True, outline=True)
+    return _read(path, format, weights_only=True, metadata_only=True)
 
 
 def manifest_of(content: Any, path: str) -> Manifest | None:
@@ -63,27 +63,29 @@ def manifest_of(content: Any, path: str) -> Manifest | None:
         raise CheckpointError(f"{path}: {error}") from None
 
 
-def _read(path: str, format: Format, *, weights_only: bool, outline: bool) -> FileContents:
-    surveys = []
+def _read(path: str, format: Format, *, weights_only: bool, metadata_only: bool) -> FileContents:
+    scans = []
 
     def load(name: str, stream: IO[bytes]) -> Any:
         inner = identify_stream(stream, name)
-        surveys.append(survey := integrity.survey_intact(stream, inner, name))
-        manifest_of(survey.literal, path)
+        scans.append(scan := integrity.scan_pickle(stream, inner, name))
+        manifest_of(scan.literal, path)
         stream.seek(0)
         if not weights_only:
             return _load_trusted(stream, name)
         if inner is Format.TORCHSCRIPT:
             raise NeedsTrustError(f"{name} is a TorchScript archive, which is code as well as weights.")
-        # In a sharded folder, what is loaded for an outline is small and may be needed.
-        return _load_safely(stream, survey, name, outline=outline and format is not Format.SHARDED)
+        # For a sharded folder's metadata only small non-tensor values are loaded, so their data is kept.
+        return _load_safely(stream, scan, name, metadata_only=metadata_only and format is not Format.SHARDED)
 
     with translate_io_errors(path):
         if format is Format.SHARDED:
-            return FileContents(sharded.join(path.rstrip("/"), load, outline=outline), format, surveys)
+            return FileContents(sharded.join(path.rstrip("/"), load, metadata_only=metadata_only), format, scans)
         with open_file(path) as stream:
-            content = _load_safetensors(stream, path, outline) if format is Format.SAFETENSORS else load(path, stream)
-    return FileContents(content, format, surveys)
+            content = (
+                _load_safetensors(stream, path, metadata_only) if format is Format.SAFETENSORS else load(path, stream)
+            )
+    return FileContents(content, format, scans)
 
 
 def _load_trusted(stream: IO[bytes], path: str) -> Any:
@@ -96,20 +98,20 @@ def _load_trusted(stream: IO[bytes], path: str) -> Any:
         ) from error
 
 
-def _load_safely(stream: IO[bytes], survey: PickleScan, path: str, *, outline: bool) -> Any:
-    if survey.protocol not in (2, 3):
-        raise NeedsTrustError(f"{path} uses pickle protocol {survey.protocol}; torch's safe loader reads protocol 2.")
-    if survey.source_records:
-        stream = _without_sources(stream, survey, outline)
+def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_only: bool) -> Any:
+    if scan.protocol not in (2, 3):
+        raise NeedsTrustError(f"{path} uses pickle protocol {scan.protocol}; torch's safe loader reads protocol 2.")
+    if scan.source_records:
+        stream = _without_sources(stream, scan, metadata_only)
     with _ALLOW_LIST:
         # What the user has allowed stays real, and must stay allowed afterwards.
         allowed = torch.serialization.get_safe_globals()
         theirs = {item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}" for item in allowed}
-        stand_ins = PlaceholderFactory(survey, [name for name in survey.refused if name not in theirs])
-        skipping = torch.serialization.skip_data() if outline else contextlib.nullcontext()
+        factory = PlaceholderFactory(scan, [name for name in scan.refused if name not in theirs])
+        skipping = torch.serialization.skip_data() if metadata_only else contextlib.nullcontext()
         try:
-            with torch.serialization.safe_globals([*stand_ins.safe_globals(), _class_in_record]), skipping:
-                return rebuild_safe_types(torch.load(stream, map_location="cpu", weights_only=True), stand_ins)
+            with torch.serialization.safe_globals([*factory.safe_globals(), _class_in_record]), skipping:
+                return rebuild_safe_types(torch.load(stream, map_location="cpu", weights_only=True), factory)
         except (OSError, MemoryError):
             raise
         except Exception as error:
@@ -123,19 +125,19 @@ def _class_in_record(_kind: str, cls: Any, _file: str, _source: str) -> Any:
     return cls
 
 
-def _without_sources(stream: IO[bytes], survey: PickleScan, outline: bool) -> IO[bytes]:
+def _without_sources(stream: IO[bytes], scan: PickleScan, metadata_only: bool) -> IO[bytes]:
     """A pre-zip file stores each module's class beside its source, in a kind of record that the safe loader refuses.
 
-    This respells each such record as a call that returns the class's stand-in.
+    This rewrites each such record as a call that returns the class's stub.
     """
-    head = bytearray(stream.read(survey.end))
-    for start, end in reversed(survey.source_records):
+    head = bytearray(stream.read(scan.end))
+    for start, end in reversed(scan.source_records):
         head[start : end + 1] = f"c{__name__}\n{_class_in_record.__name__}\n".encode() + head[start:end] + b"R"
-    return io.BytesIO(bytes(head) + (b"" if outline else stream.read()))
+    return io.BytesIO(bytes(head) + (b"" if metadata_only else stream.read()))
 
 
-def _load_safetensors(stream: IO[bytes], path: str, outline: bool) -> dict[str, torch.Tensor]:
-    if outline:
+def _load_safetensors(stream: IO[bytes], path: str, metadata_only: bool) -> dict[str, torch.Tensor]:
+    if metadata_only:
         header = integrity.safetensors_header(stream, path)
         return {key: torch.empty(e["shape"], dtype=_dtype(e["dtype"]), device="meta") for key, e in header.items()}
     fs, inner = fsspec.url_to_fs(path)

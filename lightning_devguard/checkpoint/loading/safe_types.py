@@ -36,31 +36,31 @@ _TYPES = {f"builtins.{cls.__name__}": cls for cls in (bool, dict, float, int, li
 _ATTRIBUTE_DICT = re.compile(r"(pytorch_lightning|lightning|lightning_fabric)\..*\.AttributeDict")
 
 
-def rebuild_safe_types(root: Any, stand_ins: PlaceholderFactory) -> Any:
-    """`root` with each stand-in replaced by its real value where that is harmless, else by a `Placeholder`."""
+def rebuild_safe_types(root: Any, factory: PlaceholderFactory) -> Any:
+    """Replace each stub in `root` by the real value if its type is harmless, and otherwise by a `Placeholder`."""
     done: dict[int, tuple[Any, Any]] = {}
 
     def visit(value: Any) -> Any:
         if id(value) in done:
             return done[id(value)][1]
-        placeholder = stand_ins.placeholder_for(value)
+        placeholder = factory.placeholder_for(value)
         done[id(value)] = (value, placeholder or value)
         if placeholder is None:
-            result = _refill(value, visit)
+            result = _visit_children(value, visit)
         else:
             placeholder.args, placeholder.state = visit(placeholder.args), visit(placeholder.state)
-            _refill(placeholder.items, visit)
+            _visit_children(placeholder.items, visit)
             result = placeholder
             # Arguments that do not fit the type leave a placeholder, like any other unknown object.
             with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-                result = _real(placeholder)
+                result = _rebuild(placeholder)
         done[id(value)] = (value, result)
         return result
 
     return visit(root)
 
 
-def _refill(value: Any, visit: Callable[[Any], Any]) -> Any:
+def _visit_children(value: Any, visit: Callable[[Any], Any]) -> Any:
     """Visit what `value` holds, in place where possible, so that shared and cyclic references survive."""
     if isinstance(value, dict):
         items = [(visit(key), visit(item)) for key, item in value.items()]
@@ -76,7 +76,7 @@ def _refill(value: Any, visit: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _real(value: Placeholder) -> Any:
+def _rebuild(value: Placeholder) -> Any:
     # NumPy 2 and Python 3.13 moved these classes.
     name = value.name.replace("numpy._core.", "numpy.core.").replace("pathlib._local.", "pathlib.")
     if value.args is None:
@@ -91,8 +91,8 @@ def _real(value: Placeholder) -> Any:
         return collections.defaultdict(value.args[0] if value.args else None, value.items or {})
     if _ATTRIBUTE_DICT.fullmatch(name):
         # Only a LightningModule needs the real class, and then Lightning has been imported.
-        home = sys.modules.get("lightning.fabric.utilities") or sys.modules["lightning_fabric.utilities"]
-        return home.AttributeDict(value.items or {})
+        package = sys.modules.get("lightning.fabric.utilities") or sys.modules["lightning_fabric.utilities"]
+        return package.AttributeDict(value.items or {})
     return _from_numpy(name, value)
 
 

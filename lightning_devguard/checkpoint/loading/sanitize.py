@@ -50,12 +50,12 @@ def item_path(path: str, key: Any) -> str:
 
 
 def sanitize(root: Any) -> tuple[Any, list[Change]]:
-    """A strict copy of `root` that shares its tensors, and what had to change."""
-    flattener = _Flattener()
-    return flattener.visit(root, ""), flattener.changes
+    """A copy of `root` that `weights_only=True` accepts and that shares its tensors, and what had to change."""
+    sanitizer = _Sanitizer()
+    return sanitizer.visit(root, ""), sanitizer.changes
 
 
-class _Flattener:
+class _Sanitizer:
     def __init__(self) -> None:
         self.changes: list[Change] = []
         self._open: set[int] = set()
@@ -72,7 +72,7 @@ class _Flattener:
                 self._note(path, f"{_name(value)} became {type(result).__name__}")
             return result
         self._open.add(id(value))
-        result = self._flatten(value, path)
+        result = self._convert(value, path)
         self._open.remove(id(value))
         self._done[id(value)] = (value, result)
         return result
@@ -80,7 +80,7 @@ class _Flattener:
     def _note(self, path: str, what: str) -> None:
         self.changes.append(Change(path or "the file", what))
 
-    def _flatten(self, value: Any, path: str) -> Any:
+    def _convert(self, value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, path)
         if type(value) in _DICTS:

@@ -68,18 +68,18 @@ def pieces(folder: str) -> Iterator[tuple[str, IO[bytes]]]:
             yield path, stream
 
 
-def join(folder: str, load: Callable[[str, IO[bytes]], Any], *, outline: bool) -> dict[str, Any]:
-    """The checkpoint as one process would have saved it. In an `outline` the tensors have no data."""
+def join(folder: str, load: Callable[[str, IO[bytes]], Any], *, metadata_only: bool) -> dict[str, Any]:
+    """The checkpoint as one process would have saved it. With `metadata_only` the tensors have no data."""
     index = _index(folder)
     values = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta" if outline else "cpu")
+        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta" if metadata_only else "cpu")
         for key, entry in index.state_dict_metadata.items()
         if hasattr(entry, "size")
     }
     for item, place in index.storage_data.items():
         if item.fqn not in values:
             values[item.fqn] = load(*_piece(folder, place))
-        elif not outline:
+        elif not metadata_only:
             chunk = load(*_piece(folder, place)).detach()
             window = tuple(slice(start, start + size) for start, size in zip(item.offset, chunk.shape, strict=True))
             values[item.fqn][window] = chunk
@@ -116,7 +116,7 @@ def _for_trainer(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 
 def _numbered(optimizer: dict[str, Any]) -> dict[str, Any]:
-    """Sharded optimizer state goes by parameter name, and a plain optimizer's by position."""
+    """Sharded optimizer state is keyed by parameter name; a plain optimizer needs it keyed by position."""
     groups = optimizer["param_groups"]
     numbers = {name: number for number, name in enumerate(name for group in groups for name in group["params"])}
     state = optimizer.get("state", {})

@@ -9,7 +9,7 @@ from torch import nn
 from lightning_devguard.compat.lightning import batch_in_frames
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.placement.explain.diagnose import Failure, find_misplaced_operand, may_be_placement
-from lightning_devguard.placement.explain.frames import scopes, users_scope
+from lightning_devguard.placement.explain.frames import traceback_frames, user_frame
 from lightning_devguard.placement.explain.messages import finding_for
 from lightning_devguard.placement.explain.origins import index_objects
 from lightning_devguard.placement.model import placement_of
@@ -41,7 +41,7 @@ def explain_error(
     model: nn.Module,
     log: FindingLog,
     stage: str | None = None,
-    home: torch.device | None = None,
+    root_device: torch.device | None = None,
     chosen_dtype: torch.dtype | None = None,
 ) -> None:
     """If `error` is about placement, attach the explanation to it and record that in `log`.
@@ -51,32 +51,32 @@ def explain_error(
         model: The model that was running.
         log: Receives the finding.
         stage: "train", "val", "test" or "predict" under a Trainer.
-        home: The Trainer's device.
-        chosen_dtype: The dtype of the Trainer's true precision. Whatever has it is right, however few layers do.
+        root_device: The Trainer's device.
+        chosen_dtype: The dtype of a "-true" precision. It is the expected dtype even if most layers have another.
     """
     with log.warn_on_error("explaining an error"):
         if isinstance(error, FindingError) or not may_be_placement(error):
             return
-        frames = scopes(error)
+        frames = traceback_frames(error)
         batch, index = batch_in_frames([(f.module, f.variables) for f in frames]) if stage else (None, 0)
-        known = index_objects(model, batch, frames)
-        fault = find_misplaced_operand(Failure(error, frames, known, placement_of(model, home), chosen_dtype))
-        if fault is not None:
-            loader = loader_name(stage, index) if stage else None
-            finding = finding_for(fault, None if fault.kind == "frozen-batch" else users_scope(frames), loader)
+        objects = index_objects(model, batch, frames)
+        cause = find_misplaced_operand(Failure(error, frames, objects, placement_of(model, root_device), chosen_dtype))
+        if cause is not None:
+            dataloader_name = name_dataloader(stage, index) if stage else None
+            finding = finding_for(cause, None if cause.kind == "frozen-batch" else user_frame(frames), dataloader_name)
             _attach(error, finding)
-            log.add(finding, key=loader, quiet=True)
+            log.add(finding, key=dataloader_name, quiet=True)
 
 
-def loader_name(stage: str, index: int) -> str:
-    """The loader as the hook that returns it is named. Several training loaders make up one batch."""
+def name_dataloader(stage: str, index: int) -> str:
+    """Name a dataloader after its hook. Training has no index, as its dataloaders are combined into one batch."""
     return "train_dataloader" if stage == "train" else f"{stage}_dataloader {index}"
 
 
 def _attach(error: BaseException, finding: Finding) -> None:
     note = f"{_HEADING}{finding}"
     if any(_HEADING in str(part) for part in (*getattr(error, "__notes__", ()), error)):
-        return  # `explain` inside a guarded step, or inside itself
+        return  # already explained by a nested `explain` block
     if hasattr(error, "add_note"):
         error.add_note(note)
     else:  # Python 3.10 prints only the message

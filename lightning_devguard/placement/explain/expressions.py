@@ -2,7 +2,7 @@
 
 Source would be simpler to parse, but it may be missing or edited since the import, and before Python 3.11 a traceback
 does not say which operation of a line failed. An instruction that is not known here only moves the stack by its
-declared effect, so a new Python version costs detail and not the whole reading.
+declared effect, so a new Python version loses some detail but does not break the reader.
 """
 
 import ast
@@ -23,7 +23,7 @@ _CALLS = {"CALL", "CALL_KW", "CALL_METHOD", "CALL_FUNCTION", "CALL_FUNCTION_KW",
 _COLLECTIONS = {"BUILD_TUPLE", "BUILD_LIST", "BUILD_SET", "BUILD_MAP", "BUILD_CONST_KEY_MAP"}
 _DEAD_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACK", "JUMP_ABSOLUTE")
 _VARIABLES = ("FAST", "NAME", "GLOBAL", "DEREF")
-# The interpreter's placeholder beside a callable, and a value that cannot be told.
+# The NULL that the interpreter pushes beside a callable, and a value whose expression is unknown.
 _NULL, _OPAQUE = ast.Constant(None), ast.Constant(...)
 
 
@@ -76,12 +76,12 @@ class _Reader:
     def read(self) -> Listing:
         lines = dict(dis.findlinestarts(self.code))
         arriving: dict[int, list[ast.expr]] = {}
-        translate_io_errors = True
+        falls_through = True
         for instruction in dis.get_instructions(self.code):
             self.offset, self.line = instruction.offset, lines.get(instruction.offset) or self.line
             self.listing.offsets.append(self.offset)
             other = arriving.pop(self.offset, None)
-            if not translate_io_errors:
+            if not falls_through:
                 self.stack = other or []
             elif other is not None and len(other) == len(self.stack):
                 pairs = zip(other, self.stack, strict=True)
@@ -97,7 +97,7 @@ class _Reader:
                 self.listing.operations[self.offset] = self.stack[-1]
             else:
                 self.run(instruction, dis.stack_effect(instruction.opcode, instruction.arg, jump=False))
-            translate_io_errors = not instruction.opname.startswith(_DEAD_ENDS)
+            falls_through = not instruction.opname.startswith(_DEAD_ENDS)
         return self.listing
 
     def stamp(self, node: ast.expr) -> ast.expr:

@@ -20,7 +20,7 @@ from lightning_devguard.placement.explain.expressions import Listing, read
 UNKNOWN = object()
 _FRAMEWORKS = {"torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS |= {"lightning_utilities"}
-# Below these, tensors are stand-ins: the simulated device's host views, or the compiler's fakes.
+# Frames in these modules hold the simulated device's CPU views or the compiler's fake tensors, not the user's.
 _BELOW_THE_OPERATOR = ("lightning_devguard.simulation", "torch._dynamo.convert_frame", "torch._inductor")
 
 
@@ -50,7 +50,7 @@ class Frame:
 
     @property
     def is_framework(self) -> bool:
-        """Whether this is code that passes tensors along, and never the place to mend."""
+        """Whether this is torch, Lightning or similar code, which only passes tensors on and is never at fault."""
         package = self.module.partition(".")[0]
         if self.code.co_filename.startswith("<eval_with_key>"):  # a graph that torch generated
             return True
@@ -119,7 +119,7 @@ def unpacks(call: ast.expr | None) -> bool:
 
 
 def text(node: ast.expr) -> str:
-    """An expression in the style of a path."""
+    """The source of an expression, with the double quotes that paths use."""
     return ast.unparse(node).replace("'", '"').replace("None:", ":").replace(":None", ":")
 
 
@@ -134,8 +134,8 @@ def operands(operation: ast.expr) -> list[ast.expr]:
     return [child for child in ast.iter_child_nodes(operation) if isinstance(child, ast.expr)]
 
 
-def scopes(error: BaseException) -> list[Frame]:
-    """The frames from the outermost to the failed operation, through errors that were caught and raised anew."""
+def traceback_frames(error: BaseException) -> list[Frame]:
+    """The frames from the outermost to the failed operation, following exceptions that were caught and re-raised."""
     entries = _entries(error.__traceback__)
     seen = {id(error)}
     while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
@@ -164,7 +164,7 @@ def _entries(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
-def users_scope(found: list[Frame]) -> Frame | None:
+def user_frame(found: list[Frame]) -> Frame | None:
     """The innermost frame of the user's own code, or else of a model library."""
-    own = [scope for scope in found if not scope.is_installed] or [scope for scope in found if not scope.is_framework]
+    own = [frame for frame in found if not frame.is_installed] or [frame for frame in found if not frame.is_framework]
     return own[-1] if own else None

@@ -1,4 +1,4 @@
-"""Puts a fault into words: what is wrong, the user's line, and the fix."""
+"""Words the cause of a placement error: what is wrong, the user's line, and the fix."""
 
 import torch
 
@@ -18,58 +18,58 @@ _REGISTER_LAYER = (
 )
 
 
-def finding_for(fault: PlacementCause, scope: Frame | None, loader: str | None) -> Finding:
-    """The finding for `fault` in the user's frame `scope`. `loader` is None outside a Trainer."""
-    culprit = fault.culprit
-    lines = [f"{_subject(culprit, loader)} is {_claim(fault, loader)}."]
-    if scope is not None:
-        lines.append(f"  at {scope.quote(scope.line, scope.operation)}")
+def finding_for(cause: PlacementCause, frame: Frame | None, dataloader_name: str | None) -> Finding:
+    """The finding for `cause`, quoting the user's `frame`. `dataloader_name` is None outside a Trainer."""
+    culprit = cause.culprit
+    lines = [f"{_subject(culprit, dataloader_name)} is {_claim(cause, dataloader_name)}."]
+    if frame is not None:
+        lines.append(f"  at {frame.quote(frame.line, frame.operation)}")
     if culprit.made_at and culprit.made_at not in lines[-1]:
         lines.append(f"  {'converted' if culprit.source == 'converted' else 'made'} at {culprit.made_at}")
     if culprit.discarded_at:
         lines.append(f"  result thrown away at {culprit.discarded_at}")
-    return Finding("error", fault.kind, culprit.path, "\n".join(lines), _fix(fault, loader is not None))
+    return Finding("error", cause.kind, culprit.path, "\n".join(lines), _fix(cause, dataloader_name is not None))
 
 
-def _subject(origin: Origin, loader: str | None) -> str:
+def _subject(origin: Origin, dataloader_name: str | None) -> str:
     name = origin.path
-    if origin.source == "batch" and loader:
-        name += f" from {loader}"
+    if origin.source == "batch" and dataloader_name:
+        name += f" from {dataloader_name}"
     if origin.alias and origin.alias != origin.path and origin.source in ("batch", "attribute", "made", "variable"):
         name += f" (used as {origin.alias})"
     return name
 
 
-def _claim(fault: PlacementCause, loader: str | None) -> str:
-    found = label(fault.culprit.found)
-    if fault.kind == "frozen-batch":
+def _claim(cause: PlacementCause, dataloader_name: str | None) -> str:
+    found = label(cause.culprit.found)
+    if cause.kind == "frozen-batch":
         return f"a frozen dataclass ({found}), but Lightning moves and casts a batch by assigning to its fields"
-    if fault.kind == "not-a-tensor":
+    if cause.kind == "not-a-tensor":
         return f"{found}, but this operation needs a tensor"
-    if fault.kind == "needs-cpu":
-        return f"{found}, but {fault.role} needs it on the CPU"
-    if fault.role:
-        return f"{found}, but {fault.role} must be {label(fault.expected)}"
-    other = _subject(fault.other, loader) if fault.other and fault.other.named else "the model"
-    return f"{found}, but {other} is {label(fault.expected)}"
+    if cause.kind == "needs-cpu":
+        return f"{found}, but {cause.role} needs it on the CPU"
+    if cause.role:
+        return f"{found}, but {cause.role} must be {label(cause.expected)}"
+    other = _subject(cause.other, dataloader_name) if cause.other and cause.other.named else "the model"
+    return f"{found}, but {other} is {label(cause.expected)}"
 
 
-def _fix(fault: PlacementCause, in_trainer: bool) -> str:
-    culprit, name = fault.culprit, fault.culprit.alias or fault.culprit.path
-    if fault.kind == "frozen-batch":
+def _fix(cause: PlacementCause, in_trainer: bool) -> str:
+    culprit, name = cause.culprit, cause.culprit.alias or cause.culprit.path
+    if cause.kind == "frozen-batch":
         return f"remove frozen=True, use a NamedTuple, {OR_REPAIR}."
-    if fault.kind == "not-a-tensor":
+    if cause.kind == "not-a-tensor":
         if culprit.source == "batch":
             return (
                 "return torch.as_tensor(...) of it from the dataset or collate_fn, so that it is moved with the rest."
             )
         return f"use torch.as_tensor({name}, device=...), and register_buffer if the model keeps it."
-    if fault.kind == "needs-cpu":
-        return f"use {name}.detach().cpu() here." if fault.role == "NumPy" else f"pass {name}.cpu() to {fault.role}."
+    if cause.kind == "needs-cpu":
+        return f"use {name}.detach().cpu() here." if cause.role == "NumPy" else f"pass {name}.cpu() to {cause.role}."
     if culprit.discarded_at:
-        call = ".to(device)" if fault.kind == "wrong-device" else _cast(fault.expected)
+        call = ".to(device)" if cause.kind == "wrong-device" else _cast(cause.expected)
         return f"a tensor is not converted in place, so assign the result: {name} = {name}{call}."
-    return _device_fix(culprit, in_trainer) if fault.kind == "wrong-device" else _dtype_fix(fault, in_trainer)
+    return _device_fix(culprit, in_trainer) if cause.kind == "wrong-device" else _dtype_fix(cause, in_trainer)
 
 
 def _cast(dtype: torch.dtype) -> str:
@@ -106,21 +106,21 @@ def register_advice(path: str) -> str:
     return f'keep the tensor with self.register_buffer("{name}", ...), so that it moves with the model'
 
 
-def _dtype_fix(fault: PlacementCause, in_trainer: bool) -> str:
-    culprit, cast = fault.culprit, _cast(fault.expected)
+def _dtype_fix(cause: PlacementCause, in_trainer: bool) -> str:
+    culprit, cast = cause.culprit, _cast(cause.expected)
     match culprit.source:
         case "layer" if culprit.found == torch.float32:  # the cast of the model did not reach it
             return f"{_REGISTER_LAYER}."
-        case "parameter" | "layer" if not fault.role:
+        case "parameter" | "layer" if not cause.role:
             choice = 'use Trainer(precision="64-true")' if in_trainer else "call .double() on the inputs"
             alternative = f"; to compute in float64, {choice}" if culprit.found == torch.float64 else ""
             return f"remove the {_cast(culprit.found)} on the model or this layer, or call {cast} on it{alternative}."
         case "batch":
-            scale = " (and scale it, such as by / 255)" if culprit.found == torch.uint8 and not fault.role else ""
-            repair = f", {OR_REPAIR}" if culprit.found == torch.float64 and not fault.role else ""
+            scale = " (and scale it, such as by / 255)" if culprit.found == torch.uint8 and not cause.role else ""
+            repair = f", {OR_REPAIR}" if culprit.found == torch.float64 and not cause.role else ""
             return f"call {cast} on it{scale} in the dataset{repair}."
         case "converted":
             return f"convert it with {cast} instead."
         case "made" | "attribute" | "buffer":
-            return f"create it with dtype={fault.expected}, or call {cast} on it."
+            return f"create it with dtype={cause.expected}, or call {cast} on it."
     return f"convert it first: {culprit.path} = {culprit.path}{cast}."

@@ -24,7 +24,7 @@ class Origin:
 
     Attributes:
         source: What sort of thing `path` is. "layer" and "metric" are outside the module tree.
-        path: Its name, or while `named` is false, the expression that stands in until a variable holds it.
+        path: Its name, or while `named` is false, the expression that made it.
         found: Its device or dtype, whichever is being traced.
         scalar: Whether it has no dimensions, and so may stay on the CPU.
         made_at: The line that made or converted it.
@@ -51,19 +51,19 @@ class NamedObject:
     value: Any
 
 
-def aspect_of(value: Tensor | np.ndarray, aspect: TensorProperty) -> Any:
+def property_of(value: Tensor | np.ndarray, prop: TensorProperty) -> Any:
     """The device or dtype of a tensor or an array."""
     if isinstance(value, Tensor):
-        return getattr(value, aspect)
-    return ARRAY if aspect == "device" else getattr(torch, value.dtype.name, None)
+        return getattr(value, prop)
+    return ARRAY if prop == "device" else getattr(torch, value.dtype.name, None)
 
 
-def index_objects(model: nn.Module, batch: Any, scopes: list[Frame]) -> dict[int, NamedObject]:
-    """Everything in the batch and the model by identity, and the stray modules that the frames were running."""
-    known: dict[int, NamedObject] = {}
+def index_objects(model: nn.Module, batch: Any, frames: list[Frame]) -> dict[int, NamedObject]:
+    """Everything in the batch and the model by identity, and any unregistered modules that the frames were running."""
+    objects: dict[int, NamedObject] = {}
 
     def add(source: Source, path: str, value: Any) -> None:
-        known.setdefault(id(value), NamedObject(source, path, value))
+        objects.setdefault(id(value), NamedObject(source, path, value))
 
     def add_module(path: str, module: nn.Module, source: Source) -> None:
         for part in module.modules():
@@ -85,14 +85,14 @@ def index_objects(model: nn.Module, batch: Any, scopes: list[Frame]) -> dict[int
         add("parameter", path, module)
         for name, weight in rebuilt_weights(module).items():
             add("parameter", f"{path}.{name}".lstrip("."), weight)
-    for loose in unregistered_values(model):
-        if isinstance(loose.value, nn.Module):
-            add_module(loose.path, loose.value, "metric" if holds_only_metrics(loose.value) else "layer")
+    for item in unregistered_values(model):
+        if isinstance(item.value, nn.Module):
+            add_module(item.path, item.value, "metric" if holds_only_metrics(item.value) else "layer")
         else:
-            add("layer" if isinstance(loose.value, nn.Parameter) else "attribute", loose.path, loose.value)
-    for scope in scopes:
-        running = scope.variables.get("self")
-        if isinstance(running, nn.Module) and id(running) not in known and isinstance(scope.call, ast.Call):
-            name = text(scope.call.func).removesuffix(".update").removesuffix(".forward")
+            add("layer" if isinstance(item.value, nn.Parameter) else "attribute", item.path, item.value)
+    for frame in frames:
+        running = frame.variables.get("self")
+        if isinstance(running, nn.Module) and id(running) not in objects and isinstance(frame.call, ast.Call):
+            name = text(frame.call.func).removesuffix(".update").removesuffix(".forward")
             add_module(name, running, "metric" if holds_only_metrics(running) else "layer")
-    return known
+    return objects

@@ -15,16 +15,16 @@ CASTS = {
     **{"long": torch.int64, "int": torch.int32, "short": torch.int16, "byte": torch.uint8, "bool": torch.bool},
 }
 CONVERSIONS = {"to", "type", "type_as", "cpu", "cuda", *CASTS}
-# What these give is not a tensor.
+# These do not return a tensor.
 METADATA = {"shape", "size", "dim", "ndim", "numel", "device", "dtype", "item", "tolist", "len", "range", "isinstance"}
-# These take after their argument if it is a tensor or an array.
+# These keep the device or dtype of their argument if it is a tensor or an array.
 WRAPPERS = {"tensor", "as_tensor", "asarray", "from_numpy"}
 _FLOAT_FACTORIES = {"zeros", "ones", "empty", "full", "eye", "rand", "randn", "linspace", "logspace", "Tensor"}
 _FLOAT_FACTORIES |= {"hann_window", "hamming_window", "FloatTensor", "generate_square_subsequent_mask"}
 _INTEGER_FACTORIES = {"arange", "randint", "randperm", "tril_indices", "triu_indices", "LongTensor"}
 FACTORIES = WRAPPERS | _FLOAT_FACTORIES | _INTEGER_FACTORIES | {"DoubleTensor", "BoolTensor"}
 _INTEGER_RESULTS = {"argmax", "argmin", "argsort", "nonzero", "multinomial", "bucketize"}
-# Arguments that must be of one sort whatever the others are, by their position in `torch.name(...)`.
+# Arguments that must be integer indices, boolean masks or on the CPU, by their position in `torch.name(...)`.
 INDICES = {"cross_entropy_loss": 1, "nll_loss_nd": 1, "multi_margin_loss": 1, "embedding": 1, "embedding_bag": 1}
 INDICES |= {"one_hot": 0, "bincount": 0, "take_along_dim": 1, "gather": 2, "scatter": 2, "scatter_add": 2}
 INDICES |= {"index_select": 2, "index_add": 2}
@@ -38,46 +38,46 @@ def name_of(call: ast.expr | None) -> str:
     return str(getattr(function, "attr", getattr(function, "id", "")))
 
 
-def argument(scope: Frame, positions: dict[str, int], keywords: tuple[str, ...]) -> ast.expr | None:
+def argument(frame: Frame, positions: dict[str, int], keywords: tuple[str, ...]) -> ast.expr | None:
     """The argument that has a fixed role in the running call, if it has one."""
-    call = scope.operation
+    call = frame.operation
     name = name_of(call).rstrip("_")
     if not isinstance(call, ast.Call) or name not in positions:
         return None
     receiver = operands(call)[0]
-    is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(scope.value(receiver))
+    is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(frame.value(receiver))
     position = positions[name] + (is_method and name == "where")
     by_name = [keyword.value for keyword in call.keywords if keyword.arg in keywords]
     return next(iter(by_name or ([receiver] * is_method + call.args)[position:]), None)
 
 
-def stated(call: ast.Call, scope: Frame, aspect: TensorProperty) -> Any:
+def requested(call: ast.Call, frame: Frame, prop: TensorProperty) -> Any:
     """The device or dtype that `call` asks for: None if it asks for none, UNKNOWN if that cannot be read."""
     name = name_of(call)
     is_method = isinstance(call.func, ast.Attribute)
-    if is_method and aspect == "device" and name in ("cpu", "cuda"):
+    if is_method and prop == "device" and name in ("cpu", "cuda"):
         return _CPU if name == "cpu" else UNKNOWN
-    if is_method and aspect == "dtype" and name in CASTS:
+    if is_method and prop == "dtype" and name in CASTS:
         return CASTS[name]
-    nodes = [keyword.value for keyword in call.keywords if keyword.arg == aspect]
+    nodes = [keyword.value for keyword in call.keywords if keyword.arg == prop]
     if is_method and name in ("to", "type", "type_as"):
         nodes += call.args
-    for value in map(scope.value, nodes):
+    for value in map(frame.value, nodes):
         if value is UNKNOWN:
             return UNKNOWN
         if isinstance(value, Tensor):
-            return getattr(value, aspect)
-        if aspect == "dtype" and isinstance(value, torch.dtype):
+            return getattr(value, prop)
+        if prop == "dtype" and isinstance(value, torch.dtype):
             return value
-        if aspect == "device" and isinstance(value, (torch.device, str)):
+        if prop == "device" and isinstance(value, (torch.device, str)):
             device = torch.device(value)
             return device if device.index is not None or device.type in ("cpu", "meta") else UNKNOWN
     return None
 
 
-def implied(name: str, aspect: TensorProperty) -> Any:
-    """The device or dtype that the torch call `name` gives unasked, or None if it takes after its arguments."""
-    if aspect == "device":
+def default_for(name: str, prop: TensorProperty) -> Any:
+    """The device or dtype that the torch call `name` returns by default, or None if its arguments decide."""
+    if prop == "device":
         return _CPU if name in FACTORIES else None
     if name in _INTEGER_FACTORIES or name in _INTEGER_RESULTS:
         return torch.int64

@@ -94,7 +94,7 @@ def test_a_wrapped_child_loads_in_both_directions(wrap, wrap_saved):
         lambda net: (net.state_dict(), torch.optim.Adam(net.parameters()).state_dict()),
     ],
 )
-def test_the_weights_are_found_in_any_layout(pack, zipped):
+def test_the_weights_are_found_in_any_structure(pack, zipped):
     net = make_net()
     path = saved(pack(net), _use_new_zipfile_serialization=zipped)
     assert_same_state(load_model(make_net, path).state_dict(), net.cpu().state_dict())
@@ -146,7 +146,7 @@ def test_no_precision_is_lost(stored, built, result, capsys):
     assert ("would round" in capsys.readouterr().err) == (result != built)
 
 
-def test_a_misfit_lists_every_key_and_changes_nothing():
+def test_a_mismatch_lists_every_key_and_changes_nothing():
     model = nn.ModuleDict({"encoder": nn.Linear(4, 3), "head": nn.Linear(3, 2), "norm": nn.LayerNorm(3)})
     before = {key: value.clone() for key, value in model.state_dict().items()}
     other = nn.ModuleDict({"enc": nn.Linear(4, 3), "head": nn.Linear(3, 7), "norm": nn.LayerNorm(3)})
