@@ -1,13 +1,14 @@
 """The one host copy of a checkpoint's tensor data, reused from save to save."""
 
 import contextlib
+import ctypes
 import dataclasses
 import itertools
 import mmap
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
 
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot
@@ -16,6 +17,13 @@ from lightning_devguard.state.memory import available_bytes, below_peak_bytes
 _ALIGNMENT = 64
 _SLACK = 2**20
 _PORTABLE_PINNING = 1  # cudaHostRegisterPortable
+_CPU = torch.device("cpu")
+# Torch's copy takes longer to begin than this takes to finish a small storage, but it has threads for a large one.
+# Unlike `ctypes.memmove` this keeps the GIL, which a busy thread would take for 5 ms at every call.
+_memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+_SMALL = 2**18
 
 
 def expected_bytes(model: nn.Module, optimizers: Iterable[Optimizer]) -> int:
@@ -38,6 +46,8 @@ class HostBuffer:
         self._device = device
         self._block: Tensor | None = None
         self._pinned = False
+        self._sizes: list[int] = []
+        self._slices: list[UntypedStorage] = []  # of the block, with those sizes
 
     def prepare(self, nbytes: int) -> None:
         """Allocate ahead of the first save. What training needs is unknown yet, so only if memory is plentiful."""
@@ -49,24 +59,28 @@ class HostBuffer:
 
     def stage(self, live: Snapshot) -> Snapshot | None:
         """A snapshot that training can no longer change, valid until the next. None if the host has no room for it."""
-        sizes = [storage.nbytes() for storage in live.storages]
-        offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in live.sizes)]
         needed, capacity = offsets[-1], 0 if self._block is None else len(self._block)
         if needed + max(needed, below_peak_bytes()) > available_bytes() + capacity:
             self.free()
         elif self._block is None or not needed <= capacity <= needed + needed // 8 + 2 * _SLACK:
             self._allocate(needed)
-        copies = []
+        devices = [storage.device for storage in live.storages]
         if self._block is not None:
-            whole = self._block.untyped_storage()
-            for storage, offset, size in zip(live.storages, offsets, sizes, strict=False):
-                copies.append(whole[offset : offset + size])
-                if size:
-                    copies[-1].copy_(storage, non_blocking=self._pinned and storage.is_cuda)
+            if live.sizes != self._sizes:
+                whole = self._block.untyped_storage()
+                self._slices = [whole[start : start + size] for start, size in zip(offsets, live.sizes, strict=False)]
+                self._sizes = live.sizes
+            for target, storage, size, device in zip(self._slices, live.storages, live.sizes, devices, strict=True):
+                if size < _SMALL and device == _CPU and (source := storage.data_ptr()):
+                    _memmove(target.data_ptr(), source, size)
+                elif size:
+                    target.copy_(storage, non_blocking=self._pinned and device.type == "cuda")
         # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
-        for device in {storage.device for storage in live.storages if storage.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
-        return None if self._block is None else dataclasses.replace(live, storages=copies)
+        for device in set(devices):
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+        return None if self._block is None else dataclasses.replace(live, storages=self._slices)
 
     def pin(self) -> None:
         """Page-lock the block, which takes seconds. If CUDA refuses, copies are slower but just as right.
@@ -82,6 +96,7 @@ class HostBuffer:
 
     def free(self) -> None:
         block, pinned, self._block, self._pinned = self._block, self._pinned, None, False
+        self._sizes, self._slices = [], []
         if block is not None and pinned:
             with torch.cuda.device(self._device):
                 torch.cuda.cudart().cudaHostUnregister(block.data_ptr())

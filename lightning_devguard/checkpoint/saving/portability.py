@@ -15,23 +15,24 @@ from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
 from lightning_devguard.checkpoint.saving.writer import write_archive
 from lightning_devguard.compat.lightning import HYPERPARAMETER_KEYS
 from lightning_devguard.findings import Finding
-from lightning_devguard.state.tree import children, map_plain
+from lightning_devguard.state.tree import children
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
-_ALWAYS_ACCEPTED = (str, int, float, bool, type(None), torch.Tensor)
+_ALWAYS_ACCEPTED = {str, int, float, bool, type(None), torch.Tensor}
 _MOST_NOTES = 100
 
 
 def with_plain_numbers(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Replace the NumPy scalars that a schedule such as `np.cos` leaves in schedulers and optimizers."""
-    return checkpoint | {
-        key: map_plain(_python_number, checkpoint[key])
-        for key in ("lr_schedulers", "optimizer_states")
-        if key in checkpoint
-    }
+    keys = ("lr_schedulers", "optimizer_states")
+    return checkpoint | {key: _plain(checkpoint[key]) for key in keys if key in checkpoint}
 
 
-def _python_number(value: Any) -> Any:
+def _plain(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: item if type(item) in _ALWAYS_ACCEPTED else _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(item if type(item) in _ALWAYS_ACCEPTED else _plain(item) for item in value)
     # Narrower floats stay: as Python numbers they would round differently from here on.
     if type(value) is np.float64 or isinstance(value, (np.integer, np.bool_)):
         return value.item()

@@ -2,14 +2,19 @@
 
 Pickling is the copy. It fixes every container, array and object as it is now, keeps whatever is shared shared, and
 runs no constructor of the user's. Only tensor data remains to be copied, as plain bytes, whatever the kind of tensor.
+
+Torch takes about 35 microseconds to pickle a tensor. So for an ordinary dense one the pickle gets a placeholder where
+its arguments belong, and `Snapshot.pickled` fills those in later, while training goes on.
 """
 
+import functools
 import io
 import pickle
 import types
-from collections import defaultdict
+import uuid
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
@@ -18,63 +23,96 @@ from lightning_devguard.state.memory import available_bytes
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 _TOLERATED_WASTE = 2**20
+_ARGUMENTS_TO_COME = (object(),)
+# What the pickle says for them. Random, so that no data holds it. A number, since a string would be memoised.
+_PLACEHOLDER = uuid.uuid4().int
+# The file format names a storage class for each dtype but the newest ones. Torch has no public table of them.
+_STORAGE_CLASSES = {
+    dtype: getattr(torch, name)
+    for dtype, name in torch.storage._dtype_to_storage_type_map().items()
+    if not name.startswith("Q")  # quantised tensors have more arguments
+}
+_NEVER_STORAGES = frozenset({str, int, tuple, dict, Tensor, types.FunctionType})  # a short cut for the commonest
+# How a dense tensor reads its storage: dtype, offset, shape, strides and `requires_grad`.
+_Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...], bool]
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`pickled` says "cpu" throughout and refers to `storages` by position. `imports` are its classes and functions."""
+    """`outline` is the pickle with its placeholders. `imports` are the ids of its classes and functions."""
 
-    pickled: bytes
+    outline: bytes
+    positions: list[int]  # in `storages`, for each placeholder
+    layouts: list[_Layout]  # for each placeholder
     storages: list[UntypedStorage]
+    sizes: list[int]
     imports: frozenset[int]
 
     @property
     def nbytes(self) -> int:
-        return len(self.pickled) + sum(storage.nbytes() for storage in self.storages)
+        return len(self.outline) + sum(self.sizes)
+
+    def pickled(self) -> bytes:
+        """Torch's `data.pkl`. It says "cpu" throughout and refers to `storages` by position."""
+        first, *rest = self.outline.split(_opcodes(_PLACEHOLDER) + pickle.BINPERSID)
+        parts = [first]
+        for position, layout, following in zip(self.positions, self.layouts, rest, strict=True):
+            before, after = _arguments(layout, self.sizes[position])
+            key = b"%d" % position
+            parts += before, pickle.BINUNICODE, len(key).to_bytes(4, "little"), key, after, following
+        return b"".join(parts)
 
 
-class _Source(NamedTuple):
-    """A storage read as one dtype. `torch.load` gives each record a single dtype."""
+@functools.lru_cache(maxsize=2**14)
+def _arguments(layout: _Layout, stored: int) -> tuple[bytes, bytes]:
+    """The pickled arguments that rebuild a tensor, up to and from the key of its storage of `stored` bytes."""
+    dtype, offset, shape, strides, requires_grad = layout
+    before = 2 * pickle.MARK + _opcodes("storage", _STORAGE_CLASSES[dtype])
+    after = _opcodes("cpu", stored // dtype.itemsize) + pickle.TUPLE + pickle.BINPERSID
+    return before, after + _opcodes(offset, tuple(shape), strides, requires_grad, OrderedDict()) + pickle.TUPLE
 
-    storage: int
-    dtype: torch.dtype
 
-
-class _View(NamedTuple):
-    source: _Source
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @property
-    def end(self) -> int:
-        return self.offset + 1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+def _opcodes(*values: Any) -> bytes:
+    """What pushes `values` onto an unpickler's stack. It uses no memo, so it fits anywhere in another pickle."""
+    opcodes = b""
+    for value in values:
+        pickler = pickle.Pickler(output := io.BytesIO(), _PROTOCOL)
+        pickler.fast = True
+        pickler.dump(value)
+        opcodes += output.getvalue()[2:-1]  # less the protocol's number and the stop
+    return opcodes
 
 
 def take_snapshot(value: Any) -> Snapshot:
     """Pickle `value` for the CPU without touching it. The storages are still the live ones."""
-    pickler = _Pickler(value, {})
-    if cut_out := _cut_out_small_views(pickler):
-        pickler = _Pickler(value, cut_out)
-    return Snapshot(pickler.output.getvalue(), pickler.storages, frozenset(pickler.imports))
+    pickler = _Pickler(output := io.BytesIO())
+    pickler.dump(value)
+    for position, tensors in pickler.in_large_storage.items():
+        if position not in pickler.needed_whole:
+            pickler.cut_out(position, tensors)
+    imports = frozenset(pickler.imports)
+    return Snapshot(output.getvalue(), pickler.positions, pickler.layouts, pickler.storages, pickler.sizes, imports)
 
 
 class _Pickler(pickle.Pickler):
-    """Writes torch's `data.pkl`. The public accessors of TypedStorage warn, and only `_cdata` identifies a storage."""
+    """The public accessors of TypedStorage warn, and only `_cdata` identifies a storage."""
 
-    def __init__(self, value: Any, replacements: dict[_View, Tensor]) -> None:
-        self.output = io.BytesIO()
-        super().__init__(self.output, _PROTOCOL)
+    def __init__(self, output: io.BytesIO) -> None:
+        super().__init__(output, _PROTOCOL)
+        self.positions: list[int] = []
+        self.layouts: list[_Layout] = []
         self.storages: list[UntypedStorage] = []
+        self.sizes: list[int] = []
         self.imports: set[int] = set()
-        self.uses: dict[_Source, int] = defaultdict(int)
-        self.views: dict[_Source, list[Tensor]] = defaultdict(list)
-        self._positions: dict[_Source, int] = {}
-        self._replacements = replacements
+        self.in_large_storage: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by position, then by placeholder
+        self.needed_whole: set[int] = set()
+        self._seen: dict[torch.dtype, dict[int, int]] = defaultdict(dict)  # `torch.load` gives a storage one dtype
+        self._distinct: dict[_Layout, _Layout] = {}
         self._fixed_devices: list[torch.device] = []
-        self.dump(value)
 
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _NEVER_STORAGES:
+            return _PLACEHOLDER if value is _ARGUMENTS_TO_COME else None
         if isinstance(value, TypedStorage):
             storage, dtype, count = value._untyped_storage, value.dtype, value._size()
             kind = getattr(torch, value._pickle_storage_type())
@@ -82,14 +120,12 @@ class _Pickler(pickle.Pickler):
             storage, dtype, count, kind = value, torch.uint8, value.nbytes(), UntypedStorage
         else:
             return None
-        source = _Source(storage._cdata, dtype)
-        if source not in self._positions:
-            self._positions[source] = len(self.storages)
-            self.storages.append(storage)
-        self.uses[source] += 1
-        return "storage", kind, str(self._positions[source]), "cpu", count
+        self.needed_whole.add(position := self._position(storage, dtype))
+        return "storage", kind, str(position), "cpu", count
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor:
+            return self._reduce_tensor(value)
         if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
             self.imports.add(id(value))
         elif isinstance(value, torch.device):
@@ -97,42 +133,51 @@ class _Pickler(pickle.Pickler):
                 return torch.device, ("cpu",)
         elif isinstance(value, torch.Generator):
             # A generator's state fits its own kind of device only.
-            recipe: Any = value.__reduce__()
-            self._fixed_devices.extend(recipe[1])
-            return recipe
-        elif view := _view_of(value):
-            self.views[view.source].append(value)
-            if view in self._replacements:
-                return self._replacements[view].detach().requires_grad_(value.requires_grad).__reduce_ex__(_PROTOCOL)
+            reduced: Any = value.__reduce__()
+            self._fixed_devices.extend(reduced[1])
+            return reduced
         return NotImplemented
 
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        """Note an ordinary dense tensor, and leave any other to torch. A Parameter is pickled by way of a tensor."""
+        dtype = tensor.dtype
+        if dtype not in _STORAGE_CLASSES or tensor.layout is not torch.strided or tensor.__dict__:
+            return NotImplemented
+        if tensor.is_nested or tensor.is_meta or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
+            return NotImplemented
+        position = self._position(tensor.untyped_storage(), dtype)
+        if self.sizes[position] > _TOLERATED_WASTE:
+            self.in_large_storage[position][len(self.layouts)] = tensor
+        layout: Any = dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.requires_grad
+        self.positions.append(position)
+        # Equal layouts are kept once, since thousands of new tuples would set off the garbage collector.
+        self.layouts.append(self._distinct.setdefault(layout, layout))
+        return torch._utils._rebuild_tensor_v2, _ARGUMENTS_TO_COME  # the function that the file format names
 
-def _view_of(value: Any) -> _View | None:
-    """Where an ordinary dense tensor lies in its storage. A Parameter is pickled by way of such a tensor."""
-    if type(value) is not Tensor or value.layout != torch.strided or vars(value) or not value.numel():
-        return None
-    if value.is_quantized or value.is_nested or value.is_meta or value.is_conj() or value.is_neg():
-        return None
-    source = _Source(value.untyped_storage()._cdata, value.dtype)
-    return _View(source, int(value.storage_offset()), tuple(value.shape), value.stride())
+    def _position(self, storage: UntypedStorage, dtype: torch.dtype) -> int:
+        position = self._seen[dtype].setdefault(storage._cdata, count := len(self.storages))
+        if position == count:
+            self.storages.append(storage)
+            self.sizes.append(storage.nbytes())
+        return position
 
-
-def _cut_out_small_views(pickler: _Pickler) -> dict[_View, Tensor]:
-    """Host copies of the tensors that use less than half of a large storage, all of which would be saved otherwise."""
-    copies = {}
-    for source, tensors in pickler.views.items():
-        first = tensors[0]
-        stored = first.untyped_storage().nbytes()
-        if stored - first.nbytes < _TOLERATED_WASTE or pickler.uses[source] != len(tensors):
-            continue
-        views = {view for tensor in tensors if (view := _view_of(tensor))}
-        start, end = min(view.offset for view in views), max(view.end for view in views)
-        alone_with_gaps = len(views) == 1 and first.numel() < end - start
+    def cut_out(self, position: int, tensors: dict[int, Tensor]) -> None:
+        """Swap a storage for a host copy of the part that `tensors` use, if that is less than half of it."""
+        first, stored = next(iter(tensors.values())), self.sizes[position]
+        if stored - first.nbytes < _TOLERATED_WASTE or not all(tensor.numel() for tensor in tensors.values()):
+            return
+        layouts = {self.layouts[index][1:4] for index in tensors}
+        start, end = min(offset for offset, _, _ in layouts), max(_end(*layout) for layout in layouts)
+        alone_with_gaps = len(layouts) == 1 and first.numel() < end - start
         part = first.detach() if alone_with_gaps else first.detach().as_strided((end - start,), (1,), start)
         if 2 * part.nbytes < min(stored, available_bytes() // 2):
             part = part.to("cpu", copy=True)
-            for view in views:
-                copies[view] = (
-                    part if alone_with_gaps else part.as_strided(view.shape, view.strides, view.offset - start)
-                )
-    return copies
+            self.storages[position], self.sizes[position] = part.untyped_storage(), part.nbytes
+            for index in tensors:
+                dtype, offset, shape, strides, requires_grad = self.layouts[index]
+                strides = part.stride() if alone_with_gaps else strides
+                self.layouts[index] = dtype, offset - start, shape, strides, requires_grad
+
+
+def _end(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    return offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import io
 import os
+import pickle
 import weakref
 import zipfile
 
@@ -93,6 +94,38 @@ def test_each_kind_of_tensor_loads_as_from_torch_save(kind):
     assert (type(found), repr(found), found.requires_grad) == (type(expected), repr(expected), expected.requires_grad)
     assert records(ours).keys() == records(stock).keys()
     assert all(data == records(stock)[name] for name, data in records(ours).items() if name != "data.pkl")
+
+
+def test_the_pickle_is_torchs_own_but_for_its_memo():
+    def calls(file):
+        unpickler = Recording(io.BytesIO(records(file)["data.pkl"]))
+        unpickler.persistent_load = tuple
+        return unpickler.load()["value"]
+
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            return (lambda *arguments: (name, arguments)) if "rebuild" in name else super().find_class(module, name)
+
+    kinds = ("scalar", "empty", "bool", "bfloat16", "uint16", "conjugate", "channels-last", "parameter", "non-leaf")
+    value, stock = [TENSORS[kind]() for kind in kinds] + [torch.ones(size)[1:] for size in range(300)], io.BytesIO()
+    torch.save({"value": value}, stock)
+    assert calls(save(value)) == calls(stock)
+
+
+def test_a_tensor_stays_one_object_with_its_attributes():
+    plain, noted = torch.ones(2), torch.ones(2)
+    noted.note = "kept"
+    first, second, third = reloaded([plain, plain, noted])
+    assert first is second
+    assert third.note == "kept"
+
+
+def test_each_save_has_its_own_values_and_shapes(device):
+    saver, _ = make_saver()
+    for epoch, sizes in enumerate([(3, 100_000), (3, 100_000), (100_000, 3), (5,), (5, 0, 2_000_000)]):
+        live = [torch.randn(size).to(device) for size in sizes]
+        found = torch.load(saver.save({"value": live}, manifest(epoch)).result())["value"]
+        assert all(torch.equal(a, b.cpu()) for a, b in zip(found, live, strict=True))
 
 
 def test_ties_views_and_metadata_stay(device):
