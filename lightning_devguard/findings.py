@@ -75,15 +75,9 @@ class FindingLog:
         except FindingError:
             raise
         except Exception as error:
-            self.add(
-                Finding(
-                    "warning",
-                    "guard-fault",
-                    activity,
-                    f"The guard could not finish {activity}: {format_error(error)}. Training is not affected.",
-                    "report this to lightning-devguard, with the model that caused it.",
-                )
-            )
+            message = f"The guard could not finish {activity}: {format_error(error)}. Training is not affected."
+            fix = "report this to lightning-devguard, with the model that caused it."
+            self.add(Finding("warning", "guard-fault", activity, message, fix))
 
 
 def format_error(error: BaseException) -> str:

@@ -172,9 +172,8 @@ def _candidates_by_shape(tensor: Tensor, by_path: Sequence[Field], fields: Seque
 
 
 def _suits(tensor: Tensor, field: Field) -> bool:
-    return match_axes(tensor, field).mismatch < 2 and holds_quantities(dtype_name(tensor.dtype)) == holds_quantities(
-        field.dtype
-    )
+    same_kind = holds_quantities(dtype_name(tensor.dtype)) == holds_quantities(field.dtype)
+    return same_kind and match_axes(tensor, field).mismatch < 2
 
 
 def _compare(path: str, tensor: Tensor, field: Field, forward: Sequence[Field], table_rows: Sequence[int]) -> _Match:

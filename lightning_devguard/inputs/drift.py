@@ -54,9 +54,8 @@ def _channel_differences(rows: np.ndarray, samples: Tensor, field: Field) -> Ite
     tint = np.median(rows[:, TINT])
     batch = _is_batch(rows, field)
     bounds = np.array((field.usual if batch else field.extremes)[TINT])
-    if _excess(tint, bounds) > (0 if batch else unseen_margin(field) / 2) and _excess(-tint, bounds) <= unseen_margin(
-        field
-    ):
+    margin = unseen_margin(field)
+    if _excess(tint, bounds) > (0 if batch else margin / 2) and _excess(-tint, bounds) <= margin:
         found = f"has a first channel whose mean is {abs(tint):.3g} {'above' if tint > 0 else 'below'} the third's"
         expected = f"had first minus third within {bounds[0]:.3g} to {bounds[1]:.3g}, which fits with the two swapped"
         fix = "reverse the channels before normalising: OpenCV reads BGR, where PIL and torchvision read RGB."

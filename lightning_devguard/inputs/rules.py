@@ -131,12 +131,8 @@ def _range_differences(values: Tensor, field: Field) -> Iterator[Difference]:
     image = len(field.shape) > 2
     unit = field.low == 0 and 0 < field.high <= 1
     normalised = 0 < field.high <= 32 and field.low < -field.high / 16
-    if (
-        (unit or normalised)
-        and low >= 0
-        and max(8, 4 * field.high) < high <= 255
-        and (image or not values.frac().any())
-    ):
+    like_bytes = low >= 0 and max(8, 4 * field.high) < high <= 255
+    if (unit or normalised) and like_bytes and (image or not values.frac().any()):
         fix = "divide it by 255" + (", then normalise it with the training mean and deviation." if normalised else ".")
         yield Difference("input-scale", f"{found}, like 0-255 pixels", expected, fix)
     if normalised and image and low >= field.low - 1 and high > 64 * field.high:
@@ -144,11 +140,8 @@ def _range_differences(values: Tensor, field: Field) -> Iterator[Difference]:
     if unit and field.high > 0.25 and low >= 0 and high < 1.001 / 255 and _has_pixel_levels(values * 255):
         yield Difference("input-scale", f"{found}, like pixels divided by 255 twice", expected, "divide it once only.")
     pixels = _has_pixel_levels(values) and (field.low < 0 or field.unit_range == 0)
-    if (
-        low >= 0
-        and high <= 1
-        and (pixels or high - low > 1.25 * field.unit_range + min(0.1 + unseen_margin(field) / 4, 0.5))
-    ):
+    too_wide = high - low > 1.25 * field.unit_range + min(0.1 + unseen_margin(field) / 4, 0.5)
+    if low >= 0 and high <= 1 and (pixels or too_wide):
         if field.low == 0 and 128 <= field.high <= 256:
             yield Difference(
                 "input-scale", f"{found}, like 0-1 pixels", expected, "multiply it by 255, or do not scale it."
@@ -162,10 +155,8 @@ def _range_differences(values: Tensor, field: Field) -> Iterator[Difference]:
         fix = "leave out the normalisation: the model was given values from 0 to 1."
         yield Difference("input-normalisation", f"{found}, as if normalised", expected, fix)
     # Images have a fixed minimum, so a small margin will do; other signals can exceed the recorded range by more.
-    width, margin = (
-        field.high - field.low,
-        min(unseen_margin(field), 0.4) if len(field.shape) > 3 else 2 * unseen_margin(field),
-    )
+    margin = min(unseen_margin(field), 0.4) if len(field.shape) > 3 else 2 * unseen_margin(field)
+    width = field.high - field.low
     if image and normalised and -32 < low < field.low - margin * width and high < field.high + 2 * width:
         fix = "normalise it once only, with the training mean and deviation."
         yield Difference("input-normalisation", f"{found}, as if normalised twice", expected, fix)

@@ -34,13 +34,9 @@ def cast_loss_warning(path: str, where: str, tensor: Tensor, dtype: torch.dtype,
                 break
     if loss is None:
         return None
-    return Finding(
-        "warning",
-        "ruined-by-cast",
-        path,
-        f"{where} is cast from {label(tensor.dtype)} to {label(dtype)}, which ruins it: {loss}.",
-        'keep whole numbers in an integer tensor, centre and scale other values first, or use a "-mixed" precision.',
-    )
+    message = f"{where} is cast from {label(tensor.dtype)} to {label(dtype)}, which ruins it: {loss}."
+    fix = 'keep whole numbers in an integer tensor, centre and scale other values first, or use a "-mixed" precision.'
+    return Finding("warning", "ruined-by-cast", path, message, fix)
 
 
 def _loss(values: Tensor, dtype: torch.dtype) -> str | None:

@@ -1,7 +1,8 @@
 """Placement over one call of a Trainer: the audit, the batch check, repairs and the explanation of an error."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,11 +11,16 @@ from torch import nn
 from lightning_devguard.compat.lightning import is_sharded, step_that_fetches, users_transfer_hooks
 from lightning_devguard.compat.patching import wrap_method
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.placement.audit import audit_split, audit_unregistered
 from lightning_devguard.placement.batch import BatchRules, device_warning, dtype_note, skipped_note, walk_batch
 from lightning_devguard.placement.cast_loss import cast_loss_warning
 from lightning_devguard.placement.explain.explain import explain_error, name_dataloader
-from lightning_devguard.placement.model import ModelPlacement, placement_of, unregistered_values
+from lightning_devguard.placement.model import (
+    ModelPlacement,
+    audit_split,
+    audit_unregistered,
+    placement_of,
+    unregistered_values,
+)
 from lightning_devguard.placement.repair import ModelRepair, cast_floats, frozen_parts, frozen_warning, repair_batch
 from lightning_devguard.state.tree import is_ignored, tensors
 
@@ -52,23 +58,18 @@ class PlacementChecker:
 
     def check_batch(self, batch: Any, stage: str, dataloader_idx: int) -> None:
         """Check a batch as its step is about to get it."""
-        try:
-            if (stage, dataloader_idx) != self._dataloader:
-                self._switch_dataloader(stage, dataloader_idx)
-            if self._dataloader_name and self._rules is not None:
-                count = self.batches_checked[self._dataloader_name] = (
-                    self.batches_checked.get(self._dataloader_name, 0) + 1
-                )
+        try:  # not `with warn_on_error`, which would double the cost of a check
+            rules, name = self._rules_for(stage, dataloader_idx), self._dataloader_name
+            if name and rules is not None:
+                count = self.batches_checked[name] = self.batches_checked.get(name, 0) + 1
                 if self._last_cast is not None:
-                    self._check_cast(count)
-                if (unexpected_dtypes := self._rules.fast_check(batch)) not in self._already_reported:
-                    self._full_check(batch, self._rules)
+                    self._check_cast(*self._last_cast, count)
+                if (unexpected_dtypes := rules.fast_check(batch)) not in self._already_reported:
+                    self._full_check(batch, rules, name)
                     if unexpected_dtypes is not None:
                         self._already_reported.add(unexpected_dtypes)
         except Exception:
-            with self._log.warn_on_error(
-                "checking a batch"
-            ):  # entered only now, as it would double the cost of a check
+            with self._log.warn_on_error("checking a batch"):
                 raise
 
     def on_exception(self, exception: BaseException) -> None:
@@ -98,18 +99,20 @@ class PlacementChecker:
         if fatal:
             raise FindingError("\n".join(["DeviceGuard stopped the run (on_mismatch='raise'):", *map(str, fatal[:10])]))
 
-    def _switch_dataloader(self, stage: str, index: int) -> None:
+    def _rules_for(self, stage: str, index: int) -> BatchRules | None:
         """Read the model's placement again for each new dataloader, since hooks may have moved or cast the model."""
-        self._dataloader, self._dataloader_name, self._already_reported = (
-            (stage, index),
-            name_dataloader(stage, index),
-            {()},
-        )
+        if (stage, index) == self._dataloader:
+            return self._rules
+        self._dataloader, self._dataloader_name = (stage, index), name_dataloader(stage, index)
+        self._already_reported = {()}
         if step := step_that_fetches(self._model, stage):
             message = f"{step} fetches its own batches from dataloader_iter, so they are not checked."
             self._report([Finding("note", "batch-skipped", "dataloader_iter", message)], stage)
             self._dataloader_name = ""
-        placement = self._placement()
+        root_device = self._trainer.strategy.root_device
+        placement = placement_of(self._model, root_device)
+        if is_sharded(self._trainer):  # it may offload parameters to the CPU, yet it computes on the root device
+            placement = replace(placement, device=root_device, devices=frozenset([root_device]))
         self._hooks = users_transfer_hooks(self._trainer)
         self._rules = BatchRules(placement, bool(self._hooks), self._ignore)
         if not self._audited:
@@ -118,62 +121,42 @@ class PlacementChecker:
                 self._report(self._repair.move(placement.device))
             with self._log.warn_on_error("auditing the model"):
                 self._report([*self._buffer_warnings, *self._audit(placement)])
+        return self._rules
 
-    def _placement(self) -> ModelPlacement:
-        root_device = self._trainer.strategy.root_device
-        placement = placement_of(self._model, root_device)
-        # A sharded model may offload parameters to the CPU, yet it computes on the root device.
-        return (
-            ModelPlacement(root_device, placement.dtype, frozenset([root_device]), placement.dtypes)
-            if is_sharded(self._trainer)
-            else placement
-        )
+    def _audit(self, placement: ModelPlacement) -> Iterator[Finding]:
+        values = [item for item in unregistered_values(self._model) if not is_ignored(item.path, self._ignore)]
+        if sharded := is_sharded(self._trainer):  # sharding leaves plain views and offloaded parameters in the model
+            values = [item for item in values if isinstance(item.value, nn.Module)]
+        yield from audit_unregistered(self._model, values, placement.device)
+        if not sharded:
+            groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+            optimized = {id(parameter) for group in groups for parameter in group["params"]} or None
+            yield from audit_split(self._model, placement, optimized)
 
-    def _audit(self, placement: ModelPlacement) -> list[Finding]:
-        unregistered = [item for item in unregistered_values(self._model) if not is_ignored(item.path, self._ignore)]
-        if is_sharded(self._trainer):  # sharding itself leaves plain views and offloaded parameters in the model
-            return list(
-                audit_unregistered(
-                    self._model, [item for item in unregistered if isinstance(item.value, nn.Module)], placement
-                )
-            )
-        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-        optimized = {id(parameter) for group in groups for parameter in group["params"]} or None
-        return [
-            *audit_unregistered(self._model, unregistered, placement),
-            *audit_split(self._model, placement, optimized),
-        ]
-
-    def _full_check(self, batch: Any, rules: BatchRules) -> None:
+    def _full_check(self, batch: Any, rules: BatchRules, name: str) -> None:
         contents = walk_batch(batch)
         skipped = [path for path in contents.skipped if not is_ignored(path, self._ignore)]
-        findings = [skipped_note(skipped, self._dataloader_name)] if skipped else []
+        findings = [skipped_note(skipped, name)] if skipped else []
         for mismatch in rules.mismatches(contents):
             if mismatch.wrong_device:
-                findings.append(device_warning(mismatch, self._dataloader_name, rules.placement))
+                findings.append(device_warning(mismatch, name, rules.placement))
             if mismatch.wrong_dtype:
-                findings.append(dtype_note(mismatch, self._dataloader_name, rules.placement))
-        self._report(findings, self._dataloader_name)
+                findings.append(dtype_note(mismatch, name, rules.placement))
+        self._report(findings, name)
 
-    def _check_cast(self, count: int) -> None:
-        assert self._last_cast is not None
-        (before, after), self._last_cast = self._last_cast, None
+    def _check_cast(self, before: Any, after: Any, count: int) -> None:
+        self._last_cast, name = None, self._dataloader_name
         if count <= _BATCHES_READ:
             dtypes = {path: tensor.dtype for path, tensor in tensors(after, "batch")}
-            cast = [
-                (path, t) for path, t in tensors(before, "batch") if t.is_cpu and dtypes.get(path, t.dtype) != t.dtype
+            findings = [
+                cast_loss_warning(path, f"{path} from {name}", tensor, dtypes[path], by_column=True)
+                for path, tensor in tensors(before, "batch")
+                if tensor.is_cpu and dtypes.get(path, tensor.dtype) != tensor.dtype
             ]
-            self._report(
-                [
-                    cast_loss_warning(p, f"{p} from {self._dataloader_name}", t, dtypes[p], by_column=True)
-                    for p, t in cast
-                ],
-                self._dataloader_name,
-            )
+            self._report(findings, name)
 
     def _convert_module(self, convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
-        if self._true_dtype in (torch.float16, torch.bfloat16):
-            assert self._true_dtype is not None
+        if self._true_dtype is not None and self._true_dtype != torch.float64:
             with self._log.warn_on_error("checking the cast of the model"):
                 self._buffer_warnings = [
                     cast_loss_warning(path, f"The buffer {path}", buffer, self._true_dtype, by_column=False)
@@ -196,8 +179,7 @@ class PlacementChecker:
     ) -> Any:
         stage, frozen = self._stage(), []
         with self._log.warn_on_error("repairing a batch"):
-            if (stage, dataloader_idx) != self._dataloader:
-                self._switch_dataloader(stage, dataloader_idx)
+            self._rules_for(stage, dataloader_idx)
             if "transfer_batch_to_device" not in self._hooks and (frozen := frozen_parts(batch, moving=True)):
                 self._report([frozen_warning(frozen[0], self._dataloader_name)], self._dataloader_name)
         after = self._hooks.get("on_after_batch_transfer")
@@ -213,10 +195,8 @@ class PlacementChecker:
     def _repaired(self, batch: Any, *, user_moves: bool) -> Any:
         with self._log.warn_on_error("repairing a batch"):
             assert self._rules is not None
-            rules = BatchRules(self._rules.placement, user_moves, self._ignore)
+            rules, name = BatchRules(self._rules.placement, user_moves, self._ignore), self._dataloader_name
             if rules.fast_check(batch) != ():
-                batch, findings = repair_batch(
-                    batch, rules, self._dataloader_name, cast_all=self._true_dtype is not None
-                )
-                self._report(findings, self._dataloader_name)
+                batch, findings = repair_batch(batch, rules, name, cast_all=self._true_dtype is not None)
+                self._report(findings, name)
         return batch

@@ -1,8 +1,8 @@
-"""What a model holds: where its parameters are, and the state that `.to()` never reaches."""
+"""Where a model's parameters are, which of its values `.to()` does not move, and the findings about both."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
-from lightning_devguard.findings import dtype_name
+from lightning_devguard.findings import Finding, dtype_name, format_names
 from lightning_devguard.state.tree import walk
 
 # Machinery and data that a model may refer to, but that are not its state.
@@ -111,3 +111,91 @@ def holds_only_metrics(value: Any) -> bool:
 def label(place: object) -> str:
     """Format a device or dtype to follow "is" in a message: "on cuda:0" or "float32"."""
     return f"on {place}" if isinstance(place, torch.device) else dtype_name(place)
+
+
+def register_advice(path: str) -> str:
+    """How to make the plain attribute at `path` follow its model."""
+    name = path.rpartition(".")[2]
+    name = name if name.isidentifier() else "name"
+    return f'keep the tensor with self.register_buffer("{name}", ...), so that it moves with the model'
+
+
+def audit_unregistered(model: nn.Module, values: list[UnregisteredValue], device: torch.device) -> Iterator[Finding]:
+    """Report the values that `model.to()` does not move: one finding for each attribute and kind of value."""
+    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    groups: dict[tuple[str, str], list[UnregisteredValue]] = defaultdict(list)
+    for item in values:
+        if kind := _kind(item.value, registered):
+            groups[item.attribute, kind].append(item)
+    for (attribute, kind), items in groups.items():
+        if kind == "plain-tensor":
+            yield _plain_tensor_note(attribute, items, device)
+        else:
+            yield _unregistered_finding(attribute, kind, items)
+
+
+def _kind(value: object, registered: set[int]) -> str | None:
+    if holds_only_metrics(value):
+        return "unregistered-metric"
+    if isinstance(value, nn.Module):
+        own = [tensor for tensor in (*value.parameters(), *value.buffers()) if id(tensor) not in registered]
+        if any(tensor.requires_grad for tensor in own):
+            return "unregistered-layer"
+        return "unregistered-frozen-layer" if own else None
+    if isinstance(value, nn.Parameter) and value.requires_grad:
+        return "unregistered-parameter"
+    return "plain-tensor" if isinstance(value, Tensor) else None
+
+
+def _plain_tensor_note(attribute: str, items: list[UnregisteredValue], model_device: torch.device) -> Finding:
+    device, names = items[0].value.device, format_names(item.path for item in items)
+    where = f"{label(device)} while the model is {label(model_device)}"
+    if device == model_device:
+        where = "behind when the model moves"
+    path, what = attribute, "are plain tensors: they are not saved, and stay"
+    if len(items) == 1:
+        path, what = items[0].path, "is a plain tensor: it is not saved, and stays"
+    return Finding("note", "plain-tensor", path, f"{names} {what} {where}.", f"{register_advice(path)}.")
+
+
+def _unregistered_finding(attribute: str, kind: str, items: list[UnregisteredValue]) -> Finding:
+    container, names = vars(items[0].owner)[items[0].name], format_names(item.path for item in items)
+    verb, them = ("is", "it is") if len(items) == 1 else ("are", "they are")
+    outside = f"{names} {verb} outside the module tree, in a plain {type(container).__name__}, so {them}"
+    holder = "Parameter" if kind == "unregistered-parameter" else "Module"
+    fix = f"make {attribute} an nn.{holder}{'Dict' if isinstance(container, dict) else 'List'}"
+    if kind == "unregistered-frozen-layer":
+        message = f"{outside} not moved to the device and not saved."
+        return Finding("note", kind, attribute, message, f"unless that is meant, {fix}.")
+    if kind == "unregistered-metric":
+        message = f"{outside} not moved to the device, and self.log cannot find or reset such a metric."
+        return Finding("warning", kind, attribute, message, f"{fix} or a MetricCollection.")
+    message = f"{outside} not in parameters(), not moved to the device and not saved."
+    return Finding("warning", kind, attribute, message, f"{fix}.")
+
+
+def audit_split(model: nn.Module, placement: ModelPlacement, optimized: Collection[int] | None) -> Iterator[Finding]:
+    """Report parameters whose device or dtype differs from the rest of the model.
+
+    That is usually intended, so it is a note. A trainable parameter on another device and in no optimizer is a warning:
+    it was created after the Trainer set the model up. `optimized` holds the ids of the optimizers' parameters, if any.
+    """
+    outliers: dict[tuple[str, object, bool], list[str]] = defaultdict(list)
+    for path, parameter in model.named_parameters():
+        if parameter.device != placement.device:
+            late = optimized is not None and parameter.requires_grad and id(parameter) not in optimized
+            outliers["split-devices", parameter.device, late].append(path)
+        if parameter.is_floating_point() and parameter.dtype != placement.dtype:
+            outliers["split-dtypes", parameter.dtype, False].append(path)
+    for (kind, found, late), paths in outliers.items():
+        rest = label(placement.device if kind == "split-devices" else placement.dtype)
+        subject = f"{paths[0]} is" if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more parameter(s) are"
+        message = (
+            f"{subject} {label(found)}{' and in no optimizer' if late else ''}, but the rest of the model is {rest}."
+        )
+        fix = (
+            "create the layer in __init__ or configure_model."
+            if late
+            else "if that is meant, convert the layer's inputs and outputs in forward; otherwise remove the conversion."
+        )
+        yield Finding("warning" if late else "note", kind, paths[0], message, fix)

@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from lightning_devguard.findings import Finding
 from lightning_devguard.placement.batch import BatchRules, walk_batch
 from lightning_devguard.placement.explain.diagnose import is_frozen
-from lightning_devguard.placement.explain.messages import MOVE_BATCH, register_advice
-from lightning_devguard.placement.model import UnregisteredValue, holds_only_metrics, label, unregistered_values
+from lightning_devguard.placement.explain.messages import MOVE_BATCH
+from lightning_devguard.placement.model import (
+    UnregisteredValue,
+    holds_only_metrics,
+    label,
+    register_advice,
+    unregistered_values,
+)
 from lightning_devguard.state.tree import is_ignored, replace
 
 
@@ -69,8 +75,7 @@ class ModelRepair:
         moves = []
         for item in unregistered_values(self._model):
             place = _movable_from(item.value)
-            if place not in (None, device) and not is_ignored(item.path, self._ignore):
-                assert place is not None
+            if place is not None and place != device and not is_ignored(item.path, self._ignore):
                 self._came_from.setdefault(item.path, place)
                 moves.append((item, device))
                 fix = "keep it in an nn.ModuleDict" if holds_only_metrics(item.value) else register_advice(item.path)
@@ -82,9 +87,8 @@ class ModelRepair:
         """Move everything back, as Lightning does with the rest of the model at the end of a call."""
         came_from, self._came_from = self._came_from, {}
         if came_from:
-            _apply(
-                [(item, came_from[item.path]) for item in unregistered_values(self._model) if item.path in came_from]
-            )
+            moved = [item for item in unregistered_values(self._model) if item.path in came_from]
+            _apply([(item, came_from[item.path]) for item in moved])
 
 
 def _movable_from(value: Any) -> torch.device | None:

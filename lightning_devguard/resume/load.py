@@ -1,9 +1,10 @@
 """Open `ckpt_path` for the Trainer: never a damaged file, and no code from it unless the user asked."""
 
+import contextlib
 import functools
 import os
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
@@ -13,13 +14,27 @@ from fsspec.core import url_to_fs
 
 from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
 from lightning_devguard.checkpoint.loading.integrity import require_intact
+from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry, refused_entries
+from lightning_devguard.checkpoint.loading.read import NeedsTrustError, read
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.compat.lightning import lightning_package
+from lightning_devguard.compat.lightning import (
+    AVERAGING_KEY,
+    HYPERPARAMETER_KEYS,
+    HYPERPARAMETER_TYPE_KEYS,
+    NAMESPACES,
+    TRAINED_WEIGHTS_KEY,
+    lightning_package,
+)
 from lightning_devguard.compat.patching import patched
-from lightning_devguard.resume.dropped_entries import DroppedEntry, drop_placeholders, read_with_placeholders
+from lightning_devguard.findings import Finding
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+_HYPERPARAMETERS = (*HYPERPARAMETER_KEYS, *HYPERPARAMETER_TYPE_KEYS)
+_WEIGHTS = ("state_dict", TRAINED_WEIGHTS_KEY, AVERAGING_KEY, "callbacks", "loops")
+_TRAINING = ("optimizer_states", "lr_schedulers")
+_TRUST = "if you trust the file to run code, pass weights_only=False beside ckpt_path"
 
 
 @dataclass(frozen=True)
@@ -28,7 +43,7 @@ class LoadedCheckpoint:
 
     checkpoint: dict[str, Any]
     device: str | None
-    dropped: list[DroppedEntry]
+    dropped: list[RefusedEntry]
 
 
 def open_checkpoint(
@@ -60,8 +75,8 @@ def open_checkpoint(
     except pickle.UnpicklingError:
         if weights_only is False:
             raise
-        checkpoint = read_with_placeholders(name)
-        dropped = list(drop_placeholders(trainer, checkpoint, name))
+        checkpoint = _read_with_placeholders(name)
+        dropped = list(_drop_placeholders(trainer, checkpoint, name))
     devices = sorted({location.partition(":")[0] for location in locations}, key=lambda device: device == "cpu")
     return LoadedCheckpoint(checkpoint, next(iter(devices), None), dropped)
 
@@ -90,3 +105,65 @@ def _require_usable(path: str, is_stock: bool) -> None:
         # Another CheckpointIO or strategy may have a format of its own.
         if is_stock or isinstance(error, DamageError):
             raise
+
+
+def dropped_note(entry: RefusedEntry) -> Finding:
+    reason = f"weights_only=True refuses {entry.class_name}, and Lightning does not need it"
+    return Finding("note", "object-left-out", entry.path, f"{entry.path} was left out: {reason}.")
+
+
+def _entry_needed(entry: RefusedEntry, file: object) -> CheckpointError:
+    return CheckpointError(
+        f"{file} cannot be restored without {entry.path}, and weights_only=True refuses {entry.class_name}.\n"
+        f"  Fix: {_TRUST}, or allow the class with torch.serialization.add_safe_globals."
+    )
+
+
+def _read_with_placeholders(path: str) -> dict[str, Any]:
+    try:
+        content = read(path).content
+    except NeedsTrustError as error:
+        raise CheckpointError(f"{error.args[0]}\n  Fix: {_TRUST}.") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} is not a Lightning checkpoint.\n  Fix: load its weights with load_model.")
+    return content
+
+
+def _has_own_load_hook(trainer: "Trainer") -> bool:
+    """Whether code other than Lightning's and the guard's gets to read the checkpoint."""
+    owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
+    modules = (owner.on_load_checkpoint.__module__ for owner in owners)
+    return any(
+        not module.startswith(tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))) for module in modules
+    )
+
+
+def _drop_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file: str) -> Iterator[RefusedEntry]:
+    """Remove every placeholder from `checkpoint`, or raise if the Trainer would miss one."""
+    needed = {*_WEIGHTS, type(trainer.precision_plugin).__qualname__}
+    needed |= {type(getattr(trainer, "datamodule", None)).__qualname__, *(_TRAINING if trainer.training else ())}
+    present = {callback.state_key for callback in trainer.callbacks}  # type: ignore[attr-defined]
+    for section in (*_HYPERPARAMETERS, "callbacks"):
+        if isinstance(checkpoint.get(section), dict):
+            for entry in refused_entries(checkpoint[section], f'checkpoint["{section}"]'):
+                if section == "callbacks" and entry.key in present:
+                    raise _entry_needed(entry, file)
+                del checkpoint[section][entry.key]
+                yield entry
+    for entry in refused_entries(checkpoint, "checkpoint"):
+        if entry.key in needed or (entry.key not in (*_HYPERPARAMETERS, *_TRAINING) and _has_own_load_hook(trainer)):
+            raise _entry_needed(entry, file)
+        del checkpoint[entry.key]
+        yield entry
+
+
+@contextlib.contextmanager
+def explain_dropped_entries(trainer: "Trainer", dropped: list[RefusedEntry]) -> Iterator[None]:
+    """Say what to do when the user's `on_load_checkpoint` asks for a value that was left out."""
+    try:
+        yield
+    except KeyError as error:
+        for entry in dropped:
+            if error.args == (entry.key,):
+                raise _entry_needed(entry, trainer.ckpt_path) from error
+        raise

@@ -28,7 +28,8 @@ def _candidates(folder: str, step: int) -> Iterator[str]:
 
 
 def _same_weights(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    tensors = [(value, theirs.get(key)) for key, value in ours.items() if isinstance(value, torch.Tensor)]
+    weights, others = ours["state_dict"], theirs["state_dict"]
+    tensors = [(value, others.get(key)) for key, value in weights.items() if isinstance(value, torch.Tensor)]
     return bool(tensors) and all(
         isinstance(other, torch.Tensor) and value.dtype == other.dtype and torch.equal(value, other)
         for value, other in tensors
@@ -50,10 +51,6 @@ def find_matching_checkpoint(
                 with contextlib.suppress(CheckpointError):
                     content = read(candidate).content
                     manifest = Manifest.of(content)
-                    if (
-                        manifest
-                        and manifest.step == step
-                        and _same_weights(content["state_dict"], checkpoint["state_dict"])
-                    ):
+                    if manifest and manifest.step == step and _same_weights(content, checkpoint):
                         return candidate, manifest
     return None

@@ -4,25 +4,44 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry
 from lightning_devguard.checkpoint.loading.read import manifest_of
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import patched
-from lightning_devguard.findings import Finding, FindingLog
-from lightning_devguard.resume import adapt, drift, limits, process_state
-from lightning_devguard.resume.dropped_entries import DroppedEntry, explain_dropped_entries
-from lightning_devguard.resume.load import open_checkpoint
+from lightning_devguard.findings import Finding, FindingLog, echo
+from lightning_devguard.resume import adapt, process_state, warnings
+from lightning_devguard.resume.load import dropped_note, explain_dropped_entries, open_checkpoint
 from lightning_devguard.resume.matching_checkpoint import find_matching_checkpoint
-from lightning_devguard.resume.report import Report
 from lightning_devguard.resume.run_config import RunConfig, current_config, inferred_config
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a resume found, gathered over several hooks."""
+
+    changed: list[Finding] = field(default_factory=list)
+    adapted: list[Finding] = field(default_factory=list)
+    drift: list[Finding] = field(default_factory=list)
+
+    def publish(self, headline: str, log: FindingLog, *, aloud: bool) -> None:
+        """Record every item as a finding, and print them together."""
+        lines = [f"DeviceGuard: {headline}"]
+        for title, findings in (("Changed", self.changed), ("Adapted", self.adapted), ("Will drift", self.drift)):
+            for finding in findings:
+                if log.add(finding, quiet=True):
+                    label = title if finding.severity == "note" else f"{title} ({finding.severity})"
+                    lines.append(f"  {label}: {finding}".replace("\n", "\n  "))
+        if aloud:
+            echo("\n".join(lines))
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,7 @@ class Resumer:
         self._checkpoint: dict[str, Any] | None = None
         self._saved: SavedRun | None = None
         self._report: Report | None = None
+        self._dropped: list[RefusedEntry] = []
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(internals.around_restore(trainer, self._around_restore))
 
@@ -58,7 +78,7 @@ class Resumer:
         if checkpoint is not self._checkpoint or self._saved is None or self._report is None:
             return
         with self._log.warn_on_error("preparing the resume"):
-            self._report.drift.extend(drift.forgotten_best_scores(self._trainer, checkpoint))
+            self._report.drift.extend(warnings.forgotten_best_scores(self._trainer, checkpoint))
             if self._saved.position and self._saved.position.between_epochs:
                 internals.mark_epoch_finished(checkpoint)
 
@@ -68,7 +88,7 @@ class Resumer:
             return
         with self._log.warn_on_error("adapting the optimizers"):
             self._report.adapted.extend(adapt.adapt_optimizers(self._trainer, checkpoint))
-            self._report.drift.extend(drift.schedule_drift(self._trainer, checkpoint))
+            self._report.drift.extend(warnings.schedule_drift(self._trainer, checkpoint))
         if self._saved.processes:
             kept = functools.partial(process_state.restore_buffers_on_exit, self._trainer.lightning_module)
             self._patches.enter_context(internals.around_sanity_check(self._trainer, kept))
@@ -80,15 +100,15 @@ class Resumer:
             return
         with self._log.warn_on_error("comparing this run with the saved one"):
             current = current_config(trainer)
-            report.changed.extend(drift.hardware_changes(saved.config, current))
+            report.changed.extend(warnings.hardware_changes(saved.config, current))
             report.drift[:0] = [
-                *drift.precision_drift(saved.config, current),
-                *drift.batch_drift(trainer, saved.config, current),
+                *warnings.precision_drift(saved.config, current),
+                *warnings.batch_drift(trainer, saved.config, current),
             ]
             if saved.position:
-                report.drift.extend(limits.unfinished_epoch(trainer, saved.position))
-                report.drift.extend(limits.lost_plateau_steps(trainer, saved.position))
-            report.drift.extend(limits.unsaved_state(trainer) if saved.processes else [limits.no_random_state()])
+                report.drift.extend(warnings.unfinished_epoch(trainer, saved.position))
+                report.drift.extend(warnings.lost_plateau_steps(trainer, saved.position))
+            report.drift.extend(warnings.unsaved_state(trainer) if saved.processes else [warnings.no_random_state()])
         self._patches.enter_context(internals.around_next_epoch_start(trainer, self._around_first_epoch))
 
     def on_train_epoch_start(self) -> None:
@@ -122,13 +142,12 @@ class Resumer:
     @contextlib.contextmanager
     def _around_restore(self) -> Iterator[None]:
         strategy = self._trainer.strategy
-        dropped: list[DroppedEntry] = []
-        load = functools.partial(self._load, strategy.load_checkpoint, dropped)
+        load = functools.partial(self._load, strategy.load_checkpoint)
         load_weights = functools.partial(self._load_weights, strategy.load_model_state_dict)
         with (
             patched(strategy, "load_checkpoint", load),
             patched(strategy, "load_model_state_dict", load_weights),
-            explain_dropped_entries(self._trainer, dropped),
+            explain_dropped_entries(self._trainer, self._dropped),
         ):
             yield
         if self._report and self._trainer.state.fn != "fit":
@@ -136,14 +155,12 @@ class Resumer:
                 self._publish(f"loaded {self._path}.")
             self.close()
 
-    def _load(
-        self, load: Callable[..., Any], dropped: list[DroppedEntry], path: Any, weights_only: bool | None = None
-    ) -> dict[str, Any]:
+    def _load(self, load: Callable[..., Any], path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         loaded = open_checkpoint(self._trainer, load, path, weights_only)
         self._path = str(path)
         manifest = manifest_of(loaded.checkpoint, self._path)
-        dropped.extend(loaded.dropped)
-        self._checkpoint, self._report = loaded.checkpoint, Report(adapted=[entry.finding() for entry in dropped])
+        self._dropped[:] = loaded.dropped
+        self._checkpoint, self._report = loaded.checkpoint, Report(adapted=list(map(dropped_note, self._dropped)))
         if self._trainer.state.fn == "fit":
             manifest = manifest or self._borrow_manifest(loaded.checkpoint, self._report)
             with self._log.warn_on_error("reading the saved run"):

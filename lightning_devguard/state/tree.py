@@ -200,21 +200,27 @@ def _put(node: Any, key: Any, value: Any) -> None:
         (node.flat if isinstance(node, np.ndarray) else node)[key] = value
 
 
-def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
-    """`root` with each `(old, new)` leaf swapped. Containers on the way are copied, even frozen or cyclic ones."""
-    new = {id(old): value for old, value in changes}
+def _containers_of(root: Any, leaf_ids: Iterable[int]) -> dict[int, _Visit]:
+    """The containers under `root` that hold one of these leaves at any depth, by `id`."""
     holders = defaultdict(list)
     for parent, visit in _explore(root, "", _stored_items, 4 * BUDGET):
         if parent.depth:
             holders[id(visit.value)].append(parent)
-    affected: dict[int, _Visit] = {}
-    queue = list(new)
+    found: dict[int, _Visit] = {}
+    queue = list(leaf_ids)
     while queue:
         for parent in holders[queue.pop()]:
-            if id(parent.value) not in affected:
-                affected[id(parent.value)] = parent
+            if id(parent.value) not in found:
+                found[id(parent.value)] = parent
                 queue.append(id(parent.value))
-    # Mutable copies exist before they are filled, so that a cycle can close on them.
+    return found
+
+
+def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
+    """`root` with each `(old, new)` leaf swapped. Containers on the way are copied, even frozen or cyclic ones."""
+    new = {id(old): value for old, value in changes}
+    affected = _containers_of(root, new)
+    # Mutable containers are copied before any item is set, so that a cycle can refer to the copy.
     immutable = (tuple, set, frozenset, types.MappingProxyType)
     copies = {
         key: _shallow_copy(visit.value) for key, visit in affected.items() if not isinstance(visit.value, immutable)

@@ -1,18 +1,28 @@
 """Rewrite any checkpoint as a file that opens anywhere."""
 
-from collections.abc import Mapping
+import contextlib
+import os
+import posixpath
+import uuid
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import fsspec
+import safetensors.torch
 import torch
+from fsspec.implementations.local import LocalFileSystem
 
+from lightning_devguard.checkpoint.filesystem import open_file
 from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates
 from lightning_devguard.checkpoint.loading.formats import Format
-from lightning_devguard.checkpoint.loading.keys import COMPILED, PARALLEL, rename_state, strip_wrappers
-from lightning_devguard.checkpoint.loading.output import require_free, save_safetensors, save_strictly, write_atomically
+from lightning_devguard.checkpoint.loading.keys import WRAPPERS, rename_state, strip_wrappers
+from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
+from lightning_devguard.checkpoint.loading.placeholders import item_path
 from lightning_devguard.checkpoint.loading.read import FileContents, read
-from lightning_devguard.checkpoint.loading.sanitize import Change, item_path, sanitize
+from lightning_devguard.checkpoint.loading.sanitize import Change, sanitize
 from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.findings import format_error
 from lightning_devguard.state import tree
 
 
@@ -29,15 +39,15 @@ class Conversion:
 
 def convert(source: str, target: str, *, overwrite: bool = False, weights_only: bool = True) -> Conversion:
     """Write `source` as a file that plain `torch.load` opens, or as weights alone for a `.safetensors` target."""
-    require_free(target, overwrite)
+    _require_free(target, overwrite)
     loaded = read(source, weights_only=weights_only)
     content, changes = sanitize(loaded.content)
     content = _strip_prefixes(content, changes)
     if target.endswith(".safetensors"):
         tensors, changes = _only_weights(content, changes, source)
-        write_atomically(target, overwrite, lambda path: save_safetensors(tensors, path))
+        _write_atomically(target, overwrite, lambda path: _save_safetensors(tensors, path))
     else:
-        write_atomically(target, overwrite, lambda path: save_strictly(content, path))
+        _write_atomically(target, overwrite, lambda path: _save_for_safe_loader(content, path))
     return Conversion(source, target, [*_changes_in_reading(loaded), *changes])
 
 
@@ -47,7 +57,7 @@ def _changes_in_reading(loaded: FileContents) -> list[Change]:
         changes.append(Change("the file", "joined from a sharded folder"))
     if loaded.format is Format.PRE_ZIP:
         changes.append(Change("the file", "rewritten from the pre-zip format"))
-    if devices := sorted({device for found in loaded.scans for device in found.devices} - {"cpu"}):
+    if devices := [device for device in loaded.devices if device != "cpu"]:
         changes.append(Change("tensors", f"moved from {', '.join(devices)} to the CPU"))
     subclasses = {name for found in loaded.scans for name in found.tensor_classes if name in found.refused}
     return changes + [Change("tensors", f"each {name} became a plain tensor") for name in sorted(subclasses)]
@@ -58,7 +68,7 @@ def _strip_prefixes(content: Any, changes: list[Change]) -> Any:
         mapping = strip_wrappers(weights.state)
         renamed = {old: new for old, new in mapping.items() if old != new}
         if renamed:
-            lost = [n for n in (COMPILED, PARALLEL) if any(a.count(n) > b.count(n) for a, b in renamed.items())]
+            lost = [n for n in WRAPPERS if any(a.count(n) > b.count(n) for a, b in renamed.items())]
             old, new = next(iter(renamed.items()))
             what = f"stripped {' and '.join(f'{name}.' for name in lost)} from {len(renamed)} keys ({old} is now {new})"
             changes.append(Change(_path(weights.location) or "keys", what))
@@ -119,3 +129,49 @@ def _dropped_paths(node: Any, locations: list[tuple[Any, ...]], here: tuple[Any,
         return [_path(here)]
     items = node.items() if isinstance(node, Mapping) else enumerate(node)
     return [path for key, item in items for path in _dropped_paths(item, locations, (*here, key))]
+
+
+def _save_safetensors(tensors: dict[str, torch.Tensor], path: str) -> None:
+    fs, inner = fsspec.url_to_fs(path)
+    fs.pipe_file(inner, safetensors.torch.save(tensors, metadata={"format": "pt"}))
+
+
+def _save_for_safe_loader(content: Any, path: str) -> None:
+    fs, inner = fsspec.url_to_fs(path)
+    with fs.open(inner, "wb") as stream:
+        torch.save(content, stream)
+    with open_file(path) as stream:
+        if refused := scan_pickle(stream, Format.ZIP, path).refused:
+            raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
+
+
+def _require_free(target: str, overwrite: bool) -> None:
+    fs, inner = fsspec.url_to_fs(target)
+    if fs.isdir(inner):
+        raise CheckpointError(f"{target} is a folder.\n  Fix: give the name of the file to write.")
+    if not overwrite and fs.exists(inner):
+        raise CheckpointError(f"{target} already exists.\n  Fix: choose another name, or pass --force to overwrite it.")
+
+
+def _write_atomically(target: str, overwrite: bool, save: Callable[[str], None]) -> None:
+    """Write beside the target and rename, so that a failure leaves neither half a file nor a spoilt old one."""
+    fs, inner = fsspec.url_to_fs(target)
+    folder, name = posixpath.split(inner)
+    partial = posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        fs.makedirs(folder, exist_ok=True)
+        save(fs.unstrip_protocol(partial))
+        _require_free(target, overwrite)
+        if isinstance(fs, LocalFileSystem):
+            with open(partial, "rb+") as stream:
+                os.fsync(stream.fileno())
+            os.replace(partial, inner)
+        else:
+            fs.mv(partial, inner)
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{target} could not be written: {format_error(error)}.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            fs.rm_file(partial)

@@ -22,7 +22,8 @@ from lightning_devguard.checkpoint.loading.find_weights import (
     is_module,
 )
 from lightning_devguard.checkpoint.loading.formats import Format, identify
-from lightning_devguard.checkpoint.loading.keys import COMPILED, PARALLEL
+from lightning_devguard.checkpoint.loading.keys import WRAPPERS
+from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
 from lightning_devguard.checkpoint.loading.placeholders import contents
 from lightning_devguard.checkpoint.loading.read import TRUST, FileContents, NeedsTrustError, manifest_of, read_metadata
 from lightning_devguard.findings import Finding, dtype_name, format_names
@@ -87,12 +88,12 @@ def inspect_file(path: str) -> Inspection:
             raise
         findings.append(Finding("error", "needs-trust", path, error.args[0], TRUST))
         with open_file(path) as stream:
-            scan = integrity.scan_pickle(stream, format, path)
+            scan = scan_pickle(stream, format, path)
         loaded = FileContents(scan.literal, format, [scan])
     content = contents(loaded.content)
     chosen = [] if findings else best_candidates(all_weights(content))
     tensors = [leaf for weights in chosen for _, leaf in tree.tensors(weights.state, "", budget=sys.maxsize)]
-    devices = sorted({device for scan in loaded.scans for device in scan.devices})
+    devices = loaded.devices
     classes = sorted({name for scan in loaded.scans for name in scan.refused})
     prefixes = _prefixes(chosen)
     fs, inner = fsspec.url_to_fs(path)
@@ -144,7 +145,7 @@ def _prefixes(chosen: list[Weights]) -> list[str]:
     found = set()
     for key in (key for weights in chosen for key in weights.state):
         parts = key.split(".")[:-1]
-        if ends := [index + 1 for index, part in enumerate(parts) if part in (COMPILED, PARALLEL)]:
+        if ends := [index + 1 for index, part in enumerate(parts) if part in WRAPPERS]:
             found.add(".".join(parts[: ends[-1]]) + ".")
     return sorted(found)
 

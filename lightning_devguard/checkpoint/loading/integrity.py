@@ -2,7 +2,6 @@
 
 import json
 import zipfile
-import zlib
 from typing import IO, Any
 
 import torch
@@ -10,13 +9,10 @@ import torch
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading import sharded
 from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify, identify_stream
-from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, has_checksums, scan
-from lightning_devguard.findings import format_error
+from lightning_devguard.checkpoint.loading.pickle_scan import PARSE_ERRORS, has_checksums, scan_pickle
 
 _BLOCK = 1 << 20
 _DIRECTORY_FLAG = 0x10
-# What zipfile and pickletools raise on bytes that make no sense.
-_PARSE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def require_intact(path: str) -> None:
@@ -32,14 +28,6 @@ def check(path: str, format: Format) -> bool:
             return all(verdicts)
         with open_file(path) as stream:
             return _check_stream(stream, format, path)
-
-
-def scan_pickle(stream: IO[bytes], format: Format, path: str) -> PickleScan:
-    """Survey the pickle of a file, where a failure can only mean damage."""
-    try:
-        return scan(stream, format)
-    except _PARSE_ERRORS as error:
-        raise DamageError(path, f"is truncated or damaged: its pickle cannot be read ({format_error(error)})") from None
 
 
 def safetensors_header(stream: IO[bytes], path: str) -> dict[str, Any]:
@@ -100,6 +88,6 @@ def _is_intact(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
         with archive.open(record) as data:
             while data.read(_BLOCK):
                 pass
-    except _PARSE_ERRORS:
+    except PARSE_ERRORS:
         return False
     return True

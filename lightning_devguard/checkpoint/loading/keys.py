@@ -6,17 +6,17 @@ from typing import Any
 
 COMPILED = "_orig_mod"
 PARALLEL = "module"
+WRAPPERS = (COMPILED, PARALLEL)
 
 
-def _without(key: str, names: tuple[str, ...]) -> str:
-    """`key` without these module names. Its last part names a tensor, so it always stays."""
+def strip_wrapper_names(key: str, names: tuple[str, ...] = WRAPPERS) -> str:
+    """`key` without these module names at any depth. Its last part names a tensor, so it always stays."""
     *modules, leaf = key.split(".")
     return ".".join([*(name for name in modules if name not in names), leaf])
 
 
-def strip_wrapper_names(key: str) -> str:
-    """`key` as it would be with no wrapper at any depth."""
-    return _without(key, (COMPILED, PARALLEL))
+def _uncompiled(key: str) -> str:
+    return strip_wrapper_names(key, (COMPILED,))
 
 
 def _is_within(short: str, long: str) -> bool:
@@ -28,18 +28,18 @@ def _pair(saved: list[str], expected: list[str]) -> dict[str, str]:
     """Pair keys that differ only in wrappers. There are several when a real submodule is called `module`."""
     if len(saved) == len(expected) == 1:
         return {saved[0]: expected[0]}
-    plain = {_without(key, (COMPILED,)): key for key in expected}
-    same = {key: plain[name] for key in saved if (name := _without(key, (COMPILED,))) in plain}
+    plain = {_uncompiled(key): key for key in expected}
+    same = {key: plain[name] for key in saved if (name := _uncompiled(key)) in plain}
     if len(set(same.values())) < len(same):
         return {key: key for key in saved if key in expected}
     if len(same) == len(saved) or len(saved) != len(expected):
         return same
     # A wrapper adds the same prefix to `weight` and `module.weight`, so pair the keys in order of depth. Pairing equal
     # names would be wrong: the saved `module.weight` is then the model's `weight`.
-    ours, theirs = (sorted((_without(key, (COMPILED,)) for key in keys), key=_depths) for keys in (saved, expected))
+    ours, theirs = (sorted((_uncompiled(key) for key in keys), key=_depths) for keys in (saved, expected))
     pairs = dict(zip(ours, theirs, strict=True))
     if all(_is_within(a, b) for a, b in pairs.items()) or all(_is_within(b, a) for a, b in pairs.items()):
-        return {key: plain[pairs[_without(key, (COMPILED,))]] for key in saved}
+        return {key: plain[pairs[_uncompiled(key)]] for key in saved}
     return same
 
 
@@ -67,7 +67,7 @@ def match_keys(saved: Iterable[str], expected: Iterable[str]) -> dict[str, str]:
 
 def strip_wrappers(keys: Iterable[str]) -> dict[str, str]:
     """Map keys to plain ones when there is no model: drop any `_orig_mod.`, and `module.` if it starts every key."""
-    mapping = {key: _without(key, (COMPILED,)) for key in keys}
+    mapping = {key: _uncompiled(key) for key in keys}
     if len(set(mapping.values())) < len(mapping):
         return {key: key for key in mapping}
     while mapping and all(name.startswith(f"{PARALLEL}.") for name in mapping.values()):
@@ -79,7 +79,7 @@ def _owners(key: str) -> dict[str, str]:
     """The modules above `key`, by their unwrapped names. Of a wrapper and what it wraps, the inner one is kept."""
     parts = key.split(".")[:-1]
     paths = (parts[:length] for length in range(len(parts) + 1))
-    return {".".join(p for p in path if p not in (COMPILED, PARALLEL)): ".".join(path) for path in paths}
+    return {".".join(p for p in path if p not in WRAPPERS): ".".join(path) for path in paths}
 
 
 def rename_state(state: Mapping[str, Any], mapping: Mapping[str, str]) -> "OrderedDict[str, Any]":

@@ -8,7 +8,8 @@ import fsspec
 
 from lightning_devguard.checkpoint.filesystem import full_path, open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading.formats import Format, identify
-from lightning_devguard.checkpoint.loading.integrity import require_intact, scan_pickle
+from lightning_devguard.checkpoint.loading.integrity import require_intact
+from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
 from lightning_devguard.checkpoint.loading.read import manifest_of
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
 from lightning_devguard.findings import echo

@@ -3,8 +3,7 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +16,10 @@ from lightning_devguard.findings import echo, format_names
 _LISTED = 20
 
 
-@dataclass(frozen=True)
-class _KeyMismatch:
+class _KeyMismatch(NamedTuple):
     missing: list[str]
     extra: list[str]
     reshaped: list[str]
-
-    def __bool__(self) -> bool:
-        return bool(self.missing or self.extra or self.reshaped)
 
 
 def load_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
@@ -39,7 +34,7 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
         [key for key in tensors if key in state and _shape(own[key]) not in ("lazy", _shape(state[key]))],
     )
     try:
-        if mismatch and (mismatch := _trial_load(model, state, own, mismatch)):
+        if any(mismatch) and any(mismatch := _trial_load(model, state, own, mismatch)):
             raise CheckpointError(_describe(mismatch, state, own, f"{path} does not fit {type(model).__name__}"))
         match_saved_dtypes(model, tensors, state, path)
         model.load_state_dict(state, strict=False)

@@ -2,6 +2,7 @@
 
 import pickletools
 import zipfile
+import zlib
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -11,8 +12,11 @@ import torch
 from torch._utils import IMPORT_MAPPING, NAME_MAPPING
 from torch._weights_only_unpickler import _get_allowed_globals
 
-from lightning_devguard.checkpoint.loading.formats import Format
+from lightning_devguard.checkpoint.loading.formats import DamageError, Format
+from lightning_devguard.findings import format_error
 
+# What zipfile and pickletools raise on corrupt bytes.
+PARSE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError)
 _PUTS = frozenset({"PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"})
 _GETS = frozenset({"GET", "BINGET", "LONG_BINGET"})
 
@@ -54,8 +58,15 @@ def has_checksums(archive: zipfile.ZipFile) -> bool:
     return any(record.CRC for record in archive.infolist())
 
 
-def scan(stream: IO[bytes], format: Format) -> PickleScan:
-    """Survey the main pickle of a file that `torch.save` wrote."""
+def scan_pickle(stream: IO[bytes], format: Format, path: str) -> PickleScan:
+    """Scan the main pickle of a file that `torch.save` wrote. A pickle that cannot be parsed is damaged."""
+    try:
+        return _scan_main(stream, format)
+    except PARSE_ERRORS as error:
+        raise DamageError(path, f"is truncated or damaged: its pickle cannot be read ({format_error(error)})") from None
+
+
+def _scan_main(stream: IO[bytes], format: Format) -> PickleScan:
     stream.seek(0)
     if format is not Format.PRE_ZIP:
         with zipfile.ZipFile(stream) as archive:

@@ -1,14 +1,49 @@
-"""Inert stand-ins that let torch's safe loader read past the classes it would refuse."""
+"""Let torch's safe loader read past the classes that it would refuse.
 
-from collections import OrderedDict
+Each such object is loaded as an inert placeholder. Harmless types are then rebuilt by constructors chosen here.
+"""
+
+import argparse
+import contextlib
+import datetime
+import os
+import pathlib
+import re
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan
+from lightning_devguard.findings import subscript
 from lightning_devguard.state import tree
+
+_FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
+    "builtins.bytes": lambda: b"",
+    "builtins.frozenset": frozenset,
+    "builtins.range": range,
+    "builtins.slice": slice,
+    "datetime.date": datetime.date,
+    "datetime.datetime": datetime.datetime,
+    "datetime.timedelta": datetime.timedelta,
+    "pathlib.PosixPath": pathlib.Path if os.name == "posix" else pathlib.PurePosixPath,
+    "pathlib.WindowsPath": pathlib.Path if os.name == "nt" else pathlib.PureWindowsPath,
+    "pathlib.PurePosixPath": pathlib.PurePosixPath,
+    "pathlib.PureWindowsPath": pathlib.PureWindowsPath,
+    "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
+}
+_FROM_FIELDS = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": types.SimpleNamespace}
+_FROM_ITEMS: dict[str, Callable[[Any, Any], Any]] = {
+    "collections.deque": lambda args, items: deque(items, *args[1:]),
+    "collections.defaultdict": lambda args, items: defaultdict(args[0] if args else None, items),
+}
+_TYPES = {f"builtins.{cls.__name__}": cls for cls in (bool, dict, float, int, list, str, tuple)}
+_ATTRIBUTE_DICT = re.compile(r"(pytorch_lightning|lightning|lightning_fabric)\..*\.AttributeDict")
 
 
 @dataclass(eq=False)
@@ -75,13 +110,36 @@ def contents(value: Any) -> Any:
     return value.items if isinstance(value, Placeholder) and value.items is not None else value
 
 
-def first_placeholder(root: Any, name: str) -> tuple[str, Placeholder] | None:
-    """The path to a placeholder anywhere in `root`, and that placeholder."""
+@dataclass(frozen=True)
+class RefusedEntry:
+    """The `key` of a mapping under which an object was not built, with that object's path and class."""
+
+    key: Any
+    path: str
+    class_name: str
+
+
+def item_path(path: str, key: Any) -> str:
+    """The path of an item in a message. A string key at the top level stands alone."""
+    return key if not path and isinstance(key, str) else path + subscript(key)
+
+
+def refused_entries(mapping: Mapping[Any, Any], name: str = "") -> list[RefusedEntry]:
+    """The entries of `mapping` that have a placeholder at any depth of their key or value."""
+    return [
+        RefusedEntry(key, *found)
+        for key, value in mapping.items()
+        if (found := _first_placeholder(value, item_path(name, key)) or _first_placeholder(key, name))
+    ]
+
+
+def _first_placeholder(root: Any, name: str) -> tuple[str, str] | None:
+    """Its path and class. Unlike `tree.walk`, this has no budget and also searches keys and tensors' attributes."""
     pending, seen = [(name, root)], {}
     while pending:
         path, value = pending.pop()
         if isinstance(value, Placeholder):
-            return path, value
+            return path, value.name
         if id(value) not in seen:
             seen[id(value)] = value
             pending += [(path + suffix, child) for suffix, child in tree.children(value) or ()]
@@ -90,3 +148,75 @@ def first_placeholder(root: Any, name: str) -> tuple[str, Placeholder] | None:
             if isinstance(value, (OrderedDict, torch.Tensor)):
                 pending += [(f"{path}.{key}", child) for key, child in vars(value).items()]
     return None
+
+
+def rebuild_safe_types(root: Any, factory: PlaceholderFactory) -> Any:
+    """Replace each stub in `root` by the real value if its type is harmless, and otherwise by a `Placeholder`."""
+    done: dict[int, tuple[Any, Any]] = {}
+
+    def visit(value: Any) -> Any:
+        if id(value) in done:
+            return done[id(value)][1]
+        placeholder = factory.placeholder_for(value)
+        done[id(value)] = (value, placeholder or value)
+        if placeholder is None:
+            result = _visit_children(value, visit)
+        else:
+            placeholder.args, placeholder.state = visit(placeholder.args), visit(placeholder.state)
+            _visit_children(placeholder.items, visit)
+            result = placeholder
+            # Arguments that do not fit the type leave a placeholder, like any other unknown object.
+            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+                result = _rebuild(placeholder)
+        done[id(value)] = (value, result)
+        return result
+
+    return visit(root)
+
+
+def _visit_children(value: Any, visit: Callable[[Any], Any]) -> Any:
+    """Visit what `value` holds, in place where possible, so that shared and cyclic references survive."""
+    if isinstance(value, dict):
+        items = [(visit(key), visit(item)) for key, item in value.items()]
+        value.clear()
+        for key, item in items:
+            value[key] = item
+    elif type(value) is list:
+        value[:] = map(visit, value)
+    elif type(value) in (tuple, set):
+        return type(value)(map(visit, value))
+    if isinstance(value, (OrderedDict, torch.Tensor)) and vars(value):
+        visit(vars(value))
+    return value
+
+
+def _rebuild(value: Placeholder) -> Any:
+    # NumPy 2 and Python 3.13 moved these classes.
+    name = value.name.replace("numpy._core.", "numpy.core.").replace("pathlib._local.", "pathlib.")
+    if value.args is None:
+        return _TYPES.get(name, value)
+    if name in _FROM_ARGUMENTS:
+        return _FROM_ARGUMENTS[name](*value.args)
+    if name in _FROM_FIELDS:
+        return _FROM_FIELDS[name](**value.fields)
+    if name in _FROM_ITEMS:
+        return _FROM_ITEMS[name](value.args, value.items or ())
+    if _ATTRIBUTE_DICT.fullmatch(name):
+        # Only a LightningModule needs the real class, and then Lightning has been imported.
+        package = sys.modules.get("lightning.fabric.utilities") or sys.modules["lightning_fabric.utilities"]
+        return package.AttributeDict(value.items or {})
+    return _from_numpy(name, value)
+
+
+def _from_numpy(name: str, value: Placeholder) -> Any:
+    """NumPy's own constructors would take raw pointers from a file; `frombuffer` refuses to."""
+    match name, value.args, value.state:
+        case "numpy.dtype", (str(code), *_), (_, byte_order, None, None, None, _, _, _):
+            return np.dtype(code).newbyteorder(byte_order)
+        case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)), _:
+            return np.frombuffer(data, dtype)[0]
+        case "numpy.core.multiarray._reconstruct", _, (_, shape, np.dtype() as dtype, is_fortran, data):
+            if dtype.hasobject:
+                return np.fromiter(data, object).reshape(shape)
+            return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C").copy(order="K")
+    return value

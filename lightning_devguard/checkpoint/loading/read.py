@@ -15,9 +15,8 @@ from fsspec.implementations.local import LocalFileSystem
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading import integrity, sharded
 from lightning_devguard.checkpoint.loading.formats import Format, identify, identify_stream
-from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan
-from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory
-from lightning_devguard.checkpoint.loading.safe_types import rebuild_safe_types
+from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_pickle
+from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory, rebuild_safe_types
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
 from lightning_devguard.findings import format_error
 
@@ -41,6 +40,10 @@ class FileContents:
     content: Any
     format: Format
     scans: list[PickleScan]
+
+    @property
+    def devices(self) -> list[str]:
+        return sorted({device for scan in self.scans for device in scan.devices})
 
 
 def read(path: str, *, weights_only: bool = True) -> FileContents:
@@ -68,7 +71,7 @@ def _read(path: str, format: Format, *, weights_only: bool, metadata_only: bool)
 
     def load(name: str, stream: IO[bytes]) -> Any:
         inner = identify_stream(stream, name)
-        scans.append(scan := integrity.scan_pickle(stream, inner, name))
+        scans.append(scan := scan_pickle(stream, inner, name))
         manifest_of(scan.literal, path)
         stream.seek(0)
         if not weights_only:

@@ -6,7 +6,7 @@ import datetime
 import enum
 import pathlib
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from lightning_devguard.checkpoint.loading.find_weights import is_module, module_state
-from lightning_devguard.checkpoint.loading.placeholders import Placeholder
-from lightning_devguard.findings import subscript
+from lightning_devguard.checkpoint.loading.placeholders import Placeholder, item_path
 from lightning_devguard.state import tree
 
 _ACCEPTED = (
@@ -23,15 +22,20 @@ _ACCEPTED = (
     *(torch.Size, torch.device, torch.dtype, torch.layout, torch.qscheme, torch.TypedStorage, torch.UntypedStorage),
 )
 _DICTS = (dict, collections.OrderedDict, collections.Counter)
-_PLAIN_TYPES: dict[Any, type] = {
-    Mapping: dict,
-    tuple: tuple,
-    (list, collections.deque): list,
-    (set, frozenset): set,
-    bytes: bytearray,
-    int: int,
-    float: float,
-}
+# For each refused type, the function that converts it and the words for the result. The first match wins.
+_CONVERSIONS: list[tuple[Any, Callable[[Any], Any], str]] = [
+    ((pathlib.PurePath, datetime.date, np.dtype, str), str, "a string"),
+    (datetime.timedelta, lambda value: value.total_seconds(), "seconds"),
+    ((range, slice), lambda value: (value.start, value.stop, value.step), "(start, stop, step)"),
+    ((argparse.Namespace, types.SimpleNamespace), vars, "a dict"),
+    (Mapping, dict, "a dict"),
+    (tuple, tuple, "a tuple"),
+    ((list, collections.deque), list, "a list"),
+    ((set, frozenset), set, "a set"),
+    (bytes, bytearray, "a bytearray"),
+    (int, int, "an int"),
+    (float, float, "a float"),
+]
 _DEEPEST = 100
 
 
@@ -41,12 +45,6 @@ class Change:
 
     path: str
     what: str
-
-
-def item_path(path: str, key: Any) -> str:
-    if not path and isinstance(key, str):
-        return key
-    return path + subscript(key)
 
 
 def sanitize(root: Any) -> tuple[Any, list[Change]]:
@@ -124,41 +122,35 @@ def _name(value: Any) -> str:
 
 
 def _simpler(value: Any) -> tuple[Any, str]:
-    """One step towards plain data. A name is kept where nothing else is: left out, it would become a silent default."""
+    """Convert `value` one step towards plain data, and say what became of it."""
     if is_module(value):
-        state = module_state(value)
-        return (
-            (state, "became its state dict") if state else (_name(value), "became its name; its settings are dropped")
-        )
+        if state := module_state(value):
+            return state, "became its state dict"
+        return _name(value), "became its name; its settings are dropped"
     if isinstance(value, Placeholder):
         return _from_placeholder(value)
     if isinstance(value, (np.ndarray, np.generic)):
         return _from_numpy(value)
+    return _from_object(value)
+
+
+def _from_object(value: Any) -> tuple[Any, str]:
     if isinstance(value, enum.Enum):
         return value.value, f"became its value, {value.value!r}"
-    if isinstance(value, (pathlib.PurePath, datetime.date, np.dtype, str)):
-        return str(value), "became a string"
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds(), "became seconds"
-    if isinstance(value, (range, slice)):
-        return (value.start, value.stop, value.step), "became (start, stop, step)"
-    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
-        return vars(value), "became a dict"
-    for kinds, plain in _PLAIN_TYPES.items():
+    for kinds, convert, result in _CONVERSIONS:
         if isinstance(value, kinds):
-            return plain(value), f"became a {plain.__name__}"
+            return convert(value), f"became {result}"
     if not callable(value) and (attributes := tree.children(value)):
         return {suffix.removeprefix("."): item for suffix, item in attributes}, "became a dict of its attributes"
+    # Keep at least the name. If the entry were dropped, a constructor would silently use its default.
     return _name(value), "became its name"
 
 
 def _from_placeholder(value: Placeholder) -> tuple[Any, str]:
     if value.args is None:
         return value.name, "became its name"
-    if isinstance(value.items, list):
-        return value.items, "became a list"
     if value.items is not None:
-        return dict(value.items), "became a dict"
+        return (value.items, "became a list") if isinstance(value.items, list) else (dict(value.items), "became a dict")
     # Hydra configurations wrap every value in a node that points back at its parent.
     for field in ("_content", "_val") if value.name.startswith("omegaconf.") else ():
         if field in value.fields:

@@ -3,20 +3,104 @@
 import ast
 import inspect
 import types
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_devguard.placement.explain import torch_ops
 from lightning_devguard.placement.explain.frames import UNKNOWN, Frame, may_be_tensor, operands, text, unpacks
-from lightning_devguard.placement.explain.origins import ARRAY, NamedObject, Origin, TensorProperty, property_of
-from lightning_devguard.placement.model import NOT_STATE
-from lightning_devguard.state.tree import walk
+from lightning_devguard.placement.explain.torch_ops import TensorProperty
+from lightning_devguard.placement.model import NOT_STATE, holds_only_metrics, rebuilt_weights, unregistered_values
+from lightning_devguard.state.tree import tensors, walk
 
+Source = Literal["batch", "parameter", "buffer", "attribute", "layer", "metric", "made", "converted", "variable"]
+ARRAY = "a NumPy array"
 _MAX_STEPS, _MAX_DEPTH = 5_000, 100
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A value that an operand is, or was computed from.
+
+    Attributes:
+        source: What sort of thing `path` is. "layer" and "metric" are outside the module tree.
+        path: Its name, or while `named` is false, the expression that made it.
+        found: Its device or dtype, whichever is being traced.
+        scalar: Whether it has no dimensions, and so may stay on the CPU.
+        made_at: The line that made or converted it.
+        discarded_at: A line that converted it and threw the result away.
+        alias: The variable that holds it nearest to the failure.
+    """
+
+    source: Source
+    path: str
+    found: Any = None
+    scalar: bool = False
+    named: bool = True
+    made_at: str = ""
+    discarded_at: str = ""
+    alias: str = ""
+
+
+@dataclass(frozen=True)
+class NamedObject:
+    """An object of the batch or the model."""
+
+    source: Source
+    path: str
+    value: Any
+
+
+def property_of(value: Tensor | np.ndarray, prop: TensorProperty) -> Any:
+    """The device or dtype of a tensor or an array."""
+    if isinstance(value, Tensor):
+        return getattr(value, prop)
+    return ARRAY if prop == "device" else getattr(torch, value.dtype.name, None)
+
+
+def index_objects(model: nn.Module, batch: Any, frames: list[Frame]) -> dict[int, NamedObject]:
+    """Everything in the batch and the model by `id`, and any unregistered modules that the frames were running."""
+    contents = walk(batch, "batch")
+    in_batch = [NamedObject("batch", *item) for item in contents.containers + contents.leaves if item[1] is not None]
+    objects: dict[int, NamedObject] = {}
+    for named in (*in_batch, *_model_objects(model)):
+        objects.setdefault(id(named.value), named)
+    for frame in frames:
+        running = frame.variables.get("self")
+        if isinstance(running, nn.Module) and id(running) not in objects and isinstance(frame.call, ast.Call):
+            name = text(frame.call.func).removesuffix(".update").removesuffix(".forward")
+            for named in _module_objects(name, running):
+                objects.setdefault(id(named.value), named)
+    return objects
+
+
+def _model_objects(model: nn.Module) -> Iterator[NamedObject]:
+    yield from (NamedObject("parameter", *item) for item in model.named_parameters())
+    yield from (NamedObject("buffer", *item) for item in model.named_buffers())
+    for path, module in model.named_modules():
+        if isinstance(module, Metric):
+            yield from _module_objects(path, module, "buffer")
+        yield NamedObject("parameter", path, module)
+        for name, weight in rebuilt_weights(module).items():
+            yield NamedObject("parameter", f"{path}.{name}".lstrip("."), weight)
+    for item in unregistered_values(model):
+        if isinstance(item.value, nn.Module):
+            yield from _module_objects(item.path, item.value)
+        else:
+            yield NamedObject("layer" if isinstance(item.value, nn.Parameter) else "attribute", item.path, item.value)
+
+
+def _module_objects(path: str, module: nn.Module, source: Source | None = None) -> Iterator[NamedObject]:
+    """A module, its submodules and their tensors, all under one path. By default it counts as unregistered."""
+    source = source or ("metric" if holds_only_metrics(module) else "layer")
+    for part in module.modules():
+        yield NamedObject(source, path, part)
+        yield from (NamedObject(source, path, tensor) for _, tensor in tensors(vars(part), ""))
 
 
 class Tracer:
@@ -71,12 +155,9 @@ class Tracer:
             return self._passed_in(own, frame)
         if isinstance(node, ast.Name):
             stores, _ = frame.listing.reaching(node.id, getattr(node, "col_offset", frame.offset))
-            if (
-                stores
-                and isinstance(stores[0].value, (ast.Call, ast.BinOp))
-                and torch_ops.name_of(stores[0].value) != "next"
-            ):
-                return replace(own, source="made", made_at=frame.quote(stores[0].line, stores[0].value))
+            value = stores[0].value if stores else None
+            if isinstance(value, (ast.Call, ast.BinOp)) and torch_ops.name_of(value) != "next":
+                return replace(own, source="made", made_at=frame.quote(stores[0].line, value))
         if own.path.startswith("self."):
             return replace(own, source="attribute", path=own.path.removeprefix("self."), named=True)
         return replace(own, named=True)
@@ -125,12 +206,10 @@ class Tracer:
                 return found if certain else found + self._earlier_layers(frame) + self._argument(name, frame)
             case ast.Call():
                 return self._result(node, frame)
-            case ast.Attribute(attr=name) if name in torch_ops.METADATA:
-                return []
             case ast.Attribute(value=inner) | ast.Subscript(value=inner):
                 # If the member's value is known, the other members of its container are irrelevant.
                 is_known = frame.value(node) is not UNKNOWN and not may_be_tensor(frame.value(inner))
-                return [] if is_known else self.origins(inner, frame)
+                return [] if is_known or getattr(node, "attr", "") in torch_ops.METADATA else self.origins(inner, frame)
             case ast.Compare() if self.prop == "dtype":
                 return [Origin("made", text(node), torch.bool, named=False)]
         found = self._each(operands(node), frame)
@@ -183,27 +262,35 @@ class Tracer:
         owner = frame.value(receiver)
         if name in ("pop", "get") and id(owner) in self.objects and arguments and not may_be_tensor(owner):
             return self._field(self.objects[id(owner)], frame.value(arguments[0]), call, frame)
-        is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(owner)
         if isinstance(function, (nn.Module, type)) and name not in torch_ops.FACTORIES:
             return self._each(arguments, frame)
-        asked = torch_ops.requested(call, frame, self.prop)
-        if asked is UNKNOWN:
-            return []
-        if asked is None:
-            if name == "numpy" or (self.prop == "device" and getattr(owner, "__name__", "").startswith("numpy")):
-                return [Origin("made", text(call), ARRAY, named=False)] if self.prop == "device" else []
-            asked = None if is_method and name in torch_ops.FACTORIES else torch_ops.default_for(name, self.prop)
-            if asked is None:
-                return self._each([receiver] if is_method else [receiver, *arguments], frame)
-            if name in torch_ops.WRAPPERS and (found := self._each(arguments[:1], frame)):
-                return [replace(origin, found=asked) if origin.found == ARRAY else origin for origin in found]
+        return self._operator_result(call, frame)
+
+    def _operator_result(self, call: ast.Call, frame: Frame) -> list[Origin]:
+        """The origins of what a torch or NumPy call returns: the call itself if it decides them, else its inputs."""
+        name, (receiver, *arguments) = torch_ops.name_of(call), operands(call)
+        owner = frame.value(receiver)
+        is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(owner)
+        if (requested := torch_ops.requested(call, frame, self.prop)) is not None:
+            return [] if requested is UNKNOWN else self._made_by(call, frame, requested, is_method)
+        if name == "numpy" or (self.prop == "device" and getattr(owner, "__name__", "").startswith("numpy")):
+            return [Origin("made", text(call), ARRAY, named=False)] if self.prop == "device" else []
+        default = None if is_method and name in torch_ops.FACTORIES else torch_ops.default_for(name, self.prop)
+        if default is None:
+            return self._each([receiver] if is_method else [receiver, *arguments], frame)
+        if name in torch_ops.WRAPPERS and (found := self._each(arguments[:1], frame)):
+            return [replace(origin, found=default) if origin.found == ARRAY else origin for origin in found]
+        return self._made_by(call, frame, default, is_method)
+
+    def _made_by(self, call: ast.Call, frame: Frame, found: Any, is_method: bool) -> list[Origin]:
+        """Blame the call that chose the device or dtype `found`, or in framework code the operand that it copied."""
         if frame.is_framework:
-            return [origin for origin in self._each(operands(call), frame) if origin.found == asked]
-        made_at = frame.quote(call.lineno, call)
-        if is_method and name in torch_ops.CONVERSIONS:
-            is_named = isinstance(receiver, ast.Name)
-            return [Origin("converted", text(receiver if is_named else call), asked, named=False, made_at=made_at)]
-        return [Origin("made", text(call), asked, named=False, made_at=made_at)]
+            return [origin for origin in self._each(operands(call), frame) if origin.found == found]
+        receiver, made_at = operands(call)[0], frame.quote(call.lineno, call)
+        if is_method and torch_ops.name_of(call) in torch_ops.CONVERSIONS:
+            path = text(receiver if isinstance(receiver, ast.Name) else call)
+            return [Origin("converted", path, found, named=False, made_at=made_at)]
+        return [Origin("made", text(call), found, named=False, made_at=made_at)]
 
     def _field(self, container: NamedObject, key: Any, call: ast.Call, frame: Frame) -> list[Origin]:
         """The origin of `batch.pop(key)` or `batch.get(key)`, read from the variable that received the result."""

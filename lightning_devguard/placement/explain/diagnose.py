@@ -16,9 +16,8 @@ from torch import Tensor, nn
 from lightning_devguard.compat.lightning import is_batch_transfer
 from lightning_devguard.findings import dtype_name
 from lightning_devguard.placement.explain import torch_ops
-from lightning_devguard.placement.explain.dataflow import Tracer
+from lightning_devguard.placement.explain.dataflow import ARRAY, NamedObject, Origin, Tracer
 from lightning_devguard.placement.explain.frames import Frame, may_be_tensor, operands, text, unpacks, user_frame
-from lightning_devguard.placement.explain.origins import ARRAY, NamedObject, Origin, TensorProperty
 from lightning_devguard.placement.model import ModelPlacement
 
 Kind = Literal["wrong-device", "wrong-dtype", "needs-cpu", "not-a-tensor", "frozen-batch"]
@@ -91,9 +90,8 @@ def _frozen(failure: Failure) -> PlacementCause | None:
     for frame in reversed(failure.frames):
         for value in frame.variables.values() if is_batch_transfer(frame.module) else ():
             if id(value) in failure.objects and is_frozen(value):
-                return PlacementCause(
-                    "frozen-batch", Origin("batch", failure.objects[id(value)].path, type(value).__name__)
-                )
+                culprit = Origin("batch", failure.objects[id(value)].path, type(value).__name__)
+                return PlacementCause("frozen-batch", culprit)
     return None
 
 
@@ -103,7 +101,7 @@ def is_frozen(value: Any) -> bool:
     return dataclasses.is_dataclass(type(value)) and cls.__dataclass_params__.frozen
 
 
-def _traced(failure: Failure, frame: Frame, prop: TensorProperty) -> list[Origin]:
+def _traced(failure: Failure, frame: Frame, prop: torch_ops.TensorProperty) -> list[Origin]:
     """The origins of all that the running operation works on, a called layer's weights included."""
     tracer, operation = Tracer(failure.objects, prop), frame.operation
     if _hides_operands(failure, frame):
@@ -123,9 +121,8 @@ def _traced(failure: Failure, frame: Frame, prop: TensorProperty) -> list[Origin
 
 def _hides_operands(failure: Failure, frame: Frame) -> bool:
     """Backward passes and compiled code have no frame for the failed operation, so every tensor is a suspect."""
-    is_entry = torch_ops.name_of(frame.operation) == "backward" and (
-        not frame.is_framework or "lightning" in frame.module
-    )
+    is_backward = torch_ops.name_of(frame.operation) == "backward"
+    is_entry = is_backward and (not frame.is_framework or "lightning" in frame.module)
     return is_entry or (frame is failure.frames[-1] and type(failure.error).__module__.startswith("torch._dynamo"))
 
 
@@ -147,19 +144,12 @@ def _device(failure: Failure, frame: Frame) -> PlacementCause | None:
     differ = _DEVICES_DIFFER.search(str(failure.error))
     if wrong and (differ or (right and not wrong[0].scalar)) and (right or not frame.is_framework):
         return PlacementCause("wrong-device", wrong[0], expected, right[0] if right else None)
-    if (
-        differ
-        and right
-        and expected.type != "cpu"
-        and "device" in differ[0]
-        and not frame.is_framework
-        and frame.operation is not None
-    ):
-        opaque = [n for n in operands(frame.operation) if isinstance(n, ast.Call) and not tracer.origins(n, frame)]
-        if len(opaque) == 1:  # the only operand that could not be traced must be the culprit
-            return PlacementCause(
-                "wrong-device", Origin("made", text(opaque[0]), "on another device"), expected, right[0]
-            )
+    if differ and right and expected.type != "cpu" and "device" in differ[0] and not frame.is_framework:
+        calls = [node for node in operands(frame.operation) if isinstance(node, ast.Call)] if frame.operation else []
+        untraced = [call for call in calls if not tracer.origins(call, frame)]
+        if len(untraced) == 1:  # every other operand is on the right device, so this one is the culprit
+            culprit = Origin("made", text(untraced[0]), "on another device")
+            return PlacementCause("wrong-device", culprit, expected, right[0])
     return None
 
 

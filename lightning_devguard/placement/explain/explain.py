@@ -8,10 +8,10 @@ from torch import nn
 
 from lightning_devguard.compat.lightning import batch_in_frames
 from lightning_devguard.findings import Finding, FindingError, FindingLog
+from lightning_devguard.placement.explain.dataflow import index_objects
 from lightning_devguard.placement.explain.diagnose import Failure, find_misplaced_operand, may_be_placement
 from lightning_devguard.placement.explain.frames import traceback_frames, user_frame
 from lightning_devguard.placement.explain.messages import finding_for
-from lightning_devguard.placement.explain.origins import index_objects
 from lightning_devguard.placement.model import placement_of
 
 _HEADING = "DeviceGuard: "

@@ -155,7 +155,7 @@ class _Reader:
         self.push(ast.Call(function, arguments[:split], keywords))
 
     def arrange(self, name: str, value: Any, effect: int) -> None:
-        """Instructions that pack, unpack and reorder values."""
+        """Instructions that pack and unpack values."""
         if name in _COLLECTIONS:
             self.push((ast.Tuple if name == "BUILD_TUPLE" else ast.List)(self.pop(1 - effect)))
         elif name in ("LIST_APPEND", "LIST_EXTEND", "DICT_MERGE"):
@@ -171,7 +171,12 @@ class _Reader:
             self.push(ast.Call(ast.Name("next"), self.stack[-1:], []))
         elif name == "BUILD_SLICE":
             self.push(ast.Slice(*self.pop(value)))
-        elif name == "COPY" or name.startswith("DUP_TOP"):
+        else:
+            self.adjust_stack(name, value, effect)
+
+    def adjust_stack(self, name: str, value: Any, effect: int) -> None:
+        """Instructions that copy or reorder values, and those whose result is not followed."""
+        if name == "COPY" or name.startswith("DUP_TOP"):
             top = self.pop(value or effect)
             self.stack += top + top[:effect]
         elif name == "SWAP":

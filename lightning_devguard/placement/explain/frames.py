@@ -72,10 +72,8 @@ class Frame:
             case ast.Constant(value=constant):
                 return constant
             case ast.Name(id=name):
-                stores = self.listing.stores
-                if any(
-                    s.name == name and getattr(node, "col_offset", s.offset) < s.offset < self.offset for s in stores
-                ):
+                offsets = (store.offset for store in self.listing.stores if store.name == name)
+                if any(getattr(node, "col_offset", offset) < offset < self.offset for offset in offsets):
                     return UNKNOWN  # the frame holds a later value
                 is_local = name in self.code.co_varnames
                 return self.variables.get(name, UNKNOWN if is_local else self.globals.get(name, UNKNOWN))

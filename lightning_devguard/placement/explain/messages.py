@@ -3,11 +3,11 @@
 import torch
 
 from lightning_devguard.findings import Finding
+from lightning_devguard.placement.explain.dataflow import Origin
 from lightning_devguard.placement.explain.diagnose import PlacementCause
 from lightning_devguard.placement.explain.frames import Frame
-from lightning_devguard.placement.explain.origins import Origin
 from lightning_devguard.placement.explain.torch_ops import CASTS
-from lightning_devguard.placement.model import label
+from lightning_devguard.placement.model import label, register_advice
 
 OR_REPAIR = 'or pass DeviceGuard(on_mismatch="repair")'
 MOVE_BATCH = (
@@ -58,11 +58,9 @@ def _fix(cause: PlacementCause, in_trainer: bool) -> str:
     culprit, name = cause.culprit, cause.culprit.alias or cause.culprit.path
     if cause.kind == "frozen-batch":
         return f"remove frozen=True, use a NamedTuple, {OR_REPAIR}."
+    if cause.kind == "not-a-tensor" and culprit.source == "batch":
+        return "return torch.as_tensor(...) of it from the dataset or collate_fn, so that it is moved with the rest."
     if cause.kind == "not-a-tensor":
-        if culprit.source == "batch":
-            return (
-                "return torch.as_tensor(...) of it from the dataset or collate_fn, so that it is moved with the rest."
-            )
         return f"use torch.as_tensor({name}, device=...), and register_buffer if the model keeps it."
     if cause.kind == "needs-cpu":
         return f"use {name}.detach().cpu() here." if cause.role == "NumPy" else f"pass {name}.cpu() to {cause.role}."
@@ -79,31 +77,20 @@ def _cast(dtype: torch.dtype) -> str:
 def _device_fix(culprit: Origin, in_trainer: bool) -> str:
     path, repair = culprit.path, f", {OR_REPAIR}" if in_trainer else ""
     device = "self.device" if in_trainer else "device"
-    match culprit.source:
-        case "batch":
-            return f"{MOVE_BATCH}{repair}. If you have a transfer_batch_to_device hook, move it there."
-        case "attribute":
-            return f"{register_advice(path)}{repair}."
-        case "layer":
-            return f"{_REGISTER_LAYER}. If it has nothing to train, calling .to({device}) on it will do."
-        case "metric":
-            return f"assign it to the model, alone or in an nn.ModuleDict, or call .to({device}) on it."
-        case "parameter" | "buffer" if in_trainer:
-            return "create the layer in __init__ and leave moving it to the Trainer, or move its input to it."
-        case "parameter" | "buffer":
-            return "call model.to(device) once every layer exists, or move the layer's input to it."
-        case "converted":
-            return f"drop that conversion, or move the result back with .to({device})."
-        case "made":
-            return f"create it with device={device} (or the device of the tensor that it meets), or add .to({device})."
-    return f"move it first: {path} = {path}.to({device})."
-
-
-def register_advice(path: str) -> str:
-    """How to make the plain attribute at `path` follow its model."""
-    name = path.rpartition(".")[2]
-    name = name if name.isidentifier() else "name"
-    return f'keep the tensor with self.register_buffer("{name}", ...), so that it moves with the model'
+    move_layer = "call model.to(device) once every layer exists, or move the layer's input to it."
+    if in_trainer:
+        move_layer = "create the layer in __init__ and leave moving it to the Trainer, or move its input to it."
+    return {
+        "batch": f"{MOVE_BATCH}{repair}. If you have a transfer_batch_to_device hook, move it there.",
+        "attribute": f"{register_advice(path)}{repair}.",
+        "layer": f"{_REGISTER_LAYER}. If it has nothing to train, calling .to({device}) on it will do.",
+        "metric": f"assign it to the model, alone or in an nn.ModuleDict, or call .to({device}) on it.",
+        "parameter": move_layer,
+        "buffer": move_layer,
+        "converted": f"drop that conversion, or move the result back with .to({device}).",
+        "made": f"create it with device={device} (or the device of the tensor that it meets), or add .to({device}).",
+        "variable": f"move it first: {path} = {path}.to({device}).",
+    }[culprit.source]
 
 
 def _dtype_fix(cause: PlacementCause, in_trainer: bool) -> str:

@@ -1,14 +1,15 @@
 """What torch's own calls ask of their arguments, and do to the device and dtype of their result."""
 
 import ast
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from lightning_devguard.placement.explain.frames import UNKNOWN, Frame, may_be_tensor, operands
-from lightning_devguard.placement.explain.origins import TensorProperty
 
+TensorProperty = Literal["device", "dtype"]
 _CPU = torch.device("cpu")
 CASTS = {
     **{"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16},
@@ -62,7 +63,12 @@ def requested(call: ast.Call, frame: Frame, prop: TensorProperty) -> Any:
     nodes = [keyword.value for keyword in call.keywords if keyword.arg == prop]
     if is_method and name in ("to", "type", "type_as"):
         nodes += call.args
-    for value in map(frame.value, nodes):
+    return _first_named(map(frame.value, nodes), prop)
+
+
+def _first_named(values: Iterable[Any], prop: TensorProperty) -> Any:
+    """The device or dtype that the first relevant argument of a call such as `.to(...)` names."""
+    for value in values:
         if value is UNKNOWN:
             return UNKNOWN
         if isinstance(value, Tensor):
