@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_devguard import DeviceGuard, check_inputs, latest_checkpoint
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError, Manifest
-from lightning_devguard.inputs.statistics import InputStatistics
+from lightning_devguard.inputs.statistics import CHANNELS, UNIT_RANGE, InputStatistics, measure
 from lightning_devguard.state import tree
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
@@ -298,6 +298,24 @@ def test_gathering_on_a_device_changes_nothing(device):
     assert torch.equal(torch.cat([x.cpu() for x, _ in data]), X)
     assert kinds(path, data[0]) == []
     assert kinds(path, data[0][0] * 40) == ["input-shift"]
+
+
+@pytest.mark.parametrize("piece_size", [7, 100, 2**20])
+@pytest.mark.parametrize(("shape", "axis"), [((5, 3, 9, 11), 1), ((2, 9, 11, 3), 3), ((40, 5), 1), ((2, 301), None)])
+def test_measures_do_not_depend_on_the_size_of_the_pieces(monkeypatch, piece_size, shape, axis):
+    monkeypatch.setattr("lightning_devguard.inputs.statistics._PIECE_SIZE", piece_size)
+    samples = torch.randn(shape) + torch.linspace(0, 50, shape[-1])
+    samples.view(-1)[:2] = torch.tensor([torch.nan, torch.inf])
+    before = samples.clone()
+    rows = measure(samples, axis)
+    torch.testing.assert_close(samples, before, rtol=0, atol=0, equal_nan=True)
+    clean = samples.nan_to_num(0.0, 0.0, 0.0)
+    flat = clean.flatten(1)
+    expected = torch.stack([flat.amin(1), flat.amax(1), flat.mean(1), flat.std(1, correction=0)], 1)
+    torch.testing.assert_close(rows[:, :UNIT_RANGE], expected, rtol=1e-5, atol=1e-4)
+    if axis is not None:
+        channels = clean.movedim(axis, 1).reshape(len(clean), shape[axis], -1).mean(2)
+        torch.testing.assert_close(rows[:, CHANNELS:], channels, rtol=1e-5, atol=1e-4)
 
 
 def test_gathering_reads_no_value_before_the_summary(monkeypatch):

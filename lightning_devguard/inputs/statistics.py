@@ -1,10 +1,11 @@
 """Summary statistics of what a model is fed in validation, gathered for the checkpoint's manifest."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ LOW, HIGH, MEAN, SPREAD, UNIT_RANGE, TINT, CHANNELS = range(7)
 # Statistics of fewer distinct samples than this would reveal those samples.
 MIN_SAMPLES = 16
 _MAX_FIELDS, _MAX_FIELDS_PER_SOURCE, _MAX_CHANNELS, _MAX_CORRELATED, _KEPT_ROWS = 64, 16, 256, 64, 2048
+# A batch is read in pieces of this many values, so that each float32 temporary takes at most 4 MB.
+_PIECE_SIZE = 2**20
 
 
 @dataclass(frozen=True)
@@ -50,17 +53,59 @@ class Field:
 
 def measure(samples: Tensor, channel_axis: int | None) -> Tensor:
     """One row of measures for each sample along the first axis. NaN and infinity count as zero."""
-    samples = samples.float().nan_to_num(0.0, 0.0, 0.0)
-    flat = samples.reshape(len(samples), -1)
-    low, high, mean = flat.amin(1), flat.amax(1), flat.mean(1)
-    spread = torch.linalg.vector_norm(flat - mean[:, None], dim=1) / math.sqrt(flat.shape[1])
-    unit_range = (high - low) * ((low >= 0) & (high <= 1))
-    channels = flat[:, :0]
+    width = CHANNELS + (0 if channel_axis is None else samples.shape[channel_axis])
+    rows = torch.zeros(len(samples), width, dtype=torch.float32, device=samples.device)
+    step = max(1, _PIECE_SIZE // (samples[0].numel() + CHANNELS))
+    for group, out in zip(samples.split(step), rows.split(step), strict=True):
+        parts = (_moments(piece, channel_axis) for piece in _pieces(group, channel_axis))
+        _, low, high, mean, spread, channels = functools.reduce(_combined, parts)
+        out[:, :TINT] = torch.stack([low, high, mean, spread, (high - low) * ((low >= 0) & (high <= 1))], 1)
+        out[:, CHANNELS:] = channels
+        if channels.shape[1] == 3:
+            out[:, TINT] = channels[:, 0] - channels[:, 2]
+    return rows
+
+
+class _Moments(NamedTuple):
+    """The statistics of `size` values from each sample."""
+
+    size: int
+    low: Tensor
+    high: Tensor
+    mean: Tensor
+    spread: Tensor
+    channels: Tensor
+
+
+def _pieces(tensor: Tensor, whole_axis: int | None = None) -> list[Tensor]:
+    """Views of at most `_PIECE_SIZE` values that together cover `tensor`. `whole_axis` is never split."""
+    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and axis != whole_axis]
+    if tensor.numel() <= _PIECE_SIZE or not axes:
+        return [tensor]
+    step = max(1, _PIECE_SIZE * tensor.shape[axes[0]] // tensor.numel())
+    return [piece for part in tensor.split(step, axes[0]) for piece in _pieces(part, whole_axis)]
+
+
+def _moments(piece: Tensor, channel_axis: int | None) -> _Moments:
+    values = piece.float().nan_to_num(0.0, 0.0, 0.0)
+    flat = values.reshape(len(values), -1)
+    channels = flat.new_empty(len(flat), 0)
     if channel_axis is not None:
-        others = [axis for axis in range(1, samples.ndim) if axis != channel_axis]
-        channels = samples.mean(others) if others else samples
-    tint = channels[:, 0] - channels[:, 2] if channels.shape[1] == 3 else torch.zeros_like(mean)
-    return torch.cat([torch.stack([low, high, mean, spread, unit_range, tint], 1), channels], 1)
+        others = [axis for axis in range(1, values.ndim) if axis != channel_axis]
+        channels = values.mean(others) if others else values.clone()
+    low, high, mean = flat.amin(1), flat.amax(1), (channels if channels.shape[1] else flat).mean(1)
+    # In place, as `nan_to_num` made a copy.
+    spread = torch.linalg.vector_norm(flat.sub_(mean[:, None]), dim=1) / math.sqrt(flat.shape[1])
+    return _Moments(flat.shape[1], low, high, mean, spread, channels)
+
+
+def _combined(a: _Moments, b: _Moments) -> _Moments:
+    """The moments of two pieces of the same samples taken together, by Chan's formula for the variance."""
+    size = a.size + b.size
+    share = b.size / size
+    variance = a.spread.square().lerp(b.spread.square(), share) + share * (1 - share) * (a.mean - b.mean).square()
+    mean, channels = a.mean.lerp(b.mean, share), a.channels.lerp(b.channels, share)
+    return _Moments(size, a.low.minimum(b.low), a.high.maximum(b.high), mean, variance.sqrt(), channels)
 
 
 def is_measurable(tensor: Tensor) -> bool:
@@ -152,7 +197,8 @@ class _Accumulator:
             self._kept, self._extremes = self._kept[:, :CHANNELS], self._extremes[:, :CHANNELS]
         self._pending.append(measure(samples, self._channel_axis))
         if tensor.is_floating_point():
-            self._finite = self._finite & samples.sum(dtype=torch.float32).isfinite().to(self._finite.device)
+            for piece in _pieces(tensor):  # on the CPU, `sum` first copies its input to float32
+                self._finite = self._finite & piece.sum(dtype=torch.float32).isfinite().to(self._finite.device)
         self._independent &= independent
         self._batches += 1
         self._samples += len(samples)
