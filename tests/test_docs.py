@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and it covers every kind of finding and every argument."""
 
+import ast
 import functools
 import inspect
 import re
@@ -15,6 +16,8 @@ from tests.toys import Classifier, loader
 
 README, MANUAL = ROOT / "README.md", sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, *MANUAL]
+# Hyphenated strings in the package that are not kinds of finding.
+NOT_KINDS = {"pre-zip"}
 
 
 def code_of(page):
@@ -56,15 +59,50 @@ def test_the_interface_page_has_every_name_and_argument():
     assert [name for name in names if f"`{name}" not in text] == []
 
 
-def test_every_kind_of_finding_is_in_a_table():
-    source = "".join(path.read_text() for path in (ROOT / "lightning_devguard").rglob("*.py"))
-    patterns = (
-        r'"(?:note|warning|error)",\s+"([a-z-]+)"',
-        r'(?:_error|finding)\(\s*"([a-z-]+)"',
-        r'kind = "([a-z-]+)"',
-    )
-    kinds = {kind for pattern in patterns for kind in re.findall(pattern, source)} - {"warning", "error"}
+def kinds_in(source):
+    """Every hyphenated lower-case string, since kinds reach a Finding through variables, and one-word kinds."""
+    nodes = list(ast.walk(ast.parse(source)))
+    strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    kinds = {text for text in strings if re.fullmatch(r"[a-z]+(-[a-z]+)+", text) and "devguard" not in text}
+    for call in (node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "Finding"):
+        for argument in (*call.args[1:2], *(keyword.value for keyword in call.keywords if keyword.arg == "kind")):
+            kinds |= {text for text in strings_of(argument, nodes) if " " not in text}  # a variable may hold prose too
+    return kinds - NOT_KINDS
+
+
+def strings_of(node, nodes):
+    """The strings that an expression can be: a literal, either side of a conditional, or an assigned variable."""
+    match node:
+        case ast.Constant(value=str(text)):
+            return {text}
+        case ast.IfExp(body=first, orelse=second):
+            return strings_of(first, nodes) | strings_of(second, nodes)
+        case ast.Name(id=name):
+            values = [n.value for n in nodes if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == name]
+            return {text for value in values for text in strings_of(value, [])}
+    return set()
+
+
+def documented_kinds():
     rows = [line for page in PAGES for line in page.read_text().splitlines() if line.startswith("| `")]
-    documented = {kind for row in rows for kind in re.findall(r"`([a-z-]+)`", row.split("|")[1])}
-    assert len(kinds) > 30
-    assert kinds - documented == set()
+    return {kind for row in rows for kind in re.findall(r"`([a-z-]+)`", row.split("|")[1])}
+
+
+def test_every_kind_of_finding_is_in_a_table():
+    kinds = {kind for path in (ROOT / "lightning_devguard").rglob("*.py") for kind in kinds_in(path.read_text())}
+    assert len(kinds) > 80
+    assert kinds - documented_kinds() == set()
+
+
+@pytest.mark.parametrize(
+    ("source", "kind"),
+    [
+        ('Finding("note", "novel", path, message)', "novel"),
+        ('Finding(severity, kind="novel" if late else "precision")', "novel"),
+        ('KIND = "novel"\nFinding("note", KIND, path, message)', "novel"),
+        ('Difference("brand-new", found, expected, fix)', "brand-new"),
+        ('def kind_of(value): return "brand-new"', "brand-new"),
+    ],
+)
+def test_an_undocumented_kind_would_be_noticed(source, kind):
+    assert kinds_in(source) - documented_kinds() == {kind}
