@@ -44,14 +44,16 @@ class UnregisteredValue:
 
 
 def placement_of(model: nn.Module, root_device: torch.device | None = None) -> ModelPlacement:
-    """Read the layout from metadata. `root_device` is the device that the model is meant to be on, if that is known."""
+    """Read the placement from metadata. `root_device` is where the model is meant to be, if that is known."""
     devices: Counter[torch.device] = Counter()
     dtypes: Counter[torch.dtype] = Counter()
-    for tensor in list(model.parameters()) or model.buffers():
-        size = 1 if nn.parameter.is_lazy(tensor) else tensor.numel()
-        devices[tensor.device] += size
-        if tensor.is_floating_point():
-            dtypes[tensor.dtype] += size
+    sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
+    for tensor in _parameters(model) or model.buffers():
+        sizes[tensor.device, tensor.dtype] += 1 if nn.parameter.is_lazy(tensor) else tensor.numel()
+    for (device, dtype), size in sizes.items():
+        devices[device] += size
+        if dtype.is_floating_point:
+            dtypes[dtype] += size
     if root_device is None or (devices and root_device not in devices):
         root_device = max(
             devices, key=lambda device: (device.type != "cpu", devices[device]), default=torch.device("cpu")
@@ -59,6 +61,13 @@ def placement_of(model: nn.Module, root_device: torch.device | None = None) -> M
     # float64 beside another dtype is the exception, however large that layer is.
     dtype = max(dtypes, key=lambda d: (d != torch.float64, dtypes[d]), default=torch.get_default_dtype())
     return ModelPlacement(root_device, dtype, frozenset(devices or [root_device]), frozenset(dtypes or [dtype]))
+
+
+def _parameters(model: nn.Module) -> Collection[Tensor]:
+    """What `model.parameters()` yields, read from torch's private table because the public way is much slower."""
+    if any(getattr(type(model), name) is not getattr(nn.Module, name) for name in ("parameters", "named_parameters")):
+        return list(model.parameters())
+    return {id(p): p for module in model.modules() for p in module._parameters.values() if p is not None}.values()
 
 
 def unregistered_values(model: nn.Module) -> list[UnregisteredValue]:

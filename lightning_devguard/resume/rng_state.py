@@ -1,6 +1,5 @@
 """The RNG state of one process as plain data: the global generators, and those that the user's objects own."""
 
-import contextlib
 import random
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -27,15 +26,21 @@ _BOOKKEEPING = frozenset({*vars(torch.nn.Module()), "_iterator"})
 
 
 def _parts(node: Any) -> list[tuple[str, Any]]:
-    """Unlike `tree.children`, this calls no method of the user's: a dataset that is a Mapping would load its data."""
+    """The non-scalar items or attributes of `node`, with their path suffixes.
+
+    Unlike `tree.children`, this calls no method of the user's: a dataset that is a Mapping would load its data.
+    """
     kind = type(node)
     if kind in (list, tuple, dict) and len(node) <= _MAX_ITEMS:
         items = list(node.items() if kind is dict else enumerate(node))
-        return [(f"[{key!r}]", value) for key, value in items if isinstance(key, (str, int))]
-    if kind.__dictoffset__ and not issubclass(kind, (type, ModuleType, torch.Tensor)):
-        with contextlib.suppress(TypeError):  # some native types, such as asyncio's Future, hide their dict
-            return [(f".{name}", value) for name, value in vars(node).copy().items() if name not in _BOOKKEEPING]
-    return []
+        return [(f"[{k!r}]", v) for k, v in items if type(v) not in _SCALARS and isinstance(k, (str, int))]
+    if not kind.__dictoffset__ or issubclass(kind, (type, ModuleType, torch.Tensor)):
+        return []
+    try:
+        attributes = vars(node).copy()
+    except TypeError:  # some native types, such as asyncio's Future, hide their dict
+        return []
+    return [(f".{k}", v) for k, v in attributes.items() if k not in _BOOKKEEPING and type(v) not in _SCALARS]
 
 
 def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
@@ -46,7 +51,7 @@ def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[st
             if issubclass(type(part), _GENERATORS):
                 if not isinstance(part, random.SystemRandom):
                     yield path + suffix, part
-            elif type(part) not in _SCALARS and id(part) not in seen and depth < _MAX_DEPTH:
+            elif id(part) not in seen and depth < _MAX_DEPTH:
                 seen.add(id(part))
                 queue.append((path + suffix, part, depth + 1))
 

@@ -19,6 +19,7 @@ from benchmarks.placement.harness import Case, Frozen, Sample, X, Y, classify, f
 from lightning_devguard import DeviceGuard
 from lightning_devguard.findings import FindingError, FindingLog
 from lightning_devguard.placement.checker import PlacementChecker
+from lightning_devguard.placement.model import placement_of
 from tests import toys
 from tests.toys import Classifier, loader, make_trainer, problems
 
@@ -171,6 +172,17 @@ def test_list_layers_are_named_before_the_first_step(capsys):
     assert summary(watch(case, CPU, first_step).findings) == [("warning", "unregistered-layer", "body")]
     assert "body[0] is outside the module tree" in printed[0]
     assert "make body an nn.ModuleList" in printed[0]
+
+
+def test_the_main_dtype_counts_a_tied_weight_once_and_follows_an_overridden_parameters():
+    class Trainable(nn.Sequential):
+        def parameters(self, recurse=True):
+            return self[0].parameters()
+
+    layers = [*(nn.Linear(4, 4, bias=False).half() for _ in range(3)), nn.Linear(4, 5, bias=False)]
+    layers[1].weight = layers[2].weight = layers[0].weight
+    assert placement_of(nn.Sequential(*layers)).dtype == torch.float32
+    assert placement_of(Trainable(*layers)).dtypes == {torch.float16}
 
 
 def test_unregistered_state_is_found_at_any_depth():
