@@ -6,18 +6,31 @@ import os
 import posixpath
 import uuid
 from collections.abc import Callable
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
+from lightning_devguard.checkpoint.manifest import DEFAULT_FOLDER, SIDECAR_SUFFIX
 from lightning_devguard.checkpoint.saving.temp_files import is_abandoned, target_of, temporary_name
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 Fill = Callable[[IO[bytes]], object]
 # These have no folders to make, and asking for one would create a mistyped bucket.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
+
+
+def default_folder(trainer: "Trainer") -> str:
+    """ModelCheckpoint's rule. `trainer.log_dir` follows it for two loggers only."""
+    if not trainer.loggers:
+        return os.path.join(trainer.default_root_dir, DEFAULT_FOLDER)
+    logger = trainer.loggers[0]
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return os.path.join(root, str(logger.name), version, DEFAULT_FOLDER)
 
 
 def open_folder(location: str) -> "Folder":
@@ -40,9 +53,6 @@ class Folder:
 
     def path(self, name: str) -> str:
         return posixpath.join(self.location, name)
-
-    def below(self, relative: str) -> "Folder":
-        return type(self)(self._fs, self._at(relative), self.path(relative))
 
     def probe(self) -> None:
         """Do all that a save does, raising what it would raise, and leave nothing behind."""
@@ -85,6 +95,14 @@ class Folder:
                 with contextlib.suppress(OSError, NotImplementedError):
                     if is_abandoned(name, functools.partial(self._modified, name)):
                         self.remove(name)
+
+    def of_every_version(self) -> list["Folder"]:
+        """The default folders of all runs of the logger whose default folder this is. Each run has a new version."""
+        parent = open_folder(posixpath.dirname(posixpath.dirname(self.location)))
+        with contextlib.suppress(OSError):
+            below = [f"{version}/{DEFAULT_FOLDER}" for version in parent.names()]
+            return [type(self)(parent._fs, parent._at(path), parent.path(path)) for path in below]
+        return []
 
     def names(self) -> list[str]:
         self._fs.invalidate_cache()

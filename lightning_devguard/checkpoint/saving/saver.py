@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, SIDECAR_SUFFIX, Manifest
 from lightning_devguard.checkpoint.saving import messages
-from lightning_devguard.checkpoint.saving.folder import Fill, open_folder
+from lightning_devguard.checkpoint.saving.folder import Fill, default_folder, open_folder
 from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot
-from lightning_devguard.checkpoint.saving.versions import default_folder, sweep_other_versions
 from lightning_devguard.checkpoint.saving.writer import write_archive
 from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.findings import Finding, FindingError, FindingLog
@@ -165,9 +164,8 @@ class Saver:
                     self._log.add(note)
 
     def _prepare(self, nbytes: int) -> None:
-        self._folder.remove_stale_temp_files()
-        if self._versioned:
-            sweep_other_versions(self.folder)
+        for folder in self._folder.of_every_version() if self._versioned else [self._folder]:
+            folder.remove_stale_temp_files()
         self._buffer.prepare(nbytes)
 
     def _write(self, stem: str, snapshot: Snapshot, sidecars: list[Fill], future: "Future[str]") -> None:

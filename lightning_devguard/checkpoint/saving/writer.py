@@ -20,7 +20,7 @@ def write_archive(snapshot: Snapshot, file: IO[bytes], cancelled: threading.Even
     # Torch makes five writes a record. Gathered, they run no Python, which would take the GIL from training.
     with io.BufferedWriter(sink, 2**20) as buffered:
         # The writer behind `torch.save`, which itself cannot take a finished pickle.
-        archive: Any = torch._C.PyTorchFileWriter(buffered, True, _ALIGNMENT)  # type: ignore[call-overload]
+        archive: Any = torch._C.PyTorchFileWriter(buffered, True, _ALIGNMENT)
         try:
             archive.write_record("data.pkl", pickled, len(pickled))
             archive.write_record("byteorder", sys.byteorder, len(sys.byteorder))
