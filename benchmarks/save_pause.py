@@ -1,32 +1,87 @@
-"""How long the training loop stands still for each save, beside the stock ways of saving.
+"""What the default guard costs the training thread per epoch, beside the stock ways of saving.
 
     python -m benchmarks.save_pause
-    python -m benchmarks.save_pause --accelerator cuda --millions 336
+    python -m benchmarks.save_pause --models tensors-1k gru --parity-batches 0
+    python -m benchmarks.save_pause --models large --accelerator cuda --millions 336
 
-The pause runs from the end of an epoch's last batch to the start of the next epoch. Each epoch waits, untimed, until
-the previous file is on disk, as an epoch of ordinary length would. With `--validate` the pause holds a validation of
-one batch, and so all that the guard records for its check.
+The pause runs from an epoch's last training step to the next epoch's first, and holds a validation of one batch. Each
+epoch then waits, untimed, until the file is written and checked, as an epoch of ordinary length would. Each row is a
+process of its own on one thread. "Bare" is the row without saving, and extra memory is the trainer's peak less that
+row's, without the guard's worker. Linux only.
 """
 
 import argparse
+import contextlib
+import multiprocessing
+import resource
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
-import torch.distributed.checkpoint as dcp
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
-from benchmarks.saving import Stack, fit
+from benchmarks.saving import LargeTensors, ManyTensors, TokenLoop, Volume, fit
 from lightning_devguard import DeviceGuard
+
+BARE, COPY, STOCK, ASYNC, GUARD = WAYS = "no saving", "bare copy", "ModelCheckpoint", "AsyncCheckpointIO", "DeviceGuard"
+# Each model with its targets: the guard's pause is so many times shorter than a stock one, or at most so many bare.
+MODELS = {
+    "large": (lambda options: LargeTensors(max(1, round(options.millions * 1e6 / 2**20))), {STOCK: 10, ASYNC: 1.5}),
+    "tensors-1k": (lambda _: ManyTensors(1), {STOCK: 2}),
+    "tensors-5k": (lambda _: ManyTensors(5), {STOCK: 2}),
+    "tensors-20k": (lambda _: ManyTensors(20), {STOCK: 2}),
+    "volume": (lambda _: Volume(200), {BARE: 2}),
+    "volume-10x": (lambda _: Volume(431), {BARE: 2}),
+    "gru": (lambda _: TokenLoop(), {BARE: 1.5}),
+}
+QUIET_S, LONGEST_WAIT_S = 0.25, 600
+
+
+@dataclass(frozen=True)
+class Row:
+    first_s: float
+    median_s: float
+    parameters: int
+    peak_bytes: int
+    extra_device_bytes: int
+    verdict: str
+
+
+def activity():
+    """The CPU seconds of this process and its children so far, and whether a child is ready to run."""
+    seconds, running = time.process_time() - time.thread_time(), False
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:2])
+            running |= child.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return seconds, running
+
+
+def wait_for_background(folder, expected):
+    """Return once a file matches `expected`, none is half written, and other threads and processes are idle."""
+    deadline = time.monotonic() + LONGEST_WAIT_S
+    while time.monotonic() < deadline:
+        written = (not expected or any(folder.glob(expected))) and not any(folder.glob(".*.tmp"))
+        before, _ = activity()
+        time.sleep(QUIET_S)
+        after, running = activity()
+        if written and not running and after - before < 0.005:
+            return
+    raise TimeoutError(f"the work in the background did not end within {LONGEST_WAIT_S} s")
 
 
 class Stopwatch(Callback):
-    def __init__(self, folder, written):
-        self.folder, self.written = Path(folder), written
+    """Goes before the other callbacks, and `stop` after them, so that all their hooks count."""
+
+    def __init__(self, folder, saves):
+        self.folder, self.saves = Path(folder), saves
         self.pauses, self.extra_device_bytes = [], 0
 
     def on_train_batch_end(self, trainer, module, *_):
@@ -34,30 +89,16 @@ class Stopwatch(Callback):
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
             self.allocated = torch.cuda.memory_allocated()
-        self.stopped = time.perf_counter()
+        self.started = time.perf_counter()
 
-    def on_train_epoch_start(self, trainer, module):
-        if trainer.current_epoch:
+    def stop(self, trainer, module, *_):
+        if epoch := trainer.current_epoch:
             if module.on_gpu:
                 torch.cuda.synchronize()
                 extra = torch.cuda.max_memory_allocated() - self.allocated
                 self.extra_device_bytes = max(self.extra_device_bytes, extra)
-            self.pauses.append(time.perf_counter() - self.stopped)
-            while self.written and not any(self.folder.glob(self.written.format(trainer.current_epoch - 1))):
-                time.sleep(0.05)
-        # Time to prune and, before the first epoch, to prepare a buffer.
-        time.sleep(1 if trainer.current_epoch else 5)
-
-
-class Validated(Stack):
-    def validation_step(self, batch):
-        self.log("loss", self.layers(batch).square().mean())
-
-    val_dataloader = Stack.train_dataloader
-
-
-def state_of(trainer):
-    return {"model": trainer.lightning_module.state_dict(), "optimizer": trainer.optimizers[0].state_dict()["state"]}
+            self.pauses.append(time.perf_counter() - self.started)
+        wait_for_background(self.folder, f"epoch={epoch - 1}-*.ckpt" if epoch and self.saves else None)
 
 
 class BareCopy(Callback):
@@ -66,63 +107,84 @@ class BareCopy(Callback):
     buffers = None
 
     def on_train_epoch_end(self, trainer, module):
-        state = state_of(trainer)
-        tensors = [*state["model"].values(), *(t for each in state["optimizer"].values() for t in each.values())]
+        moments = trainer.optimizers[0].state_dict()["state"].values()
+        tensors = [*module.state_dict().values(), *(t for each in moments for t in each.values())]
         self.buffers = self.buffers or [torch.empty(t.shape, dtype=t.dtype, pin_memory=module.on_gpu) for t in tensors]
         for buffer, tensor in zip(self.buffers, tensors, strict=True):
             buffer.copy_(tensor, non_blocking=True)
 
 
-class DistributedAsyncSave(Callback):
-    def __init__(self, folder):
-        self.folder = folder
+def measure(name, way, options):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    model = MODELS[name][0](options)
+    guard_options = {} if options.parity_batches is None else {"parity_batches": options.parity_batches}
+    with tempfile.TemporaryDirectory() as folder:
+        callback = {
+            BARE: Callback,
+            COPY: BareCopy,
+            STOCK: lambda: ModelCheckpoint(folder),
+            ASYNC: lambda: ModelCheckpoint(folder, save_top_k=-1),  # it would delete on the training thread
+            GUARD: lambda: DeviceGuard(folder, **guard_options),
+        }[way]()
+        watch = Stopwatch(folder, saves=way not in (BARE, COPY))
+        callbacks = [watch, callback, LambdaCallback(on_train_batch_start=watch.stop)]
+        plugins = [AsyncCheckpointIO()] if way == ASYNC else []
+        with open(f"{folder}/output", "w") as output, contextlib.redirect_stderr(output):
+            fit(model, callbacks, options.epochs + 2, options.accelerator, plugins=plugins, num_sanity_val_steps=0)
+    return Row(
+        first_s=watch.pauses[0],
+        median_s=statistics.median(watch.pauses[1:]),
+        parameters=len(list(model.parameters())),
+        peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+        extra_device_bytes=watch.extra_device_bytes,
+        verdict=callback.reports[-1].verdict if way == GUARD and callback.reports else "none",
+    )
 
-    def on_train_epoch_end(self, trainer, module):
-        target = f"{self.folder}/{trainer.current_epoch}"
-        self.pending = dcp.async_save(state_of(trainer), checkpoint_id=target, no_dist=True)
 
-    def on_train_end(self, trainer, module):
-        self.pending.result()
+def in_child(name, way, options):
+    context = multiprocessing.get_context("spawn" if options.accelerator == "cuda" else "fork")
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(measure, name, way, options).result()
 
 
-def ways(folder):
-    """Each way's callback, its plugins, and the file that shows an epoch to be written."""
-    file = "epoch={}-*.ckpt"
-    return {
-        "DeviceGuard": (DeviceGuard(folder), [], file),
-        "parity_batches=0": (DeviceGuard(folder, parity_batches=0), [], file),
-        "ModelCheckpoint": (ModelCheckpoint(folder), [], file),
-        "AsyncCheckpointIO": (ModelCheckpoint(folder, save_top_k=-1), [AsyncCheckpointIO()], file),
-        "dcp.async_save": (DistributedAsyncSave(folder), [], "{}/.metadata"),
-        "bare copy": (BareCopy(), [], None),
-    }
+def against_targets(name, rows):
+    guard = rows[GUARD]
+    yield f"verdict {guard.verdict}"
+    for way, target in MODELS[name][1].items():
+        if way == BARE:
+            ratio = guard.median_s / rows[BARE].median_s
+            yield f"{ratio:.2f}x bare, at most {target}: {'met' if ratio <= target else 'MISSED'}"
+        else:
+            ratio = rows[way].median_s / guard.median_s
+            yield f"{ratio:.2f}x shorter than {way}, at least {target}: {'met' if ratio >= target else 'MISSED'}"
+    if name.startswith("tensors"):
+        yield f"{guard.median_s / guard.parameters * 1e6:.0f} us per parameter tensor"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--millions", type=float, default=26, help="of parameters")
-    parser.add_argument("--width", type=int, default=1024, help="of each square layer")
-    parser.add_argument("--saves", type=int, default=9, help="timed, after the first")
-    parser.add_argument("--validate", action="store_true", help="validate one batch inside each pause")
-    arguments = parser.parse_args()
-    on_gpu = arguments.accelerator == "cuda"
+    parser.add_argument("--millions", type=float, default=26, help="of parameters in the large model")
+    parser.add_argument("--epochs", type=int, default=5, help="timed, after the first")
+    parser.add_argument("--parity-batches", type=int, help="for the guard, in place of its default")
+    options = parser.parse_args()
+    on_gpu = options.accelerator == "cuda"
     if on_gpu and not torch.cuda.is_available():
         parser.error("this machine has no CUDA device")
-    torch.set_num_threads(1)
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, {arguments.millions:g}M parameters with Adam")
-    print(f"{'':18} {'first (s)':>10} {'median (s)':>11} {'x guard':>8} {'extra GPU MB':>13}")
-    medians = {}
-    for name in ways("."):
-        with tempfile.TemporaryDirectory() as folder:
-            callback, plugins, written = ways(folder)[name]
-            watch = Stopwatch(folder, written)
-            model = (Validated if arguments.validate else Stack)(arguments.millions * 1e6, arguments.width)
-            fit(model, [watch, callback], arguments.saves + 2, arguments.accelerator, plugins=plugins)
-        medians[name] = statistics.median(watch.pauses[1:])
-        extra = f"{watch.extra_device_bytes / 1e6:.0f}" if on_gpu else "not measured"
-        ratio = medians[name] / medians["DeviceGuard"]
-        print(f"{name:18} {watch.pauses[0]:10.3f} {medians[name]:11.3f} {ratio:8.2f} {extra:>13}", flush=True)
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")
+    heads = ["first (s)", "median (s)", "x bare", "x guard", "extra MB", *["GPU MB"] * on_gpu]
+    print(f"{'':30}", *(f"{head:>10}" for head in heads), flush=True)
+    for name in options.models:
+        rows = {way: in_child(name, way, options) for way in WAYS}
+        for way, row in rows.items():
+            cells = [f"{seconds:10.3f}" for seconds in (row.first_s, row.median_s)]
+            cells += [f"{row.median_s / rows[other].median_s:10.2f}" for other in (BARE, GUARD)]
+            cells += [f"{(row.peak_bytes - rows[BARE].peak_bytes) / 1e6:10.0f}"]
+            cells += [f"{(row.extra_device_bytes - rows[BARE].extra_device_bytes) / 1e6:10.0f}"] * on_gpu
+            print(f"{name:12} {way:17}", *cells)
+        print(f"{'':12} {'; '.join(against_targets(name, rows))}", flush=True)
 
 
 if __name__ == "__main__":
