@@ -61,8 +61,8 @@ def _batch_shape(field: Field) -> list[int | None]:
 
 
 def _shape_differences(tensor: Tensor, field: Field, axes: AxisMatch) -> Iterator[Difference]:
-    sizes = ["any" if size is None else str(size) for size in field.shape[1:]]
-    sizes.insert(field.batch_axis, "batch")
+    sizes = ["any" if size is None else str(size) for size in _batch_shape(field)]
+    sizes[field.batch_axis] = "batch"
     found, expected = f"has shape {list(tensor.shape)}", f"had shape [{', '.join(sizes)}]"
     if axes.mismatch == 1:
         fix = f"reorder its axes with .permute{axes.order}; reshape() and view() would scramble the values."
@@ -80,9 +80,8 @@ def _dtype_differences(tensor: Tensor, field: Field) -> Iterator[Difference]:
     wanted = "float32" if "float" in field.dtype else field.dtype
     found = dtype_name(tensor.dtype)
     if found not in (field.dtype, wanted) and {found, wanted} != {"int32", "int64"}:
-        yield Difference(
-            "input-dtype", f"is {found}", f"was {field.dtype}", f"convert the tensor with .to(torch.{wanted})."
-        )
+        fix = f"convert the tensor with .to(torch.{wanted})."
+        yield Difference("input-dtype", f"is {found}", f"was {field.dtype}", fix)
 
 
 def _value_differences(
@@ -143,14 +142,12 @@ def _range_differences(values: Tensor, field: Field) -> Iterator[Difference]:
     too_wide = high - low > 1.25 * field.unit_range + min(0.1 + unseen_margin(field) / 4, 0.5)
     if low >= 0 and high <= 1 and (pixels or too_wide):
         if field.low == 0 and 128 <= field.high <= 256:
-            yield Difference(
-                "input-scale", f"{found}, like 0-1 pixels", expected, "multiply it by 255, or do not scale it."
-            )
+            fix = "multiply it by 255, or do not scale it."
+            yield Difference("input-scale", f"{found}, like 0-1 pixels", expected, fix)
         elif normalised and (not field.usual or field.usual[LOW][0] < 0):
             fix = "apply validation's normalisation, such as (x - mean) / std with the training statistics."
-            yield Difference(
-                "input-normalisation", f"{found}, as if not normalised", f"was centred and {expected}", fix
-            )
+            centred = f"was centred and {expected}"
+            yield Difference("input-normalisation", f"{found}, as if not normalised", centred, fix)
     if image and unit and -32 < low < -0.1:
         fix = "leave out the normalisation: the model was given values from 0 to 1."
         yield Difference("input-normalisation", f"{found}, as if normalised", expected, fix)

@@ -159,10 +159,8 @@ class InputStatistics:
         for path, tensor in tensors:
             key = (path, tensor.ndim, tensor.dtype)
             if key not in accumulators:
-                if (
-                    len(accumulators) >= _MAX_FIELDS_PER_SOURCE
-                    or sum(map(len, self._accumulators.values())) >= _MAX_FIELDS
-                ):
+                total = sum(map(len, self._accumulators.values()))
+                if len(accumulators) >= _MAX_FIELDS_PER_SOURCE or total >= _MAX_FIELDS:
                     continue
                 accumulators[key] = _Accumulator(tensor, self._batch_axis(tensor))
             accumulators[key].add(tensor.detach(), self._independent)

@@ -55,10 +55,9 @@ def placement_of(model: nn.Module, root_device: torch.device | None = None) -> M
         if dtype.is_floating_point:
             dtypes[dtype] += size
     if root_device is None or (devices and root_device not in devices):
-        root_device = max(
-            devices, key=lambda device: (device.type != "cpu", devices[device]), default=torch.device("cpu")
-        )
-    # float64 beside another dtype is the exception, however large that layer is.
+        candidates = devices or [torch.device("cpu")]
+        root_device = max(candidates, key=lambda device: (device.type != "cpu", devices[device]))
+    # float64 is never the main dtype of a model that has another, however large its float64 layers are.
     dtype = max(dtypes, key=lambda d: (d != torch.float64, dtypes[d]), default=torch.get_default_dtype())
     return ModelPlacement(root_device, dtype, frozenset(devices or [root_device]), frozenset(dtypes or [dtype]))
 
@@ -199,12 +198,10 @@ def audit_split(model: nn.Module, placement: ModelPlacement, optimized: Collecti
     for (kind, found, late), paths in outliers.items():
         rest = label(placement.device if kind == "split-devices" else placement.dtype)
         subject = f"{paths[0]} is" if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more parameter(s) are"
-        message = (
-            f"{subject} {label(found)}{' and in no optimizer' if late else ''}, but the rest of the model is {rest}."
-        )
-        fix = (
-            "create the layer in __init__ or configure_model."
-            if late
-            else "if that is meant, convert the layer's inputs and outputs in forward; otherwise remove the conversion."
-        )
-        yield Finding("warning" if late else "note", kind, paths[0], message, fix)
+        but = f"but the rest of the model is {rest}"
+        if late:
+            message = f"{subject} {label(found)} and in no optimizer, {but}."
+            yield Finding("warning", kind, paths[0], message, "create the layer in __init__ or configure_model.")
+        else:
+            fix = "if that is meant, convert the layer's inputs and outputs in forward; otherwise remove the conversion"
+            yield Finding("note", kind, paths[0], f"{subject} {label(found)}, {but}.", f"{fix}.")

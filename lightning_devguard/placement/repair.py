@@ -28,9 +28,8 @@ def frozen_parts(batch: Any, *, moving: bool) -> list[str]:
 
 def frozen_warning(path: str, dataloader_name: str) -> Finding:
     """The warning that the guard, not Lightning, moves this batch."""
-    message = (
-        f"{path} from {dataloader_name} is a frozen dataclass, which Lightning refuses; the guard moves a copy of it."
-    )
+    what = "a frozen dataclass, which Lightning refuses; the guard moves a copy of it"
+    message = f"{path} from {dataloader_name} is {what}."
     return Finding("warning", "repaired-frozen", path, message, "remove frozen=True, or use a NamedTuple.")
 
 

@@ -1,10 +1,12 @@
-"""Open `ckpt_path` for the Trainer: never a damaged file, and no code from it unless the user asked."""
+"""Open the files that a resume needs: never a damaged one, and running no code from one unless the user asked."""
 
 import contextlib
 import functools
+import glob
 import os
 import pickle
-from collections.abc import Callable, Iterator
+import posixpath
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
@@ -12,11 +14,12 @@ from urllib.parse import urlparse
 import torch
 from fsspec.core import url_to_fs
 
+from lightning_devguard.checkpoint.filesystem import full_path
 from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
 from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry, refused_entries
 from lightning_devguard.checkpoint.loading.read import NeedsTrustError, read
-from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.checkpoint.manifest import DEFAULT_FOLDER, CheckpointError, Manifest
 from lightning_devguard.compat.lightning import (
     AVERAGING_KEY,
     HYPERPARAMETER_KEYS,
@@ -27,6 +30,7 @@ from lightning_devguard.compat.lightning import (
 )
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding
+from lightning_devguard.state.memory import available_bytes
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -52,15 +56,15 @@ def open_checkpoint(
     """Load `path` through the strategy's `load`. If that refuses an object, do without the object where possible."""
     name, io = str(path), trainer.strategy.checkpoint_io
     io = getattr(io, "checkpoint_io", io)  # AsyncCheckpointIO wraps the one that loads.
-    is_stock = (
+    is_default_io = (
         type(io).load_checkpoint is lightning_package(trainer).plugins.TorchCheckpointIO.load_checkpoint
         and not trainer.strategy.restore_checkpoint_after_setup
     )
-    if is_stock and name.startswith(("http://", "https://")):
+    if is_default_io and name.startswith(("http://", "https://")):
         # Lightning's default for a URL is to run the file's code.
         name, weights_only = _downloaded(name), weights_only is not False
-    _require_usable(name, is_stock)
-    if not is_stock:
+    _require_usable(name, is_default_io)
+    if not is_default_io:
         return LoadedCheckpoint(load(path, weights_only=weights_only), None, [])
     locations: set[str] = set()
 
@@ -90,11 +94,11 @@ def _downloaded(url: str) -> str:
     return path
 
 
-def _require_usable(path: str, is_stock: bool) -> None:
+def _require_usable(path: str, is_default_io: bool) -> None:
     filesystem, inner = url_to_fs(path)
     if not filesystem.exists(inner):
         return  # Lightning's FileNotFoundError is clear, and scripts catch it.
-    if is_stock and filesystem.exists(f"{inner}/{SHARD_INDEX}"):
+    if is_default_io and filesystem.exists(f"{inner}/{SHARD_INDEX}"):
         raise CheckpointError(
             f"{path} is a folder of shards, which this strategy does not read.\n"
             f"  Fix: join them with `lightning-devguard convert {path} joined.ckpt`, and resume from that file."
@@ -103,7 +107,7 @@ def _require_usable(path: str, is_stock: bool) -> None:
         require_intact(path)
     except CheckpointError as error:
         # Another CheckpointIO or strategy may have a format of its own.
-        if is_stock or isinstance(error, DamageError):
+        if is_default_io or isinstance(error, DamageError):
             raise
 
 
@@ -132,10 +136,8 @@ def _read_with_placeholders(path: str) -> dict[str, Any]:
 def _has_own_load_hook(trainer: "Trainer") -> bool:
     """Whether code other than Lightning's and the guard's gets to read the checkpoint."""
     owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-    modules = (owner.on_load_checkpoint.__module__ for owner in owners)
-    return any(
-        not module.startswith(tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))) for module in modules
-    )
+    packages = tuple(f"{name}." for name in (*NAMESPACES, "lightning_devguard"))
+    return any(not owner.on_load_checkpoint.__module__.startswith(packages) for owner in owners)
 
 
 def _drop_placeholders(trainer: "Trainer", checkpoint: dict[str, Any], file: str) -> Iterator[RefusedEntry]:
@@ -167,3 +169,43 @@ def explain_dropped_entries(trainer: "Trainer", dropped: list[RefusedEntry]) -> 
             if error.args == (entry.key,):
                 raise _entry_needed(entry, trainer.ckpt_path) from error
         raise
+
+
+def _files_of_step(folder: str, step: int) -> Iterator[str]:
+    filesystem, root = url_to_fs(folder)
+    for name in filesystem.glob(f"{glob.escape(root)}/epoch=*-step={step}*.ckpt"):
+        # One checkpoint is in memory already. Skip the second rather than risk running out of memory.
+        if 2 * filesystem.size(name) < available_bytes():
+            yield full_path(filesystem, name)
+
+
+def _same_weights(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    weights, others = ours["state_dict"], theirs["state_dict"]
+    tensors = [(value, others.get(key)) for key, value in weights.items() if isinstance(value, torch.Tensor)]
+    return bool(tensors) and all(
+        isinstance(other, torch.Tensor) and value.dtype == other.dtype and torch.equal(value, other)
+        for value, other in tensors
+    )
+
+
+def find_matching_checkpoint(
+    trainer: "Trainer", checkpoint: Mapping[str, Any], path: str, dirpath: str | os.PathLike[str] | None
+) -> tuple[str, Manifest] | None:
+    """Find the portable file with the step and weights of one of Lightning's own, which lacks the RNG state.
+
+    It is looked for in the guard's `dirpath` and in the default folders.
+    """
+    here = posixpath.dirname(path if "://" in path else os.path.abspath(path).replace(os.sep, "/"))
+    parents = [] if path.startswith(("http://", "https://")) else [posixpath.dirname(here), here]
+    folders = [f"{parent}/{DEFAULT_FOLDER}" for parent in (*parents, trainer.default_root_dir)]
+    step = checkpoint["global_step"]
+    for folder in dict.fromkeys(folders if dirpath is None else [os.fspath(dirpath), *folders]):
+        # The user did not name these files, so one that cannot be read is no fault.
+        with contextlib.suppress(OSError):
+            for candidate in _files_of_step(folder, step):
+                with contextlib.suppress(CheckpointError):
+                    content = read(candidate).content
+                    manifest = Manifest.of(content)
+                    if manifest and manifest.step == step and _same_weights(content, checkpoint):
+                        return candidate, manifest
+    return None

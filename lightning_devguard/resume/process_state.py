@@ -100,10 +100,8 @@ def restore_process(trainer: "Trainer", state: ProcessState, position: internals
 def prefetched_wrong_epoch(trainer: "Trainer") -> bool:
     """Whether workers have already fetched batches in the order of epoch 0, since `set_epoch` comes after them."""
     for dataloader in internals.fit_loaders(trainer)["train_dataloader"]:
-        samplers = (
-            getattr(dataloader, "sampler", None),
-            getattr(getattr(dataloader, "batch_sampler", None), "sampler", None),
-        )
+        owners = (dataloader, getattr(dataloader, "batch_sampler", None))
+        samplers = (getattr(owner, "sampler", None) for owner in owners)
         if getattr(dataloader, "num_workers", 0) and any(hasattr(sampler, "set_epoch") for sampler in samplers):
             return True
     return False

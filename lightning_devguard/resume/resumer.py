@@ -16,8 +16,12 @@ from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding, FindingLog, echo
 from lightning_devguard.resume import adapt, process_state, warnings
-from lightning_devguard.resume.load import dropped_note, explain_dropped_entries, open_checkpoint
-from lightning_devguard.resume.matching_checkpoint import find_matching_checkpoint
+from lightning_devguard.resume.load import (
+    dropped_note,
+    explain_dropped_entries,
+    find_matching_checkpoint,
+    open_checkpoint,
+)
 from lightning_devguard.resume.run_config import RunConfig, current_config, inferred_config
 
 if TYPE_CHECKING:
@@ -99,12 +103,9 @@ class Resumer:
         if saved is None or report is None:
             return
         with self._log.warn_on_error("comparing this run with the saved one"):
-            current = current_config(trainer)
-            report.changed.extend(warnings.hardware_changes(saved.config, current))
-            report.drift[:0] = [
-                *warnings.precision_drift(saved.config, current),
-                *warnings.batch_drift(trainer, saved.config, current),
-            ]
+            old, new = saved.config, current_config(trainer)
+            report.changed.extend(warnings.hardware_changes(old, new))
+            report.drift[:0] = [*warnings.precision_drift(old, new), *warnings.batch_drift(trainer, old, new)]
             if saved.position:
                 report.drift.extend(warnings.unfinished_epoch(trainer, saved.position))
                 report.drift.extend(warnings.lost_plateau_steps(trainer, saved.position))

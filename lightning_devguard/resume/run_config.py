@@ -44,9 +44,8 @@ def _main_dtype(weights: Mapping[str, Any]) -> str | None:
 
 def current_config(trainer: "Trainer") -> RunConfig:
     dataloader, model = fit_loaders(trainer)["train_dataloader"][0], trainer.lightning_module
-    size = getattr(getattr(dataloader, "batch_sampler", None), "batch_size", None) or getattr(
-        dataloader, "batch_size", None
-    )
+    batch_sampler = getattr(dataloader, "batch_sampler", None)
+    size = getattr(batch_sampler, "batch_size", None) or getattr(dataloader, "batch_size", None)
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     batches = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
     accumulation = int(trainer.accumulate_grad_batches)

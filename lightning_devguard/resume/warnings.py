@@ -43,8 +43,8 @@ def hardware_changes(saved: RunConfig, current: RunConfig) -> Iterator[Finding]:
 
 def precision_drift(saved: RunConfig, current: RunConfig) -> Iterator[Finding]:
     # A file without a manifest reveals only the dtype of its weights, and 16-mixed by its gradient scaler.
-    unlike_stock = saved.precision is None and (_differ(saved.dtype, current.dtype) or current.precision == "16-mixed")
-    if _differ(saved.precision, current.precision) or unlike_stock:
+    seems_changed = saved.precision is None and (_differ(saved.dtype, current.dtype) or current.precision == "16-mixed")
+    if _differ(saved.precision, current.precision) or seems_changed:
         message = f"Precision was {saved.precision or saved.dtype} and is now {current.precision}."
         if _differ(saved.dtype, current.dtype):
             message += f" The weights and the optimizer's state are cast from {saved.dtype} to {current.dtype}."
@@ -79,17 +79,16 @@ def batch_drift(trainer: "Trainer", saved: RunConfig, current: RunConfig) -> Ite
     if _differ(saved.samples_per_step, current.samples_per_step):
         samples = f"An optimizer step took {saved.samples_per_step} samples and now takes {current.samples_per_step}."
     if saved.steps_per_epoch and current.steps_per_epoch and saved.steps_per_epoch != current.steps_per_epoch:
-        message = (
-            f"An epoch had {saved.steps_per_epoch} optimizer steps and now has {current.steps_per_epoch}. {samples}"
-        )
+        steps = f"{saved.steps_per_epoch} optimizer steps and now has {current.steps_per_epoch}"
+        message = f"An epoch had {steps}. {samples}".rstrip()
         stepped = [type(one.scheduler).__name__ for one in trainer.lr_scheduler_configs if one.interval == "step"]
         if stepped:
             pace = current.steps_per_epoch / saved.steps_per_epoch
-            message = f"{message.rstrip()} {' and '.join(stepped)} will advance {pace:.3g} times as far in each epoch."
+            message = f"{message} {' and '.join(stepped)} will advance {pace:.3g} times as far in each epoch."
         scale = (current.batches_per_epoch or 0) / saved.steps_per_epoch
         fix = f"multiply the batch size by {scale:.3g}, with accumulate_grad_batches=1, to keep the schedule."
         fix = _accumulation_fix(saved, current) or fix
-        yield Finding("warning", "steps-per-epoch-changed", "accumulate_grad_batches", message.rstrip(), fix)
+        yield Finding("warning", "steps-per-epoch-changed", "accumulate_grad_batches", message, fix)
     elif samples:
         fix = f"make batch size x processes x accumulate_grad_batches come to {saved.samples_per_step}."
         yield Finding("warning", "batch-size-changed", "batch_size", samples, fix)
@@ -176,9 +175,8 @@ def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding
         message = f"{where} The loader goes on from its own state, but a resume is exact only from an epoch's end."
         yield Finding("note", "mid-epoch-resume", "train_dataloader", message)
     else:
-        in_order = all(
-            isinstance(getattr(dataloader, "sampler", None), SequentialSampler) for dataloader in dataloaders
-        )
+        samplers = (getattr(dataloader, "sampler", None) for dataloader in dataloaders)
+        in_order = all(isinstance(sampler, SequentialSampler) for sampler in samplers)
         count = f"{'' if in_order else 'up to '}{min(done, total - done)} batches"
         missed = f" and {count} are never seen in this epoch" if of_total else ""
         message = f"{where} The loader starts again from its beginning, so {count} repeat{missed}."

@@ -26,10 +26,10 @@ def new_storage(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
     return _C.StorageBase.__new__(cls, *args, **kwargs)
 
 
-def set_storage(tensor: Tensor, storage: UntypedStorage, *layout: Any) -> Tensor:
+def set_storage(tensor: Tensor, storage: UntypedStorage, *geometry: Any) -> Tensor:
     """`Tensor.set_` for a device tensor."""
-    layout = layout or (0, (storage.nbytes() // tensor.element_size(),))
-    return torch.ops.aten.set_.source_Storage_storage_offset.redispatch(CPU_KEYS, tensor, storage, *layout)
+    geometry = geometry or (0, (storage.nbytes() // tensor.element_size(),))
+    return torch.ops.aten.set_.source_Storage_storage_offset.redispatch(CPU_KEYS, tensor, storage, *geometry)
 
 
 def _nested_like(like: Tensor, buffer: Tensor) -> Tensor:

@@ -61,7 +61,7 @@ def _attributes(node: Any) -> dict[str, Any]:
     for name, slot in _slots(cls).items():
         try:
             found[name] = slot.__get__(node)
-        except AttributeError:  # a slot that was never filled
+        except AttributeError:  # a slot that was never set
             continue
     return found
 

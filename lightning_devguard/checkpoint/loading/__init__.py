@@ -1,1 +1,1 @@
-"""Read anyone's checkpoint without running its code: `reading` opens a file, and `load` fills a model."""
+"""Read any checkpoint without running its code: `read` opens a file, and `load_model` loads it into a model."""

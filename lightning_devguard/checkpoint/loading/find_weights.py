@@ -99,9 +99,8 @@ def best_candidates(found: list[Weights], expected: Iterable[str] = ()) -> list[
     def rank(weights: Weights) -> tuple[int, ...]:
         matched = len(match_keys(weights.state, expected))
         # A training dict may hold a single tensor, such as the loss, beside the real weights.
-        is_outer = any(
-            other.location[: len(weights.location)] == weights.location for other in found if other is not weights
-        )
+        depth = len(weights.location)
+        is_outer = any(other.location[:depth] == weights.location for other in found if other is not weights)
         names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.location]
         return (-matched, len(weights.state) if matched else 0, is_outer, *names)
 

@@ -85,10 +85,9 @@ def _read(path: str, format: Format, *, weights_only: bool, metadata_only: bool)
         if format is Format.SHARDED:
             return FileContents(sharded.join(path.rstrip("/"), load, metadata_only=metadata_only), format, scans)
         with open_file(path) as stream:
-            content = (
-                _load_safetensors(stream, path, metadata_only) if format is Format.SAFETENSORS else load(path, stream)
-            )
-    return FileContents(content, format, scans)
+            if format is Format.SAFETENSORS:
+                return FileContents(_load_safetensors(stream, path, metadata_only), format, scans)
+            return FileContents(load(path, stream), format, scans)
 
 
 def _load_trusted(stream: IO[bytes], path: str) -> Any:
