@@ -1,6 +1,5 @@
 """The callback. Its hooks only delegate."""
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -9,14 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_devguard.distributed import Results
-from lightning_devguard.findings import Finding, FindingLog
+from lightning_devguard.findings import Finding
 from lightning_devguard.parity.report import ParityReport
 from lightning_devguard.settings import Settings
 
 if TYPE_CHECKING:
-    from lightning_devguard.placement.checker import PlacementChecker
-    from lightning_devguard.resume.resumer import Resumer
-    from lightning_devguard.session import Fit
+    from lightning_devguard.session import Session
 
 
 class DeviceGuard(Callback):
@@ -38,11 +35,7 @@ class DeviceGuard(Callback):
         ignore: Globs of batch or attribute paths to leave alone.
     """
 
-    # The parts of the Trainer call that is under way.
-    _cleanup: contextlib.ExitStack | None = None
-    _placement: "PlacementChecker | None" = None
-    _resumer: "Resumer | None" = None
-    _fit: "Fit | None" = None
+    _session: "Session | None" = None  # of the Trainer call that is under way
 
     def __init__(
         self,
@@ -99,108 +92,80 @@ class DeviceGuard(Callback):
         vars(self).update(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        # Imported here so that importing the guard stays cheap.
-        from lightning_devguard.placement.checker import PlacementChecker
-        from lightning_devguard.resume.resumer import Resumer
-        from lightning_devguard.session import Fit
+        from lightning_devguard.session import Session  # only now, so that importing the guard stays cheap
 
         if sum(isinstance(callback, DeviceGuard) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("This Trainer has more than one DeviceGuard among its callbacks; keep only one.")
         self._close()
-        self._cleanup, settings = contextlib.ExitStack(), self._settings
-        log = FindingLog(
-            self.findings, f"DeviceGuard (rank {trainer.global_rank})" if trainer.global_rank else "DeviceGuard"
-        )
-        self._placement = PlacementChecker(trainer, log, settings.on_mismatch, settings.ignore)
-        self._cleanup.callback(self._placement.close)
-        self._resumer = Resumer(trainer, log, settings.dirpath)
-        self._cleanup.callback(self._resumer.close)
-        if stage == "fit":
-            self._fit = Fit(trainer, settings, log, self._resumer, self.reports)
-            self._cleanup.callback(self._fit.close)
+        self._session = Session(trainer, self._settings, self._results, stage)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._resumer:
-            self._resumer.on_load_checkpoint(checkpoint)
+        if self._session:
+            self._session.resumer.on_load_checkpoint(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumer:
-            self._resumer.on_fit_start()
+        if self._session:
+            self._session.resumer.on_fit_start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumer and self._fit:
-            self._resumer.on_train_start()
-            self._fit.start()
+        if self._session:
+            self._session.on_train_start()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._resumer:
-            self._resumer.on_train_epoch_start()
+        if self._session:
+            self._session.resumer.on_train_epoch_start()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._placement:
-            self._placement.check_batch(batch, "train", 0)
+        if self._session:
+            self._session.placement.check_batch(batch, "train", 0)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._fit:
-            self._fit.on_train_batch_end(batch_idx)
+        if self._session:
+            self._session.on_train_batch_end(batch_idx)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._placement:
-            self._placement.check_batch(batch, "val", dataloader_idx)
-        if self._fit and self._fit.recorder:
-            self._fit.recorder.on_validation_batch_start(batch, dataloader_idx)
-
-    def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        if self._fit and self._fit.recorder:
-            self._fit.recorder.on_validation_batch_end()
+        if self._session:
+            self._session.placement.check_batch(batch, "val", dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and self._fit.recorder:
-            self._fit.recorder.on_validation_epoch_end()
+        if self._session:
+            self._session.on_validation_epoch_end()
 
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._placement:
-            self._placement.check_batch(batch, "test", dataloader_idx)
+        if self._session:
+            self._session.placement.check_batch(batch, "test", dataloader_idx)
 
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._placement:
-            self._placement.check_batch(batch, "predict", dataloader_idx)
+        if self._session:
+            self._session.placement.check_batch(batch, "predict", dataloader_idx)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit and self._placement:
-            self._fit.finish(self._placement.batches_checked)
+        if self._session:
+            self._session.on_fit_end()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._close)
-            if self._placement:
-                self._placement.on_exception(exception)
+        try:
+            if self._session:
+                self._session.placement.on_exception(exception)
+        finally:
+            self._close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
         self._results.return_to_main_process(trainer)
 
     def _close(self) -> None:
-        cleanup = self._cleanup
-        self._cleanup = self._placement = self._resumer = self._fit = None
-        if cleanup is not None:
-            cleanup.close()
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
 
 
 def _serve_both_namespaces() -> None:

@@ -251,8 +251,8 @@ def test_logged_by_validation_step_gives_running_values(pl, model):
     make_trainer(pl, hooks, num_sanity_val_steps=0).fit(model)
     first, second = ({entry.name: entry for entry in seen[batch]} for batch in (0, 1))
     assert set(second) == {"index/dataloader_idx_0", "mean/dataloader_idx_0"}
-    assert (first["index/dataloader_idx_0"].value, first["index/dataloader_idx_0"].weight) == (0, 96)
-    assert (second["index/dataloader_idx_0"].value, second["index/dataloader_idx_0"].weight) == (0.25, 128)
+    assert (first["index/dataloader_idx_0"].value, first["index/dataloader_idx_0"].count) == (0, 96)
+    assert (second["index/dataloader_idx_0"].value, second["index/dataloader_idx_0"].count) == (0.25, 128)
     assert second["mean/dataloader_idx_0"].value is model.mean
 
 
@@ -273,9 +273,9 @@ def test_run_attributes_cover_what_lightning_keeps_on_a_module(pl, model):
 
 
 def test_has_compiled_steps(pl, model):
-    assert not internals.has_compiled_steps(model)
+    assert not internals.has_compiled_steps(vars(model))
     importlib.import_module(f"{pl.__name__}.utilities.compile").from_compiled(torch.compile(model, backend="eager"))
-    assert internals.has_compiled_steps(model)
+    assert internals.has_compiled_steps(vars(model))
 
 
 def test_forget_run_lets_a_copy_log_its_own_metric(pl, model):

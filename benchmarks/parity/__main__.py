@@ -28,7 +28,7 @@ from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import BODIES, X, Y
 from benchmarks.parity.runner import is_named, run_case, shared_worker
 from lightning_devguard import rehearsal
-from lightning_devguard.parity.worker.check_layers import THRESHOLD
+from lightning_devguard.parity.worker.check_layers import OUTPUT_LIMIT
 
 CASES = FAULTS | CONTROLS
 
@@ -137,7 +137,7 @@ def print_table(rows, alarms):
         cells += [counts[precision, False, mark] for mark in ("n", "guard", "accuracy", "close")]
         worst = max(r.layer_error for r in rows if r.name in CONTROLS and precision in (r.precision, "all"))
         line = "".join(f"{cell:>{len(head) + 2}}" for cell, head in zip(cells, heads, strict=True))
-        print(f"{precision:12}{line}  {worst:.1e} (limit {THRESHOLD:.0e})")
+        print(f"{precision:12}{line}  {worst:.1e} (limit {OUTPUT_LIMIT:.0e})")
 
 
 def main():

@@ -70,6 +70,23 @@ def around_each_validation(trainer: "Trainer", around: ContextFactory) -> contex
     return wrap_method(trainer.fit_loop.epoch_loop.val_loop, "run", surround)
 
 
+def around_validation_steps(trainer: "Trainer", through: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Send each validation step to `through(step, batch, ...)`, after every hook that may still change its batch."""
+    return wrap_method(trainer.strategy, "validation_step", through)
+
+
+def dataloader_index(trainer: "Trainer") -> int:
+    """The index of the dataloader whose batch is being evaluated. A step is told it only if it asks for it."""
+    return trainer._results.dataloader_idx or 0  # type: ignore[union-attr]
+
+
+def is_last_epoch(trainer: "Trainer") -> bool:
+    """Whether the fit ends with the epoch that has just been trained. `fit_loop.done` prints, and changes counters."""
+    out_of_epochs = 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch + 1
+    out_of_steps = 0 <= trainer.max_steps <= trainer.global_step
+    return out_of_epochs or out_of_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
 def logger_step(trainer: "Trainer") -> int:
     """The step under which Lightning logs now. It differs from `global_step` with several optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -87,11 +104,11 @@ def consolidated_checkpoints(trainer: "Trainer") -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Logged:
-    """What `validation_step` has logged under one name so far: a number or a torchmetric, and over how much."""
+    """What `validation_step` has logged under one name so far: a number or a torchmetric, and a mean's count."""
 
     name: str
     value: Any
-    weight: float
+    count: float
 
 
 def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
@@ -103,13 +120,13 @@ def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
         hook = meta.fx.partition(".")[0]  # With several loaders, the loader's index follows.
         if hook != "validation_step" or result.has_reset or (trainer.world_size > 1 and not meta.on_epoch):
             continue
-        name, value, weight = meta.name, result.value, 0.0
+        name, value, count = meta.name, result.value, 0.0
         if meta.add_dataloader_idx and meta.dataloader_idx is not None:
             name += f"/dataloader_idx_{meta.dataloader_idx}"
         if result.is_tensor and meta.on_epoch and meta.is_mean_reduction:
-            weight = float(result.cumulated_batch_size)
+            count = float(result.cumulated_batch_size)
             value = value / result.cumulated_batch_size
-        found.append(Logged(name, value, weight))
+        found.append(Logged(name, value, count))
     return found
 
 
@@ -158,9 +175,16 @@ RUN_ATTRIBUTES = frozenset(
 HPARAMS_ATTRIBUTE = "_hparams"
 
 
-def has_compiled_steps(module: object) -> bool:
-    """Whether the module came through `torch.compile`, so that Lightning runs its steps as compiled functions."""
-    return getattr(module, "_compiler_ctx", None) is not None
+def has_compiled_steps(attributes: Mapping[str, Any]) -> bool:
+    """Whether the module with these `vars` came through `torch.compile`, so that its steps are compiled functions."""
+    return attributes.get("_compiler_ctx") is not None
+
+
+def without_run(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A LightningModule's `vars` without its Trainer, and without Lightning's deep copies of its arguments."""
+    initial = attributes.get("_hparams_initial", {})
+    plain = {name: value for name, value in initial.items() if isinstance(value, (int, float, str))}
+    return attributes | {"_trainer": None} | ({"_hparams_initial": plain} if initial else {})
 
 
 def forget_run(module: object) -> None:

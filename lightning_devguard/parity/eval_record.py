@@ -1,139 +1,122 @@
-"""Record one validation as it passes through the hooks: batches, outermost calls and metrics."""
+"""What the steps of one evaluation gave. The live run and every replay are recorded by the same code."""
 
-import contextlib
-import zipfile
-from collections.abc import Callable, Hashable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from lightning_devguard.compat.lightning import has_compiled_steps
-from lightning_devguard.findings import FindingLog
-from lightning_devguard.inputs.statistics import InputStatistics
-from lightning_devguard.parity.intercept import outermost_calls
-from lightning_devguard.parity.layer_outputs import Call
-from lightning_devguard.parity.metric_values import read_metrics, update_counts
-from lightning_devguard.parity.predictions import MOST_CALLS, Predictions, predictions
-from lightning_devguard.parity.reference import LoaderRecord, add_entry, batch_entry
-from lightning_devguard.parity.serialization import Pickled, TooLargeError, pack, unimportable_by_value
-from lightning_devguard.state import modules
-from lightning_devguard.state.sketches import sketches
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
+from lightning_devguard.parity.intercept import Arguments
+from lightning_devguard.parity.metric_values import MetricCopy, MetricValue
+from lightning_devguard.parity.predictions import Predictions, predictions
+from lightning_devguard.state.rng import RngState, get_rng_state
+from lightning_devguard.state.sketches import Sketch, Sketcher, dense_tensors
 
-_AUTO_BYTES = 64 << 20
-_RETURNED_BYTES = 16 << 20
+# In place of a layer's path: what the step itself returned, and the arguments of its first call.
+RETURNED, INPUTS = "<returned>", "<inputs>"
+MOST_OUTPUTS = 2048
+_SEPARATE_RUNS = 4
+_HELD_ELEMENTS = 1 << 14
+_RNG_BYTES = 24 << 10
 
 
-class ValidationRecord:
-    """Keeps up to `limit` leading batches of each loader in the zip file `path`; with `by_size`, a bounded number."""
+class OutputKey(NamedTuple):
+    """One tensor that a layer returns. Its first runs in a step each have a number, and later ones share a number."""
 
-    def __init__(
-        self,
-        trainer: "Trainer",
-        log: FindingLog,
-        path: Path,
-        references: dict[int, Hashable],
-        limit: float,
-        by_size: bool,
-        statistics: InputStatistics | None,
-    ) -> None:
-        self.path, self.statistics = path, statistics
-        self.loaders: list[LoaderRecord] = []
-        self.calls: list[Call] = []
-        self.modes: dict[str, bool] = {}
-        self._trainer, self._log, self._references, self._limit = trainer, log, references, limit
-        self._batch_counts: list[int | float] = []
-        self._by_size = by_size
-        self._spent = 0
-        self._counts: dict[str, int] = {}
-        self._archive = zipfile.ZipFile(path, "w")
-        self._step = contextlib.ExitStack()
-        self._unread: LoaderRecord | None = None
-        self._keeping = False
-        self._calls_seen = 0
-        self._predictions: Predictions | None = None
+    layer: str
+    run: int
+    path: str
 
-    def batch_start(self, batch: Any, loader: int) -> None:
-        if not self.loaders:  # the loaders are set up and the start hooks have run only now
-            trainer = self._trainer
-            self._batch_counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
-            self._counts = update_counts(trainer.lightning_module)
-        if loader >= len(self.loaders):
-            self._read()
-            self.loaders += [LoaderRecord() for _ in range(loader + 1 - len(self.loaders))]
-            self._spent = 0
-        record = self.loaders[loader]
-        is_full = self._by_size and self._spent >= _AUTO_BYTES / len(self._batch_counts)
-        self._keeping = record.batches < self._limit and not is_full
-        if self.statistics is not None:
-            self.statistics.add_batch(batch, loader)
-        if self._keeping:
-            with unimportable_by_value([type(batch)]):
-                parcel = pack(batch, self._references)
-            add_entry(self._archive, batch_entry(loader, record.batches), parcel)
-            self._spent += parcel.nbytes
-        else:
-            record.whole = False
-            self._read()
-        self._calls_seen, self._predictions = 0, None
-        model = self._trainer.lightning_module
-        if (self._keeping or self.statistics is not None) and not has_compiled_steps(model):
-            self._step.enter_context(outermost_calls(model, self._watch, wrapped=self._trainer.model is not model))
 
-    def _watch(self, layer: str, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        record, index = self.loaders[-1], self._calls_seen
-        self._calls_seen += 1
-        detailed = self._keeping and record.batches == 0 and index < MOST_CALLS
-        with self._log.warn_on_error("recording a validation step"):
-            if index == 0 and self.statistics is not None:
-                self.statistics.add_call(layer, args, kwargs)
-            if detailed:
-                self.modes = self.modes or modules.modes(self._trainer.lightning_module)
-                self.calls.append(Call(layer, pack((args, kwargs), self._references)))
-                record.inputs = record.inputs if index else sketches((args, kwargs), integers=True)
-        output = run()
-        with self._log.warn_on_error("recording a validation step"):
-            if self._keeping:
-                self._predictions = predictions(output) or self._predictions
-            if detailed:
-                record.outputs |= sketches(output, f"{index}:{layer}")
-                record.returned.append(self._small_copy(output))
-        return output
+class OutputCollector:
+    """Sketches what layers return, however many times they are called. `calls` counts that for each layer."""
 
-    def _small_copy(self, output: Any) -> Pickled | None:
-        try:
-            return pack(output, self._references, _RETURNED_BYTES)
-        except TooLargeError:
-            return None
+    def __init__(self) -> None:
+        self.calls: Counter[str] = Counter()
+        self.sketcher: Sketcher[OutputKey] = Sketcher(MOST_OUTPUTS)
 
-    def batch_end(self) -> None:
-        self._step.close()
-        if not self._keeping:
-            return
-        self.modes = self.modes or modules.modes(self._trainer.lightning_module)
-        record = self._unread = self.loaders[-1]
-        record.batches += 1
-        record.predictions.append(self._predictions)
-        if record.batches.bit_count() == 1:
-            self._read()
+    def add(self, layer: str, output: Any) -> list[tuple[str, Tensor]]:
+        """Return the tensors that were found in `output`."""
+        run = self.calls[layer]
+        self.calls[layer] = run + 1
+        group = run if run < _SEPARATE_RUNS else 1 << run.bit_length() - 1
+        tensors = dense_tensors(output)
+        for path, tensor in tensors:
+            self.sketcher.add(OutputKey(layer, group, path), tensor)
+        return tensors
 
-    def _read(self) -> None:
-        if self._unread is not None:
-            self._unread.readings[self._unread.batches] = read_metrics(self._trainer, self._counts)
-            self._unread = None
 
-    def finish(self) -> None:
-        """Take the last reading, before any end hook can reset a metric."""
-        self._read()
-        # An empty last loader still decides the metrics' names.
-        self.loaders += [LoaderRecord() for count in self._batch_counts[len(self.loaders) :] if not count]
-        self.close()
+@dataclass
+class StepRecord:
+    """One step.
 
-    def close(self) -> None:
-        self._step.close()
-        self._archive.close()
+    Attributes:
+        left_out: The layers whose outputs did not fit in the record.
+        rng: The global RNG state before and after the step, if that changed.
+        metrics: The running values after this step. `torchmetrics` are added to them by the worker.
+    """
 
-    def discard(self) -> None:
-        self.close()
-        self.path.unlink(missing_ok=True)
+    outputs: dict[OutputKey, Sketch]
+    calls: dict[str, int]
+    left_out: list[str]
+    predictions: Predictions | None
+    rng: tuple[RngState, RngState] | None
+    metrics: dict[str, MetricValue] = field(default_factory=dict)
+    torchmetrics: list[MetricCopy] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """About what it takes in a file, without the torchmetrics."""
+        outputs = sum(300 + 3 * sketch.values.nbytes // 2 for sketch in self.outputs.values())
+        predicted = self.predictions.values.nbytes if self.predictions else 0
+        return 1024 + outputs + predicted + 100 * len(self.metrics) + _RNG_BYTES * bool(self.rng)
+
+
+@dataclass
+class EvalRecord:
+    """The leading steps of each dataloader, and each layer's mode when the first step began."""
+
+    steps: list[list[StepRecord]] = field(default_factory=list)
+    modes: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def batches(self) -> int:
+        """The number of steps of the dataloader that has the most."""
+        return max(map(len, self.steps), default=0)
+
+    def by_position(self) -> dict[tuple[int, int], StepRecord]:
+        """Each step under the index of its dataloader and of its batch."""
+        return {(loader, index): step for loader, steps in enumerate(self.steps) for index, step in enumerate(steps)}
+
+    def add(self, dataloader_idx: int, step: StepRecord) -> None:
+        self.steps += [[] for _ in range(dataloader_idx + 1 - len(self.steps))]
+        self.steps[dataloader_idx].append(step)
+
+
+class StepCollector:
+    """Makes the record of one step from its outermost calls. Make it just before the step."""
+
+    def __init__(self) -> None:
+        self.outputs = OutputCollector()
+        self._rng = get_rng_state()
+        self._scores: Tensor | Predictions | None = None
+
+    def add_call(self, layer: str, arguments: Arguments, output: Any) -> None:
+        if INPUTS not in self.outputs.calls:
+            self.outputs.add(INPUTS, arguments)
+        for _, tensor in self.outputs.add(layer, output):
+            if tensor.is_floating_point() and tensor.dim() and (count := tensor.numel()):
+                # Only the last call's scores count, so small ones wait. Holding large ones would cost device memory.
+                self._scores = tensor if count <= _HELD_ELEMENTS else predictions(tensor)
+                break
+
+    def finish(self, returned: Any) -> StepRecord:
+        self.outputs.add(RETURNED, returned)
+        rng, sketcher = get_rng_state(), self.outputs.sketcher
+        return StepRecord(
+            outputs=sketcher.sketches(),
+            calls=dict(self.outputs.calls),
+            left_out=list(dict.fromkeys(key.layer for key in sketcher.left_out)),
+            predictions=predictions(self._scores) if isinstance(self._scores, Tensor) else self._scores,
+            rng=None if rng == self._rng else (self._rng, rng),
+        )

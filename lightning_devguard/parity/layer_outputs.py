@@ -1,179 +1,213 @@
-"""Replay recorded calls in strict precision, and keep a sketch of what every layer returns."""
+"""Run recorded calls on a clone in strict precision, and sketch what every layer returns.
+
+In the training process this happens only once training is over.
+"""
 
 import contextlib
 import functools
+import io
+import logging
 import warnings
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode  # documented, but it has no public home
 
+from lightning_devguard.compat.torch import holds_no_values, no_collectives
+from lightning_devguard.findings import format_error
 from lightning_devguard.parity.clone import temporary_clone
-from lightning_devguard.parity.intercept import Proceed, every_call
-from lightning_devguard.parity.precision import device_random_state, seeded, strict_precision
-from lightning_devguard.parity.predictions import MOST_CALLS
-from lightning_devguard.parity.serialization import Pickled, pack
-from lightning_devguard.parity.state_copies import Resolver
+from lightning_devguard.parity.eval_record import OutputCollector, OutputKey
+from lightning_devguard.parity.intercept import Arguments, OutputHook, every_output
+from lightning_devguard.parity.precision import strict_precision
+from lightning_devguard.parity.report import Skipped
+from lightning_devguard.parity.serialization import Pickled, TooLargeError, dumps, resolver
+from lightning_devguard.parity.state_copies import tensors_in
 from lightning_devguard.parity.writes import redirect_writes
 from lightning_devguard.state import modules
-from lightning_devguard.state.shared_variables import shared_generators
-from lightning_devguard.state.sketches import Sketch, distance, sketches
+from lightning_devguard.state.memory import available_bytes
+from lightning_devguard.state.rng import fork_rng, get_rng_state
+from lightning_devguard.state.sketches import Sketch, distance
+from lightning_devguard.state.unsaved import SHARED_PLACES, is_immutable, unsaved_state
 
-_ROWS = 8
-_RUNS_PER_LAYER = 4
+CALL_BYTES = 4 << 20
+_MOST_LEAF_CALLS = 16
+# Atomic adds on a GPU make two runs differ by rounding, which is no sampling.
+_REPEATS_WITHIN = 1e-5
+_CPU = torch.device("cpu")
+
+Outputs = dict[OutputKey, Sketch]
 
 
 @dataclass(frozen=True)
 class Call:
-    """One outermost call: the layer's path, its `(args, kwargs)`, and how many leading rows of them to replay."""
+    """One outermost call: the layer's path, its `(args, kwargs)`, and whether those were cut to their first rows."""
 
     layer: str
     inputs: Pickled
-    rows: int | None = None
-
-
-class Point(NamedTuple):
-    """One tensor that one run of one layer returned."""
-
-    call: int
-    layer: str
-    run: int
-    output: str
-
-
-Trace = dict[Point, Sketch]
+    cut: bool = False
 
 
 @dataclass(frozen=True)
-class LayerRecord:
-    """What the live model's layers return, in the order in which they finish, without those that sample."""
+class LayerOutputs:
+    """What the live model's layers return, in the order in which they finish.
+
+    Attributes:
+        sampled: The layers whose output does not repeat. They are not among the `outputs`.
+        left_out: The layers whose inputs or outputs did not fit in the budget.
+    """
 
     calls: list[Call]
-    trace: Trace
+    modes: Mapping[str, bool]
+    outputs: Outputs
     sampled: list[str]
-    draws_on_device: bool
+    left_out: list[str]
+    draws: bool
 
 
-class _NoCollectives(TorchDispatchMode):
-    """Only one rank runs a twin, so a collective in `forward` would wait for the others for ever."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
-            raise RuntimeError("its forward talks to other processes")
-        return func(*args, **(kwargs or {}))
-
-
-def trace(
-    model: nn.Module,
-    calls: Sequence[Call],
-    resolver: Callable[[nn.Module], Resolver],
-    modes: dict[str, bool],
-    dtype: torch.dtype,
-    *,
-    device: torch.device,
-    seed: int = 1,
-    jitter: float = 0.0,
-    prepare: Callable[[nn.Module], None] | None = None,
-    leaf_calls: list[Call] | None = None,
-) -> tuple[Trace, bool]:
-    """Run `calls` on a twin of `model`. Return the trace, and whether the device's random stream was used.
-
-    `jitter` adds that much relative noise to each layer's output, to show how far rounding alone can carry.
-    `leaf_calls` is filled with the first calls to layers that have parameters and no children.
-    """
-    found: Trace = {}
-    runs: Counter[tuple[int, str]] = Counter()
-    noise = torch.Generator().manual_seed(seed)
-
-    def watch(module: nn.Module, real: Proceed, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (path := paths.get(id(module))) is None:
-            return real(module, *args, **kwargs)
-        if leaf_calls is not None and len(leaf_calls) < MOST_CALLS and _is_weighted_leaf(module):
-            leaf_calls.append(Call(path, pack((args, kwargs))))
-        output = real(layers[path], *args, **kwargs)  # a global name may still lead to the original layer
-        if jitter and isinstance(output, Tensor) and output.is_floating_point():
-            output = output * (1 + jitter * torch.randn(output.shape, generator=noise)).to(output.dtype)
-        if (run := runs[index, path]) < _RUNS_PER_LAYER:
-            found.update({Point(index, path, run, name): one for name, one in sketches(output).items()})
-        runs[index, path] += 1
-        return output
-
+@contextlib.contextmanager
+def no_side_effects(device: torch.device) -> Iterator[None]:
+    """Keep code that runs a second time from writing files or log lines, printing, and using up random numbers."""
     with contextlib.ExitStack() as stack:
-        copy = stack.enter_context(temporary_clone(model, dtype, seed))
-        modules.set_modes(copy, modes)
-        if prepare is not None:
-            prepare(copy)
-        layers = modules.layers(copy)
-        paths = {id(layer): path for path, layer in [*modules.layers(model).items(), *layers.items()]}
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(redirect_writes())
-        stack.enter_context(seeded(seed, device, shared_generators(model)))
-        stack.enter_context(strict_precision(device, dtype))
-        stack.enter_context(every_call(watch))
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            stack.enter_context(_NoCollectives())
-        before = device_random_state(device)
-        for index, call in enumerate(calls):  # noqa: B007
-            args, kwargs = call.inputs.open(resolver(copy), _cut_and_widen(call.rows, dtype), device)
-            layers[call.layer](*args, **kwargs)
-        return found, device_random_state(device) != before
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        with redirect_writes(), contextlib.redirect_stdout(io.StringIO()), fork_rng(device), no_collectives():
+            yield
 
 
-def _is_weighted_leaf(module: nn.Module) -> bool:
-    return not list(module.children()) and bool(list(module.parameters()))
+def run_layers(
+    model: nn.Module,
+    calls: Sequence[Call],
+    modes: Mapping[str, bool],
+    definitions: Sequence[Any],
+    dtype: torch.dtype,
+    *,
+    device: torch.device = _CPU,
+    seed: int = 1,
+    weights: Mapping[str, Tensor] | None = None,
+    hook: Callable[[Mapping[int, str]], OutputHook] | None = None,
+) -> OutputCollector:
+    """Run `calls` on a clone of `model`, with `weights` in place of its own. `hook` is made from the clone's paths."""
+    collector = OutputCollector()
+
+    def collect(module: nn.Module, arguments: Arguments, output: Any, is_leaf: bool) -> None:
+        if id(module) in paths and not holds_no_values():
+            collector.add(paths[id(module)], output)
+
+    with temporary_clone(model, dtype, seed) as clone, strict_precision(device, dtype):
+        modules.set_modes(clone, modes)
+        layers, paths, resolve = modules.layers(clone), modules.module_paths(clone), resolver(clone, definitions)
+        for key, tensor in modules.stored_tensors(clone).items():
+            if weights is not None and key in weights and weights[key].shape == tensor.shape:
+                tensor.copy_(weights[key])
+        with every_output(hook(paths)) if hook else contextlib.nullcontext(), every_output(collect):
+            for call in calls:
+                args, kwargs = call.inputs.load(resolve, functools.partial(modules.upcast, dtype=dtype), device)
+                layers[call.layer](*args, **kwargs)
+    return collector
 
 
-def _cut_and_widen(rows: int | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-    return lambda tensor: modules.widen(tensor[:rows] if tensor.dim() and rows else tensor, dtype)
+def cpu_copy(model: nn.Module) -> nn.Module:
+    """A copy of `model` with every tensor on the CPU, in float32 at least."""
+    with temporary_clone(model) as clone:
+        return dumps(clone).load(convert=modules.upcast)
 
 
-def _can_cut(call: Call, large_model: bool) -> bool:
-    """Both sides get the same rows, so any cut that runs is fair. But an index past it would kill a GPU context."""
-    batched = [tensor for tensor in call.inputs.tensors if tensor.dim()]
-    alike = (
-        len({(len(t), t.is_floating_point(), t.layout) for t in batched}) == 1 and batched[0].layout == torch.strided
-    )
-    return alike and (large_model or call.inputs.nbytes > 1 << 20)
+def _free_bytes(device: torch.device) -> float:
+    if device.type == "cpu":
+        return available_bytes()
+    if device.type != "cuda":
+        return np.inf  # it cannot be asked, so running out is caught instead
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _missing_room(model: nn.Module, dtype: torch.dtype) -> str:
+    """Why a clone does not fit, if it does not. A quarter of its size is allowed for running it."""
+    unsaved = [v for key, v in unsaved_state(model).items() if key.place not in SHARED_PLACES and not is_immutable(v)]
+    tensors = [*model.parameters(), *model.buffers(), *(t for v in unsaved for t in (tensors_in(v) or {}).values())]
+    tensors = list({id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}.values())
+    for device in {tensor.device for tensor in tensors}:
+        sizes = (
+            t.numel() * max(t.itemsize, dtype.itemsize * t.is_floating_point()) for t in tensors if t.device == device
+        )
+        if (needed := 1.25 * sum(sizes)) > (free := _free_bytes(device)):
+            return f"a copy of the model needs {needed / 1e6:,.0f} MB on {device}, and {free / 1e6:,.0f} MB are free"
+    return ""
+
+
+def _without_unsafe_cuts(model: nn.Module, calls: Sequence[Call], run: Callable[..., Any]) -> list[Call]:
+    """A cut call is tried on the CPU first: on a GPU, an index past the cut would destroy the process's context."""
+    if not any(call.cut for call in calls):
+        return list(calls)
+    on_cpu, safe = cpu_copy(model), []
+    for call in calls:
+        with contextlib.suppress(Exception):
+            if call.cut:
+                run(on_cpu, [call], device=_CPU)
+            safe.append(call)
+    return safe
+
+
+def _leaf_calls(run: Callable[..., Any], calls: Sequence[Call]) -> list[Call]:
+    """The first calls that `calls` lead to of layers with parameters and no inner calls."""
+    found: list[Call] = []
+
+    def hook(paths: Mapping[int, str]) -> OutputHook:
+        def keep(module: nn.Module, arguments: Arguments, output: Any, is_leaf: bool) -> None:
+            if is_leaf and id(module) in paths and list(module.parameters()) and len(found) < _MOST_LEAF_CALLS:
+                with contextlib.suppress(TooLargeError):
+                    found.append(Call(paths[id(module)], dumps(arguments, limit=CALL_BYTES / _MOST_LEAF_CALLS)))
+
+        return keep
+
+    run(calls, hook=hook)
+    return found
+
+
+def _run_twice(
+    run: Callable[..., OutputCollector], calls: Sequence[Call], modes: Mapping[str, bool], device: torch.device
+) -> LayerOutputs:
+    rng = get_rng_state(device)
+    first, second = run(calls).sketcher, run(calls, seed=2).sketcher.sketches()
+    # Rounding may flip an index, so only floating-point outputs are compared.
+    outputs = {key: sketch for key, sketch in first.sketches().items() if sketch.is_float}
+    steady = {
+        key: one for key, one in outputs.items() if key in second and distance(one, second[key]) < _REPEATS_WITHIN
+    }
+    sampled = list(dict.fromkeys(key.layer for key in outputs if key not in steady))
+    left_out = list(dict.fromkeys(key.layer for key in first.left_out))
+    return LayerOutputs(list(calls), modes, steady, sampled, left_out, draws=get_rng_state(device) != rng)
 
 
 def record_layers(
     model: nn.Module,
     calls: Sequence[Call],
-    resolver: Callable[[nn.Module], Resolver],
-    modes: dict[str, bool],
+    modes: Mapping[str, bool],
     device: torch.device,
-    prepare: Callable[[nn.Module], None] | None = None,
-) -> LayerRecord:
-    """Trace the live model twice, under two seeds, to tell which layers sample."""
+    definitions: Sequence[Any] = (),
+    weights: Mapping[str, Tensor] | None = None,
+) -> LayerOutputs | Skipped:
+    """Run the calls twice on `device`, which tells the layers that sample. `model` is left as it was."""
     dtype = modules.strict_dtype(modules.float_dtype(model))
-
-    run = functools.partial(trace, model, resolver=resolver, modes=modes, dtype=dtype, device=device, prepare=prepare)
-
-    large = sum(tensor.numel() for tensor in modules.saved_tensors(model).values()) > 1_000_000
-    chosen = [replace(call, rows=_ROWS) if _can_cut(call, large) else call for call in calls]
+    if reason := _missing_room(model, dtype):
+        return Skipped(reason, expected=True, short_of_room=True)
+    run_any = functools.partial(run_layers, modes=modes, definitions=definitions, dtype=dtype, weights=weights)
+    run = functools.partial(run_any, model, device=device)
     try:
-        first, draws = run(chosen)
-    except Exception:
-        if not any(call.rows for call in chosen):
-            raise
-        chosen = list(calls)
-        first, draws = run(chosen)
-    steady = _steady(first, run(chosen, seed=2)[0])
-    sampled = list(dict.fromkeys(at.layer for at in first if at not in steady))
-    if sampled and not steady:
-        # The noise comes first, and reaches every output. But a layer that is given the same inputs can be compared.
-        run(chosen, leaf_calls=(leaves := list[Call]()))
-        first, draws = run(leaves)
-        chosen, steady = leaves, _steady(first, run(leaves, seed=2)[0])
-        sampled = [layer for layer in sampled if layer not in {at.layer for at in steady}]
-    return LayerRecord(chosen, steady, sampled, draws)
-
-
-def _steady(first: Trace, second: Trace) -> Trace:
-    # Atomic adds on a GPU make two runs differ by rounding, which is no sampling.
-    return {at: one for at, one in first.items() if at in second and distance(one, second[at]) < 1e-5}
+        with no_side_effects(device):
+            safe = _without_unsafe_cuts(model, calls, run_any)
+            found = _run_twice(run, safe, modes, device)
+            if found.sampled and not found.outputs:
+                # The noise comes first and reaches every output. A layer that is given the same inputs still compares.
+                found = _run_twice(run, _leaf_calls(run, safe), modes, device)
+    except (torch.OutOfMemoryError, MemoryError):
+        return Skipped(f"{device} ran out of memory for a float32 copy of the model", expected=True, short_of_room=True)
+    except Exception as error:
+        return Skipped(f"a float32 copy of the live model does not run ({format_error(error)})", expected=True)
+    found.left_out.extend(call.layer for call in calls if call not in safe)
+    return found

@@ -1,6 +1,7 @@
-"""What the worker needs to load a checkpoint as the user would. It is packed before training can change anything."""
+"""What the worker needs to load a checkpoint as the user would. It is copied before training can change anything."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Hashable
@@ -12,12 +13,18 @@ from torch import Tensor, nn
 
 from lightning_devguard.compat.lightning import CLI_CLASS_PATH, CLI_INSTANTIATOR, RUN_ATTRIBUTES
 from lightning_devguard.parity.constructor import Constructor, parameters, read_constructor
-from lightning_devguard.parity.serialization import Pickled, pack, pack_with_definitions, unimportable_by_value
-from lightning_devguard.parity.state_copies import code_references
+from lightning_devguard.parity.serialization import (
+    Pickled,
+    code_references,
+    definitions_by_value,
+    dumps,
+    unimportable_by_value,
+)
 from lightning_devguard.settings import Settings
 from lightning_devguard.state import modules
 
 _DATA_ATTRIBUTE_BYTES = 16 << 20
+_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,16 @@ class Code:
 
 @dataclass(frozen=True)
 class LoadSpec:
-    """`blank` is the untrained model without its saved tensors; `data_state` is the DataModule without its bulk."""
+    """How to load a checkpoint.
+
+    Attributes:
+        code: A `Code`, and the list of the classes and functions that had to be pickled by value.
+        untrained_model: The model before training, without its saved tensors.
+        data_state: The DataModule's attributes, without the large ones.
+    """
 
     code: Pickled
-    blank: Pickled | None
+    untrained_model: Pickled | None
     constructor: Constructor
     data_state: dict[str, Pickled]
     data_arguments: Pickled | None
@@ -40,6 +53,18 @@ class LoadSpec:
     sys_path: list[str]
     argv: list[str]
     cwd: str
+
+    @property
+    def nbytes(self) -> int:
+        parts = (self.code, self.untrained_model, self.data_arguments, *self.data_state.values())
+        return sum(part.nbytes for part in parts if part is not None)
+
+    def within(self, nbytes: int) -> "LoadSpec | None":
+        """This spec without as much of what most checks can do without as it takes to fit. None if it cannot fit."""
+        small_state = {name: value for name, value in self.data_state.items() if value.nbytes < _SMALL_BYTES}
+        smaller = dataclasses.replace(self, data_state=small_state)
+        choices = (self, smaller, dataclasses.replace(smaller, untrained_model=None))
+        return next((spec for spec in choices if spec.nbytes <= nbytes), None)
 
 
 @dataclass(frozen=True)
@@ -61,7 +86,7 @@ def saved_tensor_references(model: nn.Module) -> dict[int, Hashable]:
 
 
 def scrambler(definitions: list[Any], made: list[Tensor]) -> Callable[[Any], Any]:
-    """Resolves a recipe's references. Each tensor that it invents is added to `made`."""
+    """Resolves a spec's references. Each tensor that it invents is added to `made`."""
 
     def resolve(key: Any) -> Any:
         if not isinstance(key, _Scrambled):
@@ -83,28 +108,34 @@ def _data_arguments(datamodule: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in (CLI_INSTANTIATOR, CLI_CLASS_PATH)}
 
 
-def make_recipe(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[LoadSpec, list[Any]]:
-    """Return the recipe and the code that it carries by value, which later parcels must refer to and not repeat."""
+def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[LoadSpec, list[Any]]:
+    """Return the spec and the code that it holds by value, which later pickles must refer to and not repeat."""
     code = Code(type(model), settings.load_fn, None if datamodule is None else type(datamodule))
-    classes = list(dict.fromkeys(type(modules.unwrapped(module)) for module in model.modules()))
+    classes = list(dict.fromkeys(type(modules.unwrap_module(module)) for module in model.modules()))
     saved = saved_tensor_references(model)
     with unimportable_by_value([*type(model).__mro__, *classes, code.load_fn, code.data_class]):
-        scripted = [cls for cls in classes if cls.__module__ == "__main__"]
-        code_parcel, definitions = pack_with_definitions((code, scripted), saved)
-        known = code_references(definitions)
-        blank = data_arguments = None
+        definitions = definitions_by_value((code, [cls for cls in classes if cls.__module__ == "__main__"]), saved)
+        pickled_code = dumps((code, definitions), saved)
+        references = saved | code_references(definitions)
+        untrained_model = data_arguments = None
         with contextlib.suppress(Exception):  # needed only if the constructor cannot be called; the report says so then
-            blank = pack(model, saved | known)
+            untrained_model = dumps(model, references)
         data_state = {}
         for name, value in getattr(datamodule, "__dict__", {}).items():
             with contextlib.suppress(Exception):  # too large or unpicklable; a step that needs it is "unverified"
                 if name not in RUN_ATTRIBUTES:
-                    data_state[name] = pack(value, saved | known, _DATA_ATTRIBUTE_BYTES)
+                    data_state[name] = dumps(value, references, _DATA_ATTRIBUTE_BYTES)
         if settings.rebuild_data and datamodule is not None:
-            data_arguments = pack(_data_arguments(datamodule), saved | known)
-    constructor = read_constructor(type(model), getattr(model, "hparams", {}))
-    sys_path = [os.path.abspath(entry) for entry in sys.path]
-    recipe = LoadSpec(
-        code_parcel, blank, constructor, data_state, data_arguments, settings.ignore, sys_path, sys.argv, os.getcwd()
+            data_arguments = dumps(_data_arguments(datamodule), references)
+    spec = LoadSpec(
+        code=pickled_code,
+        untrained_model=untrained_model,
+        constructor=read_constructor(type(model), getattr(model, "hparams", {})),
+        data_state=data_state,
+        data_arguments=data_arguments,
+        ignore=settings.ignore,
+        sys_path=[os.path.abspath(entry) for entry in sys.path],
+        argv=sys.argv,
+        cwd=os.getcwd(),
     )
-    return recipe, definitions
+    return spec, definitions

@@ -1,30 +1,34 @@
-"""The user's own metrics, read in the middle of a validation without touching them."""
+"""The user's own metrics in the middle of a validation. Torchmetrics are only copied here, and computed later."""
 
-import copy
+import contextlib
 import numbers
-import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_devguard.compat.lightning import logged_by_validation_step
-from lightning_devguard.parity.clone import temporary_clone
-from lightning_devguard.parity.precision import seeded
+from lightning_devguard.parity.serialization import Pickled, Resolver, TooLargeError, dumps, model_references
 from lightning_devguard.state import modules
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-@dataclass(frozen=True)
-class MetricValue:
-    """Two readings are of the same samples only if their `weight`, a count of samples or updates, is equal."""
+class MetricValue(NamedTuple):
+    """Two values are of the same samples only if their `count`, of samples or of updates, is equal."""
 
     value: float
-    weight: float
+    count: float  # type: ignore[assignment]  # hides the tuple's method of that name
+
+
+class MetricCopy(NamedTuple):
+    """A torchmetric under its logged names, with the one that holds its state. None if that was too large to copy."""
+
+    names: list[str]
+    updates: int
+    pickled: Pickled | None
 
 
 def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
@@ -35,60 +39,66 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
         yield name, float(value)
 
 
-def _compute(metric: Metric) -> Any:
-    """Compute on a copy, and on this process's samples alone: the other ranks are not here to sync with."""
-    with temporary_clone(metric) as local, warnings.catch_warnings(), seeded(0, metric.device):
-        for part in local.modules():
-            if isinstance(part, Metric):
-                part.distributed_available_fn = lambda: False
-                part.dist_sync_fn = None
-        warnings.simplefilter("ignore")
-        return local.compute()  # type: ignore[operator]
+def logged_values(trainer: "Trainer") -> dict[str, MetricValue]:
+    """The running values of the numbers that `validation_step` has logged so far."""
+    logged = (entry for entry in logged_by_validation_step(trainer) if isinstance(entry.value, Tensor))
+    return {name: MetricValue(value, one.count) for one in logged for name, value in _scalars(one.name, one.value)}
 
 
-def _metrics(module: nn.Module, path: str) -> Iterator[tuple[str, Metric, Metric]]:
+def _torchmetrics(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     """Each outermost metric with the one that holds its state: in a collection, one member updates for its group."""
-    if isinstance(module, MetricCollection):
-        members = dict(module.named_children())
-        leaders = {name: group[0] for group in module.compute_groups.values() for name in group}
-        for name, member in members.items():
-            yield modules.join(path, name), member, members.get(leaders.get(name, name), member)  # type: ignore[misc]
-    elif isinstance(module, Metric):
-        yield path, module, module
-    else:
-        for name, child in module.named_children():
-            yield from _metrics(child, modules.join(path, name))
-
-
-def update_counts(model: nn.Module) -> dict[str, int]:
-    return {path: _updates(leader) for path, _, leader in _metrics(model, "")}
+    outer = None
+    for path, module in modules.layers(model).items():
+        if not modules.is_torchmetric(module) or (outer is not None and modules.is_under(path, outer)):
+            continue
+        outer = path
+        if isinstance(module, MetricCollection):
+            members = dict(module.named_children())
+            leaders = {name: group[0] for group in module.compute_groups.values() for name in group}
+            for name, member in members.items():
+                yield modules.join(path, name), member, members.get(leaders.get(name, name), member)
+        else:
+            yield path, module, module
 
 
 def _updates(metric: Metric) -> int:
     return max(part.update_count for part in metric.modules() if isinstance(part, Metric))
 
 
-def read_metrics(trainer: "Trainer", counts_at_start: Mapping[str, int]) -> dict[str, MetricValue]:
-    """What `validation_step` has logged so far, and the torchmetrics that it has updated."""
-    logged = logged_by_validation_step(trainer)
-    readings = {
-        name: MetricValue(value, entry.weight)
-        for entry in logged
-        if isinstance(entry.value, Tensor)
-        for name, value in _scalars(entry.name, entry.value)
-    }
-    for path, metric, leader in _metrics(trainer.lightning_module, ""):
-        if _updates(leader) == counts_at_start.get(path, 0):
+class MetricCopier:
+    """Copies the torchmetrics that a validation has updated. Make it before that validation's first step."""
+
+    def __init__(self, trainer: "Trainer", definitions: Sequence[Any]) -> None:
+        self._trainer, self._definitions = trainer, definitions
+        self._metrics = [(*one, _updates(one[2])) for one in _torchmetrics(trainer.lightning_module)]
+
+    def copy(self, limit: float) -> list[MetricCopy]:
+        if not (updated := [one[:3] for one in self._metrics if _updates(one[2]) != one[3]]):
+            return []
+        known = model_references(self._trainer.lightning_module, self._definitions)
+        references = {key: reference for key, reference in known.items() if reference[0] != "layer"}  # type: ignore[index]
+        logged, copies = logged_by_validation_step(self._trainer), []
+        for path, metric, leader in updated:
+            pickled = None
+            with contextlib.suppress(TooLargeError):
+                pickled = dumps((metric, leader), references, limit)
+                limit -= pickled.nbytes
+            names = [entry.name for entry in logged if entry.value is metric] or [path]
+            copies.append(MetricCopy(names, _updates(leader), pickled))
+        return copies
+
+
+def computed_values(copies: Sequence[MetricCopy], resolve: Resolver) -> dict[str, MetricValue]:
+    """Compute each copy, on its own process's samples alone."""
+    values: dict[str, MetricValue] = {}
+    for names, updates, pickled in copies:
+        if pickled is None:
             continue
-        names = [entry.name for entry in logged if entry.value is metric] or [modules.plain_name(path)]
-        if leader is not metric:
-            metric = copy.deepcopy(metric)
+        with contextlib.suppress(Exception):  # many metrics are undefined on a few samples
+            metric, leader = pickled.load(resolve)
             vars(metric).update(leader.metric_state)
-        try:
-            value = _compute(metric)
-        except Exception:  # many metrics are undefined on a few samples
-            continue
-        for name in names:
-            for tag, number in _scalars(name, value):
-                readings.setdefault(tag, MetricValue(number, _updates(leader)))
-    return readings
+            for part in (part for part in metric.modules() if isinstance(part, Metric)):
+                part.distributed_available_fn, part.dist_sync_fn = lambda: False, None
+            result = metric.compute()
+            values |= {tag: MetricValue(value, updates) for name in names for tag, value in _scalars(name, result)}
+    return values

@@ -1,54 +1,45 @@
-"""Process-wide state that a check must set, and leave exactly as it was: random streams and precision switches."""
+"""How coarsely the live run computed, and the switches that make a comparison compute in plain float32."""
 
 import contextlib
-import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import threading
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from lightning_devguard.state.rng import device_module, fork_rng
+from lightning_devguard.compat.patching import patched
+from lightning_devguard.findings import dtype_name
+
+# The relative rounding error of one operation. TF32 has the mantissa of float16.
+EPS = {torch.bfloat16: 2**-8, torch.float16: 2**-11}
+_TF32 = EPS[torch.float16]
 
 
-def device_random_state(device: torch.device) -> bytes:
-    module = device_module(device)
-    return b"" if module is None else module.get_rng_state(device).numpy().tobytes()
+class Precision(NamedTuple):
+    """`eps` is 0 for plain float32 or float64 on the CPU."""
+
+    name: str
+    eps: float
 
 
-def host_random_state() -> object:
-    _, key, *position = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), np.asarray(key).tobytes(), position
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # the old getter raises once the per-operator switches have been used
+        return {"bf16": "medium", "tf32": "high"}.get(torch.backends.mkldnn.matmul.fp32_precision, "highest")  # type: ignore[attr-defined]
 
 
-def _seed_for_now(stack: contextlib.ExitStack, generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        bits: Any = generator.bit_generator
-        stack.callback(setattr, bits, "state", bits.state)
-        bits.state = type(bits)(seed).state
-    elif isinstance(generator, torch.Generator):
-        stack.callback(generator.set_state, generator.get_state())
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.RandomState):
-        stack.callback(generator.set_state, generator.get_state())
-        generator.seed(seed)
-    elif not isinstance(generator, random.SystemRandom):
-        stack.callback(generator.setstate, generator.getstate())
-        generator.seed(seed)
-
-
-@contextlib.contextmanager
-def seeded(seed: int, device: torch.device | None = None, generators: Iterable[Any] = ()) -> Iterator[None]:
-    """Run under `seed`, then give every stream its place back. `torch.manual_seed` would reseed other GPUs too."""
-    with fork_rng(device), contextlib.ExitStack() as stack:
-        if (module := device_module(device)) is not None:
-            (getattr(module, "manual_seed", None) or module.manual_seed_all)(seed)
-        for generator in generators:
-            _seed_for_now(stack, generator, seed)
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        yield
+def live_precision(setting: str, dtypes: Collection[torch.dtype], device: torch.device) -> Precision:
+    """From the Trainer's `precision`, and the dtypes of the weights and of every autocast region that was seen."""
+    named = {"bf16": torch.bfloat16, "16": torch.float16, "transformer": torch.bfloat16}.get(setting.partition("-")[0])
+    matmul = _matmul_precision() if torch.float32 in dtypes else "highest"
+    found = [Precision(setting, EPS[named])] if named else []
+    found += [Precision(dtype_name(dtype), EPS[dtype]) for dtype in dtypes if dtype in EPS]
+    if torch.float32 in dtypes and (device.type != "cpu" or matmul != "highest"):
+        found.append(Precision("TF32 or fused kernels", _TF32))
+    if matmul == "medium" and device.type != "cuda":
+        found.append(Precision('float32 matmul precision "medium"', EPS[torch.bfloat16]))
+    return max(found, key=lambda precision: precision.eps, default=Precision(setting, 0.0))
 
 
 def _switch(stack: contextlib.ExitStack, get: Callable[[], Any], put: Callable[[Any], None], off: Any) -> None:
@@ -67,35 +58,56 @@ def _restore_precision(owner: Any, before: str) -> None:
         owner.fp32_precision = before
 
 
-def _reduced_backends() -> list[Any]:
-    """The per-operator switches of torch 2.9 and later that now allow TF32 or bfloat16 for float32 work."""
-    backends = torch.backends
-    if not hasattr(backends.cudnn, "conv"):
-        return []
-    owners = [getattr(backends.cudnn, name) for name in ("conv", "rnn")]
-    owners += [backends.cuda.matmul, *(getattr(backends.mkldnn, name) for name in ("matmul", "conv", "rnn"))]
-    return [owner for owner in owners if owner.fp32_precision not in ("ieee", "none")]
+def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
+    backends: Any = torch.backends
+    if not hasattr(backends.cudnn, "conv"):  # before torch 2.9, which has a switch for each operator
+        _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
+        _switch(stack, lambda: backends.cudnn.allow_tf32, lambda on: setattr(backends.cudnn, "allow_tf32", on), False)
+        return
+    owners = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
+    reduced = [*owners, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    reduced = [owner for owner in reduced if owner.fp32_precision not in ("ieee", "none")]
+    for owner in reduced:  # undone last, since the old setters below overwrite these
+        stack.callback(_restore_precision, owner, owner.fp32_precision)
+    # Torch raises if the old switches disagree with the new ones, so both are set.
+    _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
+    _switch(stack, lambda: backends.cudnn.allow_tf32, lambda on: setattr(backends.cudnn, "allow_tf32", on), False)
+    for owner in reduced:
+        owner.fp32_precision = "ieee"
+
+
+def no_fused_transformer() -> contextlib.ExitStack:
+    """Turn off the fused transformer path, which hides its layers and on a GPU approximates GELU."""
+    stack, mha = contextlib.ExitStack(), torch.backends.mha
+    _switch(stack, mha.get_fastpath_enabled, mha.set_fastpath_enabled, False)
+    return stack
+
+
+@contextlib.contextmanager
+def _no_autocast(device: torch.device) -> Iterator[None]:
+    """Leave the autocast region that this thread is in, and make those that it enters do nothing."""
+    thread = threading.get_ident()
+    set_enabled: Any = torch.set_autocast_enabled
+
+    def set_unless_ours(*args: Any) -> None:
+        set_enabled(*args[:-1], args[-1] and threading.get_ident() != thread)
+
+    with contextlib.ExitStack() as stack:
+        for kind in {"cpu", device.type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(patched(torch, "set_autocast_enabled", set_unless_ours))
+        yield
 
 
 @contextlib.contextmanager
 def strict_precision(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Compute in plain `dtype`: no autocast, TF32, fused transformer path, compilation or gradients."""
-    backends = torch.backends
-    with contextlib.ExitStack() as stack:
-        for owner in _reduced_backends():  # undone last, since the old setters below overwrite these
-            stack.callback(_restore_precision, owner, owner.fp32_precision)
-        _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
-        _switch(stack, lambda: backends.cudnn.allow_tf32, lambda on: setattr(backends.cudnn, "allow_tf32", on), False)
-        for owner in _reduced_backends():
-            stack.callback(_restore_precision, owner, owner.fp32_precision)
-            owner.fp32_precision = "ieee"
-        # Benchmarking the check's own shapes could change which kernel training picks for them.
-        _switch(stack, lambda: backends.cudnn.benchmark, lambda on: setattr(backends.cudnn, "benchmark", on), False)
-        _switch(stack, backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled, False)
+    cudnn = torch.backends.cudnn
+    with no_fused_transformer() as stack:
+        _turn_off_tf32(stack)
+        # Benchmarking the check's own shapes could change which kernel a later fit picks for them.
+        _switch(stack, lambda: cudnn.benchmark, lambda on: setattr(cudnn, "benchmark", on), False)
         _switch(stack, torch.get_default_dtype, torch.set_default_dtype, dtype)
-        for kind in {"cpu", device.type}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.no_grad())
-        yield
+        with _no_autocast(device), torch.compiler.set_stance("force_eager"), torch.no_grad():
+            yield

@@ -12,10 +12,17 @@ READY = "ready"
 
 @dataclass(frozen=True)
 class CheckRequest:
-    """Local paths; how many batches an earlier check found time for; the user's folder, if not the training run's."""
+    """One file to check. All paths are local.
+
+    Attributes:
+        load_spec: The whole `LoadSpec`, where the sidecar may hold only a part of it.
+        batches: How many batches an earlier check found time for.
+        project: The user's folder, if it is not the one that training ran in.
+    """
 
     checkpoint: str
-    companion: str
+    sidecar: str
+    load_spec: str | None = None
     batches: int | None = None
     project: str | None = None
 
@@ -39,6 +46,6 @@ def decode_request(line: str) -> CheckRequest:
     return CheckRequest(**json.loads(line))
 
 
-def decode_answer(line: str) -> CheckResult:
+def decode_result(line: str) -> CheckResult:
     data = json.loads(line)
     return CheckResult(**{**data, "findings": [Finding(**finding) for finding in data["findings"]]})

@@ -1,56 +1,68 @@
-"""The queue of saved files that wait for the worker, served by one thread."""
+"""The saved files that wait for their check, and the thread that hands them to the worker."""
 
 import contextlib
 import queue
+import shutil
+import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_devguard.checkpoint.filesystem import local_copy
+from lightning_devguard.checkpoint.filesystem import exists, local_copy
+from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
 from lightning_devguard.findings import Finding, format_error
 from lightning_devguard.parity import worker_process
+from lightning_devguard.parity.load_spec import LoadSpec
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
+from lightning_devguard.parity.reference import to_bytes
 from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.state.memory import available_bytes
 
 MOST_WAITING = 20
 _MOST_WAITING_BYTES = 4 << 30
-# The reloaded model, its float32 twin and room to run them, beside the libraries.
+# The reloaded model, the copy that each replay works on and room to run it, beside the libraries.
 _COPIES, _BASE_BYTES = 3, 512 << 20
 
 
 @dataclass
-class Job:
-    """One file to check. `known` findings go into its report whatever the worker says; `skip` is why it is left out."""
+class Check:
+    """The check of one file.
+
+    Attributes:
+        written: The file's path, once it is on disk.
+        model_bytes: The model's size when it is reloaded.
+        findings: These go into the report whatever the worker says.
+        skipped: Whether the worker is not asked; `findings` then says why.
+        result: The worker's answer, once the check has finished.
+    """
 
     written: Future[str]
-    companion: Path | None
     epoch: int
     step: int
     logger_step: int
     model_bytes: int
-    known: list[Finding]
-    skip: str = ""
+    findings: list[Finding]
+    skipped: bool = False
+    result: CheckResult | None = None
 
-
-@dataclass(frozen=True)
-class Outcome:
-    report: ParityReport
-    logger_step: int
-    answer: CheckResult
+    @property
+    def report(self) -> ParityReport:
+        assert self.result is not None
+        findings = [*self.result.findings, *self.findings]
+        return ParityReport.of(findings, self.result.scalars, self.written.result(), self.epoch, self.step)
 
 
 class CheckQueue:
-    """Checks files in order. `release(path, passed)` is called once a file need not be kept for its check any more."""
+    """Owns the worker, which starts at once and imports its libraries while the first epoch trains."""
 
-    def __init__(self, timeout_s: float, release: Callable[[str, bool], None], scratch: Path) -> None:
-        self.outcomes: deque[Outcome] = deque()
-        self._timeout_s, self._release, self._scratch = timeout_s, release, scratch
-        self._open: deque[Job] = deque()
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+    def __init__(self, timeout_s: float, load_spec: LoadSpec | None) -> None:
+        self.finished: deque[Check] = deque()
+        self._timeout_s, self._load_spec = timeout_s, load_spec
+        self._scratch = Path(tempfile.mkdtemp(prefix="devguard-"))
+        self._open: deque[Check] = deque()
+        self._waiting: queue.SimpleQueue[Check | None] = queue.SimpleQueue()
         self._progress = threading.Condition()
         self._batches: int | None = None
         self._closed = False
@@ -60,76 +72,75 @@ class CheckQueue:
         self._thread = threading.Thread(target=self._serve, name="devguard-checks", daemon=True)
         self._thread.start()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, check: Check) -> list[Check]:
+        """Queue `check`. Return the earlier ones that were given up to make room; their files need not be kept."""
         with self._progress:
-            self._open.append(job)
-            room = min(MOST_WAITING, max(2, _MOST_WAITING_BYTES // max(_COPIES * job.model_bytes, 1)))
-            self._thin(room, f"more than {room} files were waiting for their check")
-        self._jobs.put(job)
+            self._open.append(check)
+            room = min(MOST_WAITING, max(2, _MOST_WAITING_BYTES // max(_COPIES * check.model_bytes, 1)))
+            given_up = self._give_up_oldest(room, f"more than {room} files were waiting for their check")
+        self._waiting.put(check)
+        return given_up
 
-    def _thin(self, room: int, reason: str) -> None:
-        """Give up the oldest waiting files. The first open job is being checked, and the newest always will be."""
-        for job in [job for job in list(self._open)[1:] if not job.skip][:-room]:
-            job.skip = reason
-            job.written.add_done_callback(self._release_unchecked)
-
-    def _release_unchecked(self, written: Future[str]) -> None:
-        if written.exception() is None:
-            self._release(written.result(), False)
+    def _give_up_oldest(self, room: int, reason: str) -> list[Check]:
+        """The first open check is under way, and the newest will always be made."""
+        given_up = [check for check in list(self._open)[1:] if not check.skipped][:-room]
+        for check in given_up:
+            check.skipped = True
+            fix = "raise every_n_epochs or lower parity_batches."
+            check.findings.append(unverified("backlog", reason, fix, expected=True))
+        return given_up
 
     def _serve(self) -> None:
-        while (job := self._jobs.get()) is not None and not self._closed:
-            if job.written.exception() is None:  # a failed write has been reported by the saver
-                path, answer = job.written.result(), self._answer(job)
-                report = ParityReport.of([*answer.findings, *job.known], answer.scalars, path, job.epoch, job.step)
-                if not job.skip:
-                    self._release(path, report.verdict == "pass")
+        while (check := self._waiting.get()) is not None and not self._closed:
+            if check.written.exception() is None:  # a failed write has been reported by the saver
+                check.result = CheckResult() if check.skipped else self._result(check)
                 if not self._closed:
-                    self.outcomes.append(Outcome(report, job.logger_step, answer))
-            if job.companion is not None:
-                job.companion.unlink(missing_ok=True)
+                    self.finished.append(check)
             with self._progress:
                 self._open.popleft()
                 self._progress.notify_all()
 
-    def _answer(self, job: Job) -> CheckResult:
-        if job.companion is None:
-            return CheckResult()
-        if job.skip:
-            return CheckResult(
-                [unverified("backlog", job.skip, "raise every_n_epochs or lower parity_batches.", expected=True)]
-            )
-        if (needed := _COPIES * job.model_bytes + _BASE_BYTES) > (free := available_bytes()):
+    def _result(self, check: Check) -> CheckResult:
+        if (needed := _COPIES * check.model_bytes + _BASE_BYTES) > (free := available_bytes()):
             reason = f"reloading needs about {needed / 2**30:.1f} GB of host memory, and {free / 2**30:.1f} GB are free"
             return CheckResult([unverified("memory", reason, "run `lightning-devguard verify` on the file later.")])
         try:
-            with self._progress:
-                if self._closed:
-                    return CheckResult()
-                process = self._worker = self._worker or worker_process.Worker(self._scratch)
-            with local_copy(job.written.result(), job.companion.with_suffix(".ckpt")) as path:
-                answer = process.ask(CheckRequest(path, str(job.companion), self._batches), self._timeout_s)
+            if not exists((path := check.written.result()) + SIDECAR_SUFFIX):
+                return CheckResult([unverified(SIDECAR_SUFFIX, "the sidecar with the live model's results is missing")])
+            result = self._ask(path)
         except Exception as error:
             return CheckResult([self._recover(error)])
-        if answer.batches and not answer.whole:
-            self._batches = answer.batches
-        return answer
+        if result.batches and not result.whole:
+            self._batches = result.batches
+        return result
+
+    def _ask(self, path: str) -> CheckResult:
+        with self._progress:
+            if self._closed:
+                return CheckResult()
+            worker = self._worker = self._worker or worker_process.Worker(self._scratch)
+        if self._load_spec is not None:
+            (self._scratch / "load_spec").write_bytes(to_bytes(self._load_spec))
+            self._load_spec = None
+        with (
+            local_copy(path, self._scratch / "model.ckpt") as checkpoint,
+            local_copy(path + SIDECAR_SUFFIX, self._scratch / "sidecar") as sidecar,
+        ):
+            request = CheckRequest(checkpoint, sidecar, str(self._scratch / "load_spec"), self._batches)
+            return worker.ask(request, self._timeout_s)
 
     def _recover(self, error: Exception) -> Finding:
         with self._progress:
-            process, self._worker = self._worker, None
-            self._thin(1, "an earlier check gave no answer, so the queue skipped to the newest file")
-        if process is not None:
-            process.stop()
-        reason = (
-            str(error)
-            if isinstance(error, worker_process.WorkerError)
-            else f"the check failed with {format_error(error)}"
-        )
+            worker, self._worker = self._worker, None
+            self._give_up_oldest(1, "an earlier check gave no answer, so the queue skipped to the newest file")
+        if worker is not None:
+            worker.stop()
+        known = isinstance(error, worker_process.WorkerError)
+        reason = str(error) if known else f"the check failed with {format_error(error)}"
         return unverified("worker", reason, "training goes on; `lightning-devguard verify` repeats the check.")
 
     def wait(self, seconds: float) -> int:
-        """Wait up to `seconds` for the next outcome. Return how many files are still open."""
+        """Wait up to `seconds` for the next check to finish. Return how many are still open."""
         with self._progress:
             if self._open:
                 self._progress.wait(seconds)
@@ -138,8 +149,9 @@ class CheckQueue:
     def close(self) -> None:
         with self._progress:
             self._closed = True
-            process, self._worker = self._worker, None
-        self._jobs.put(None)
-        if process is not None:
-            process.stop()
+            worker, self._worker = self._worker, None
+        self._waiting.put(None)
+        if worker is not None:
+            worker.stop()
         self._thread.join(5)
+        shutil.rmtree(self._scratch, ignore_errors=True)

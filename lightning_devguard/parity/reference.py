@@ -1,53 +1,82 @@
-"""The companion file beside a checkpoint: the recipe, the validation batches, and what the live model made of them."""
+"""The reference: what the live model was and did. It is stored beside a checkpoint, in the `.parity` sidecar."""
 
 import io
+import shutil
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
+from torch import Tensor
 
-from lightning_devguard.parity.layer_outputs import LayerRecord
-from lightning_devguard.parity.metric_values import MetricValue
-from lightning_devguard.parity.predictions import Predictions
+from lightning_devguard.parity.eval_record import EvalRecord
+from lightning_devguard.parity.layer_outputs import LayerOutputs
+from lightning_devguard.parity.precision import Precision
+from lightning_devguard.parity.report import Skipped
 from lightning_devguard.parity.serialization import Pickled
-from lightning_devguard.parity.state_copies import ModelState
-from lightning_devguard.state.sketches import Sketch
+from lightning_devguard.state.checksums import TensorChecksum
+from lightning_devguard.state.unsaved import StateKey
 
-RECIPE, EVIDENCE = "recipe", "evidence"
-
-
-@dataclass
-class LoaderRecord:
-    """What the live validation did with the kept batches of one loader.
-
-    `readings` are taken after 1, 2, 4... batches and after the last, so the worker can stop where its time runs out.
-    The sketches and `returned` are of the first step's outermost calls.
-    """
-
-    batches: int = 0
-    whole: bool = True
-    readings: dict[int, dict[str, MetricValue]] = field(default_factory=dict)
-    predictions: list[Predictions | None] = field(default_factory=list)
-    inputs: dict[str, Sketch] = field(default_factory=dict)
-    outputs: dict[str, Sketch] = field(default_factory=dict)
-    returned: list[Pickled | None] = field(default_factory=list)
+# What a sidecar may hold beside the first batch of each dataloader, unless the user asks for more batches.
+SIDECAR_BYTES = 64_000_000
+LOAD_SPEC_ENTRY, REFERENCE_ENTRY = "load_spec", "reference"
 
 
 @dataclass(frozen=True)
-class Run:
-    """The live Trainer, as far as a step may ask about it."""
+class LiveWeights:
+    """The live model's parameters and persistent buffers.
+
+    Attributes:
+        saved: As they were when the checkpoint was taken.
+        validated: As the validation that came just before it left them, if there was one.
+        swapped: A sample of each tensor that had other values for the length of a validation, with those values.
+        at_start: The tensors that the validation steps changed, as the first step found them. None if too large.
+        set_aside: Whether the checkpoint holds other weights on purpose, such as an average, and the live ones apart.
+    """
+
+    saved: dict[str, TensorChecksum]
+    validated: dict[str, TensorChecksum] | None = None
+    swapped: dict[str, Tensor] = field(default_factory=dict)
+    at_start: dict[str, Tensor | None] = field(default_factory=dict)
+    set_aside: bool = False
+
+
+@dataclass(frozen=True)
+class LiveState:
+    """Copies of the live model's unsaved state, as `StateCopier` makes them.
+
+    Attributes:
+        at_start: As the first validation step found it.
+        at_save: As it was when the checkpoint was taken, after the end hooks.
+        toggled: The keys that had another value for the length of the validation only.
+    """
+
+    at_start: dict[StateKey, Any]
+    at_save: dict[StateKey, Any]
+    toggled: frozenset[StateKey] = frozenset()
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """The live Trainer, as far as a step may ask about it.
+
+    Attributes:
+        scheduled: The index of each scheduler's optimizer.
+        definitions: The script's own classes that the checkpoint pickles by name.
+    """
 
     id: str
     epoch: int
     step: int
     max_epochs: int | None
     max_steps: int
-    precision: str
     world_size: int
     sharded: bool
     learning_rates: list[list[float]]
+    scheduled: list[int]
+    default_dtype: torch.dtype
+    definitions: Pickled
 
 
 @dataclass(frozen=True)
@@ -55,35 +84,47 @@ class Reference:
     """The live side of one check.
 
     Attributes:
-        layers: The strict replay of the recorded calls, or why there is none.
-        validated: Whether `state` and the loaders' records are of the same weights. If not, `state` is as saved.
-        swapped: Tensors that were exchanged for the length of the validation.
-        no_batches: Why `loaders` is empty.
-        definitions: The script's own classes that the checkpoint pickles by name.
-        by_time: Whether the worker may replay fewer batches than were kept.
+        batches: The batch of each recorded step, or the name of the sidecar's entry that holds it.
+        lengths: The number of batches in each dataloader; `whole` if all of them were recorded.
+        by_time: Whether the worker may replay fewer batches than were recorded.
+        layers: None unless training was over, and the layers had to be run on the live model's device.
     """
 
-    run: Run
-    state: ModelState
-    layers: LayerRecord | str
-    loaders: list[LoaderRecord]
-    validated: bool
-    swapped: list[str]
-    no_batches: str
-    definitions: Pickled
-    by_time: bool
+    weights: LiveWeights
+    state: LiveState
+    device: str
+    dtype: torch.dtype
+    precision: Precision
+    record: EvalRecord | Skipped
+    batches: list[list[Pickled | str]] = field(default_factory=list)
+    lengths: list[float] = field(default_factory=list)
+    whole: bool = True
+    by_time: bool = False
+    layers: LayerOutputs | Skipped | None = None
+    run: RunInfo | None = None
 
 
-def batch_entry(loader: int, index: int) -> str:
-    return f"batches/{loader}/{index}"
+def to_bytes(value: Any) -> bytes:
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
 
 
-def add_entry(archive: zipfile.ZipFile, name: str, value: Any) -> None:
-    with archive.open(name, "w", force_zip64=True) as entry:
-        torch.save(value, entry)
+def from_bytes(data: bytes) -> Any:
+    """This runs whatever code the data holds."""
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-def read_entry(companion: Path, name: str) -> Any:
-    """Unpickle one entry, which runs whatever code it holds."""
-    with zipfile.ZipFile(companion) as archive:
-        return torch.load(io.BytesIO(archive.read(name)), map_location="cpu", weights_only=False)
+def write_sidecar(file: IO[bytes], reference: Reference, others: Iterable[tuple[str, bytes]]) -> None:
+    """Write the reference and the other entries, each a name and what `to_bytes` made."""
+    with zipfile.ZipFile(file, "w") as archive:
+        with archive.open(REFERENCE_ENTRY, "w", force_zip64=True) as entry:
+            torch.save(reference, entry)
+        for name, data in others:
+            with archive.open(name, "w", force_zip64=True) as entry:
+                shutil.copyfileobj(io.BytesIO(data), entry)
+
+
+def read_entry(sidecar: str, name: str) -> Any:
+    """One entry, or None if the sidecar has none of that name."""
+    with zipfile.ZipFile(sidecar) as archive:
+        return from_bytes(archive.read(name)) if name in archive.namelist() else None

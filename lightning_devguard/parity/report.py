@@ -68,6 +68,15 @@ class ParityReport:
         return "\n".join([f"{subject}: {self.verdict}", *(f"  {line}" for line in self.metric_lines()), *findings])
 
 
+@dataclass(frozen=True)
+class Skipped:
+    """Why a part of a check did not run. A limit of the set-up is `expected`; a fault of the guard's never is."""
+
+    reason: str
+    expected: bool
+    short_of_room: bool = False
+
+
 def unverified(path: str, reason: str, fix: str = "", *, expected: bool = False) -> Finding:
     """Why a check has no answer. An `expected` limit of the set-up is a note; anything else deserves a warning."""
     return Finding("note" if expected else "warning", UNVERIFIED, path, f"The reload is unverified: {reason}.", fix)

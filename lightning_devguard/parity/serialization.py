@@ -1,4 +1,4 @@
-"""Carry any Python value to the worker: code by value, tensors on the CPU, live resources left behind."""
+"""Copy any Python value for another process: code by value, tensors on the CPU, live resources left behind."""
 
 import contextlib
 import copyreg
@@ -7,7 +7,7 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +17,19 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.utils.data import Dataset
 
-from lightning_devguard.compat.lightning import NAMESPACES
-from lightning_devguard.state.modules import own_state
+from lightning_devguard.compat.lightning import NAMESPACES, without_run
+from lightning_devguard.compat.torch import PARAMETERS, restore_parametrized
+from lightning_devguard.state.modules import layers, own_state, plain_name
 
+Resolver = Callable[[Any], Any]
 _DEFINITIONS = (type, types.FunctionType)
 _NEVER_LEFT_BEHIND = (*_DEFINITIONS, nn.Module, Dataset, Mapping, tuple, types.MethodType, types.CellType)
+_MACHINERY = {"Trainer", "Logger", "SummaryWriter"}
+_ITS_HOMES = (*NAMESPACES, "lightning.fabric", "lightning_fabric", "torch.utils.tensorboard", "tensorboardX")
 
 
 class TooLargeError(Exception):
-    pass
+    """A copy would pass its limit in bytes."""
 
 
 class NullObject:
@@ -46,26 +50,25 @@ class NullObject:
 
 
 def _placeholder(kind: str, key: Any) -> Any:
-    raise NotImplementedError("Parcel.open replaces this function")
+    raise NotImplementedError("Pickled.load replaces this function")
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, fill: Callable[[str, Any], Any], file: io.BytesIO) -> None:
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, resolve: Callable[[str, Any], Any], file: io.BytesIO) -> None:
         super().__init__(file)
-        self._fill = fill
+        self._resolve = resolve
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._fill if found is _placeholder else found
+        return self._resolve if found is _placeholder else found
 
 
-def _as_is(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Pickled:
-    """A pickled value whose tensors travel beside it, so that they can be cast, cut or moved on arrival."""
+    """A pickle whose tensors lie beside it, so that they can be cast or moved as it is loaded.
+
+    It is `lossy` if a resource in it was replaced by a `NullObject`.
+    """
 
     data: bytes
     tensors: list[Tensor]
@@ -76,32 +79,28 @@ class Pickled:
     def nbytes(self) -> int:
         return len(self.data) + sum(tensor.numel() * tensor.element_size() for tensor in self.tensors)
 
-    def open(
+    def load(
         self,
-        resolve: Callable[[Any], Any] | None = None,
-        convert: Callable[[Tensor], Tensor] = _as_is,
+        resolve: Resolver | None = None,
+        convert: Callable[[Tensor], Tensor] | None = None,
         device: torch.device | str = "cpu",
     ) -> Any:
         """Build a new copy. `resolve` looks up references; what was on an accelerator goes to `device`."""
-        return self.open_with_definitions(resolve, convert, device)[0]
 
-    def open_with_definitions(
-        self,
-        resolve: Callable[[Any], Any] | None = None,
-        convert: Callable[[Tensor], Tensor] = _as_is,
-        device: torch.device | str = "cpu",
-    ) -> tuple[Any, list[Any]]:
-        def fill(kind: str, key: Any) -> Any:
+        def build(kind: str, key: Any) -> Any:
             if kind == "reference":
                 return NullObject() if resolve is None else resolve(key)
             if kind == "device":
                 return torch.device(device)
             original = self.tensors[key]
-            tensor = convert(original.detach()).to(device if self.on_accelerator[key] else "cpu", copy=True)
-            return nn.Parameter(tensor, original.requires_grad) if isinstance(original, nn.Parameter) else tensor
+            tensor = original.detach() if convert is None else convert(original.detach())
+            return _like(original, tensor.to(device if self.on_accelerator[key] else "cpu", copy=True))
 
-        unpickler = _Unpacker(fill, io.BytesIO(self.data))
-        return unpickler.load(), unpickler.load()
+        return _Unpickler(build, io.BytesIO(self.data)).load()
+
+
+def _like(original: Tensor, data: Tensor) -> Tensor:
+    return nn.Parameter(data, original.requires_grad) if isinstance(original, nn.Parameter) else data
 
 
 class _Meter(io.BytesIO):
@@ -121,26 +120,18 @@ class _Meter(io.BytesIO):
         return super().write(data)
 
 
-def _restore_parametrized(module: nn.Module, state: dict[str, Any]) -> None:
-    # Torch refuses to pickle the class that it makes for a parametrized module, and has no public way to remake it.
-    vars(module).update(state)
-    parametrize._inject_new_class(module)
-    for name in state["_modules"]["parametrizations"]:
-        parametrize._inject_property(module, name)
-
-
-def _is_run_machinery(value: object) -> bool:
+def is_run_machinery(value: object) -> bool:
     """A Trainer would drag the trained model along, and a logger would write into the user's run."""
-    names = {"Trainer", "Logger", "SummaryWriter"}
-    homes = (*NAMESPACES, "lightning.fabric", "lightning_fabric", "torch.utils.tensorboard", "tensorboardX")
-    return any(cls.__name__ in names and cls.__module__.startswith(homes) for cls in type(value).__mro__)
+    return any(cls.__name__ in _MACHINERY and cls.__module__.startswith(_ITS_HOMES) for cls in type(value).__mro__)
 
 
-class _Packer(cloudpickle.Pickler):
-    def __init__(self, references: Mapping[int, Hashable], limit: float, tolerant: bool) -> None:
+class _Pickler(cloudpickle.Pickler):
+    def __init__(
+        self, references: Mapping[int, Hashable], limit: float, copies: Mapping[Tensor, Tensor], tolerant: bool
+    ) -> None:
         self.file = _Meter(limit)
         super().__init__(self.file)
-        self.references, self.tolerant = references, tolerant
+        self.references, self.copies, self.tolerant = references, copies, tolerant
         self.tensors: list[Tensor] = []
         self.definitions: list[Any] = []
         self.lossy = False
@@ -149,7 +140,7 @@ class _Packer(cloudpickle.Pickler):
         if id(value) in self.references:
             return _placeholder, ("reference", self.references[id(value)])
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            self.file.spend(value.numel() * value.element_size())
+            self.file.spend(0 if value in self.copies else value.numel() * value.element_size())
             self.tensors.append(value)
             return _placeholder, ("tensor", len(self.tensors) - 1)
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
@@ -157,72 +148,120 @@ class _Packer(cloudpickle.Pickler):
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)  # cloudpickle fails on subclasses, such as torch.classes
         if isinstance(value, _DEFINITIONS):
-            reduced = super().reducer_override(value)
-            if reduced is not NotImplemented:
-                self.definitions.append(value)
-            return reduced
-        if _is_run_machinery(value) or (self.tolerant and self._cannot_travel(value)):
+            return self._reduce_definition(value)
+        if is_run_machinery(value) or (self.tolerant and self._is_resource(value)):
             self.lossy = True
             return NullObject, ()
-        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):
-            plain = parametrize.type_before_parametrizations(value)
-            return object.__new__, (plain,), own_state(value), None, None, _restore_parametrized
-        if isinstance(value, nn.Module) and hasattr(value, "validation_step"):
-            return copyreg.__newobj__, (type(value),), own_state(value)  # type: ignore[attr-defined]
-        return NotImplemented
+        return _reduce_module(value) if isinstance(value, nn.Module) else NotImplemented
 
-    def _cannot_travel(self, value: Any) -> bool:
+    def _reduce_definition(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented:
+            self.definitions.append(value)
+        return reduced
+
+    def _is_resource(self, value: Any) -> bool:
         if isinstance(value, _NEVER_LEFT_BEHIND) or hasattr(type(value), "val_dataloader"):
             return False
         try:
-            _Trial(self.references, self.file.left, tolerant=False).dump(value)
+            _Trial(self.references, self.file.left, self.copies, tolerant=False).dump(value)
         except TooLargeError:
             raise
         except Exception:
             return True
         return False
 
-    def parcel(self, value: Any) -> Pickled:
-        self.dump(value)
-        self.dump(list(self.definitions))
-        copies = [tensor.detach().to("cpu", copy=True) for tensor in self.tensors]
-        copies = [
-            nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
-            for tensor, copy in zip(self.tensors, copies, strict=True)
-        ]
-        return Pickled(self.file.getvalue(), copies, [not tensor.is_cpu for tensor in self.tensors], self.lossy)
+
+class _Trial(_Pickler):
+    """Tries to pickle one object. What its class or its functions refer to is judged later, on its own."""
+
+    def _reduce_definition(self, value: Any) -> Any:
+        by_name = super()._reduce_definition(value) is NotImplemented
+        return NotImplemented if by_name else (_placeholder, ("definition", None))
 
 
-class _Trial(_Packer):
-    """Tries one object. What its class or its functions refer to is judged on its own, by the real pickle."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, _DEFINITIONS) and cloudpickle.Pickler.reducer_override(self, value) is not NotImplemented:
-            return _placeholder, ("definition", None)
-        return super().reducer_override(value)
+def _load_script(data: bytes) -> nn.Module:
+    return torch.jit.load(io.BytesIO(data), map_location="cpu")
 
 
-def pack_with_definitions(
-    value: Any, references: Mapping[int, Hashable] | None = None, limit: float = float("inf")
-) -> tuple[Pickled, list[Any]]:
-    """Like `pack`, and list the classes and functions that went by value, in the order in which they will arrive."""
+def _reduce_module(module: nn.Module) -> Any:
+    """Torch refuses to pickle scripted and parametrized modules, and a LightningModule holds on to its run."""
+    if isinstance(module, torch.jit.ScriptModule):
+        torch.jit.save(module, file := io.BytesIO())
+        return _load_script, (file.getvalue(),)
+    if parametrize.is_parametrized(module):
+        plain = parametrize.type_before_parametrizations(module)
+        return object.__new__, (plain,), own_state(module), None, None, restore_parametrized
+    if hasattr(module, "validation_step"):
+        state = without_run(own_state(module))
+        return copyreg.__newobj__, (type(module),), state  # type: ignore[attr-defined]
+    return NotImplemented
+
+
+def _pickle(value: Any, references: Mapping[int, Hashable], limit: float, copies: Mapping[Tensor, Tensor]) -> _Pickler:
     try:
-        packer = _Packer(references or {}, limit, tolerant=False)
-        return packer.parcel(value), packer.definitions
+        (pickler := _Pickler(references, limit, copies, tolerant=False)).dump(value)
     except TooLargeError:
         raise
-    except Exception:
-        packer = _Packer(references or {}, limit, tolerant=True)
-        return packer.parcel(value), packer.definitions
+    except Exception:  # trying every object on its own is slow, so it is done only once the whole has failed
+        (pickler := _Pickler(references, limit, copies, tolerant=True)).dump(value)
+    return pickler
 
 
-def pack(value: Any, references: Mapping[int, Hashable] | None = None, limit: float = float("inf")) -> Pickled:
-    """Copy `value`. An object whose id is in `references` travels as that key alone.
+def dumps(
+    value: Any,
+    references: Mapping[int, Hashable] | None = None,
+    limit: float = float("inf"),
+    copies: dict[Tensor, Tensor] | None = None,
+) -> Pickled:
+    """Copy `value`. An object whose id is in `references` is stored as that key alone.
+
+    `copies` holds host copies by their original. They are used in place of new ones and do not count
+    towards `limit`; new ones are added.
 
     Raises:
         TooLargeError: The copy would take more than `limit` bytes.
     """
-    return pack_with_definitions(value, references, limit)[0]
+    copies = {} if copies is None else copies
+    pickler = _pickle(value, references or {}, limit, copies)
+    for tensor in pickler.tensors:
+        if tensor not in copies:
+            copies[tensor] = _like(tensor, tensor.detach().to("cpu", copy=True))
+    tensors = [copies[tensor] for tensor in pickler.tensors]
+    return Pickled(pickler.file.getvalue(), tensors, [not t.is_cpu for t in pickler.tensors], pickler.lossy)
+
+
+def definitions_by_value(value: Any, references: Mapping[int, Hashable]) -> list[Any]:
+    """The classes and functions that `dumps` would store with their code, because they cannot be imported."""
+    return _pickle(value, references, float("inf"), {}).definitions
+
+
+def code_references(definitions: Sequence[Any]) -> dict[int, Hashable]:
+    """Keys for classes and functions that the other process has already been sent."""
+    return {id(item): ("definition", index) for index, item in enumerate(definitions)}
+
+
+def model_references(model: nn.Module, definitions: Sequence[Any] = ()) -> dict[int, Hashable]:
+    """Keys for all that the other process has its own version of: that code, the layers and their parameters."""
+    found = code_references(definitions)
+    for name, module in model.named_modules():
+        found[id(module)] = ("layer", path := plain_name(name))
+        for key, parameter in vars(module)[PARAMETERS].items():
+            found[id(parameter)] = ("tensor", (path, key))
+    return found
+
+
+def resolver(model: nn.Module, definitions: Sequence[Any] = ()) -> Resolver:
+    """Looks up the keys of `model_references` in another model."""
+    by_path = layers(model)
+
+    def resolve(reference: tuple[str, Any]) -> Any:
+        kind, key = reference
+        if kind == "definition":
+            return definitions[key]
+        return by_path.get(key, NullObject()) if kind == "layer" else getattr(by_path.get(key[0]), key[1], NullObject())
+
+    return resolve
 
 
 def _must_go_by_value(module: types.ModuleType) -> bool:
@@ -235,7 +274,7 @@ def _must_go_by_value(module: types.ModuleType) -> bool:
 
 @contextlib.contextmanager
 def unimportable_by_value(definitions: list[Any]) -> Iterator[None]:
-    """Pack by value the modules of these classes and functions that the worker could not, or must not, import."""
+    """Pickle by value the modules of these classes and functions that the worker could not, or must not, import."""
     names = {getattr(definition, "__module__", None) for definition in definitions}
     names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
     with contextlib.ExitStack() as stack:
@@ -253,7 +292,7 @@ def script_definitions(value: Any) -> list[Any]:
     class Scanner(pickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
             if isinstance(item, _DEFINITIONS) and item.__module__ == "__main__":
-                found.append(item)
+                found.append(getattr(sys.modules["__main__"], item.__qualname__.partition(".")[0]))
             return (tuple, ()) if isinstance(item, Tensor) else NotImplemented
 
     with contextlib.suppress(Exception):  # the save reports what cannot be pickled

@@ -1,39 +1,29 @@
-"""The record of a live model's state: digests of its saved tensors, and copies of all the rest."""
+"""Copies of a live model's unsaved state, within a byte budget."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lightning_devguard.parity.serialization import NullObject, Pickled, pack
-from lightning_devguard.state import modules
-from lightning_devguard.state.checksums import TensorChecksum
-from lightning_devguard.state.unsaved import StateKey, slots
+from lightning_devguard.parity.serialization import Pickled, code_references, dumps, model_references
+from lightning_devguard.state import modules, tree
+from lightning_devguard.state.sketches import Sketch, Sketcher, dense_tensors
+from lightning_devguard.state.unsaved import SHARED_PLACES, StateKey, is_immutable, unsaved_state
 
-Resolver = Callable[[Any], Any]
-_SLOT_BYTES = 64 << 20
-_GLOBAL_BYTES = 4 << 20  # a large global is a dataset
-_TOTAL_BYTES = 256 << 20
-_PLAIN = (bool, int, float, str, type(None))
+SHARED_BYTES = 4 << 20  # a larger global or class variable is taken for a dataset
+_SMALL_BYTES = 64 << 10
+_MOST_SKETCHES = 256
 
 
 @dataclass(frozen=True)
-class ModelState:
-    """A value in `slots` is a Parcel unless it is a plain scalar. `uncopied` slots were too large or unpicklable.
+class Uncopied:
+    """Stands for a value that was too large to copy. If it is made of tensors, `sketches` describes them."""
 
-    `at_start` has the slots as the validation found them, which tells state that it carries from state that was lost.
-    """
-
-    digests: dict[str, TensorChecksum]
-    trainable: frozenset[str]
-    slots: dict[StateKey, Any]
-    uncopied: list[StateKey]
-    modes: dict[str, bool]
-    device: str
-    dtype: torch.dtype
-    at_start: dict[StateKey, Any] = field(default_factory=dict)
+    sketches: dict[str, Sketch] | None
 
 
 class OrderedSet(set[Any]):
@@ -48,63 +38,68 @@ class OrderedSet(set[Any]):
         return iter([*known, *self.difference(known)])
 
 
-def code_references(definitions: Sequence[Any]) -> dict[int, Hashable]:
-    return {id(item): ("definition", index) for index, item in enumerate(definitions)}
+def tensors_in(value: Any) -> dict[str, Tensor] | None:
+    """The tensors, numeric arrays and layers' weights in `value`, sharing its memory. None if it is too intricate."""
+    contents, found = tree.walk(value, ""), {}
+    for path, leaf in contents.leaves:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" and leaf.flags.writeable:
+            found[path] = torch.from_numpy(np.ascontiguousarray(leaf))
+        elif isinstance(leaf, (Tensor, nn.Module)):
+            inner = dense_tensors(leaf if isinstance(leaf, Tensor) else modules.stored_tensors(leaf))
+            found |= {path + suffix: tensor for suffix, tensor in inner}
+    return None if contents.skipped or not found else found
 
 
-def references(model: nn.Module, definitions: Sequence[Any] = ()) -> dict[int, Hashable]:
-    """Keys for what the other side has its own version of: the layers, their saved tensors, and shipped code."""
-    found = code_references(definitions)
-    for name, module in model.named_modules():
-        path = modules.plain_name(name)
-        found[id(module)] = ("layer", path)
-        found |= {id(p): ("tensor", (path, key)) for key, p in module.named_parameters(recurse=False)}
-    return found
+def sketch_value(value: Any) -> dict[str, Sketch] | None:
+    """Sketches of the tensors in `value`. Neighbours share one if there are very many."""
+    if (tensors := tensors_in(value)) is None:
+        return None
+    sketcher: Sketcher[str] = Sketcher(_MOST_SKETCHES)
+    paths, together = list(tensors), -(-len(tensors) // _MOST_SKETCHES)
+    for index, tensor in enumerate(tensors.values()):
+        sketcher.add(paths[index - index % together], tensor)
+    return sketcher.sketches()
 
 
-def resolver(model: nn.Module, definitions: Sequence[Any] = ()) -> Resolver:
-    """Looks up the keys of `references` in another model."""
-    layers = modules.layers(model)
-
-    def resolve(reference: tuple[str, Any]) -> Any:
-        kind, key = reference
-        if kind == "definition":
-            return definitions[key]
-        return layers.get(key, NullObject()) if kind == "layer" else getattr(layers.get(key[0]), key[1], NullObject())
-
-    return resolve
+def copied_bytes(copies: Mapping[StateKey, Any]) -> int:
+    """About what these copies take in a file."""
+    pickles = {id(value): value for value in copies.values() if isinstance(value, Pickled)}
+    sketches = sum(len(value.sketches or ()) for value in copies.values() if isinstance(value, Uncopied))
+    return 100 * len(copies) + 8192 * sketches + sum(value.nbytes for value in pickles.values())
 
 
-def copy_slots(model: nn.Module, definitions: Sequence[Any] = ()) -> tuple[dict[StateKey, Any], list[StateKey]]:
-    """A copy of each slot's value, and the slots that could not be copied."""
-    known = references(model, definitions)
-    code = code_references(definitions)
-    copies: dict[StateKey, Any] = {}
-    uncopied, room = [], _TOTAL_BYTES
-    for slot, value in slots(model).items():
-        if type(value) in _PLAIN:
-            copies[slot] = value
-            continue
-        if type(value) in (set, frozenset):
-            value = OrderedSet(list(value))
-        limit = _GLOBAL_BYTES if slot.place == "global" else _SLOT_BYTES
-        try:
-            parcel: Pickled = pack(value, code if slot.place == "layer" else known, min(limit, room))
-        except Exception:
-            uncopied.append(slot)
-        else:
-            copies[slot], room = parcel, room - parcel.nbytes
-    return copies, uncopied
+class StateCopier:
+    """Copies one model's unsaved state again and again. `definitions` is the code that the worker already has."""
+
+    def __init__(self, model: nn.Module, definitions: Sequence[Any] = ()) -> None:
+        self._model, self._definitions = model, definitions
+        # A layer's attributes have keys of their own, so the layer itself is copied once.
+        self._layers: dict[StateKey, tuple[nn.Module, Any]] = {}
+
+    def copy(self, limit: float) -> dict[StateKey, Any]:
+        """Each value as itself if it is immutable, else as `Pickled`, else as `Uncopied`; `limit` bytes in all."""
+        state = unsaved_state(self._model)
+        mutable = {key: value for key, value in state.items() if not is_immutable(value)}
+        copies = {key: self._layer(key, mutable.pop(key)) for key in list(mutable) if key.place == "layer"}
+        references = model_references(self._model, self._definitions) if mutable else {}
+        by_id: dict[int, Pickled] = {}
+        for most in (_SMALL_BYTES, limit):  # small values first, so that one large value cannot crowd them out
+            for key, value in mutable.items():
+                room = min(most, limit, SHARED_BYTES if key.place in SHARED_PLACES else limit)
+                if id(value) not in by_id and (copy := _try_copy(value, references, room)) is not None:
+                    by_id[id(value)], limit = copy, limit - copy.nbytes
+        for key, value in mutable.items():
+            copies[key] = by_id.get(id(value)) or Uncopied(None if key.place in SHARED_PLACES else sketch_value(value))
+        return state | copies
+
+    def _layer(self, key: StateKey, layer: nn.Module) -> Any:
+        if key not in self._layers or self._layers[key][0] is not layer:
+            copy = _try_copy(layer, code_references(self._definitions), _SMALL_BYTES)
+            self._layers[key] = layer, copy or Uncopied(None)
+        return self._layers[key][1]
 
 
-def record_state(
-    model: nn.Module,
-    digests: dict[str, TensorChecksum],
-    modes: dict[str, bool],
-    device: torch.device,
-    definitions: Sequence[Any] = (),
-) -> ModelState:
-    copies, uncopied = copy_slots(model, definitions)
-    parameters = model.named_parameters(remove_duplicate=False)
-    trainable = frozenset(modules.plain_name(name) for name, parameter in parameters if parameter.requires_grad)
-    return ModelState(digests, trainable, copies, uncopied, modes, str(device), modules.float_dtype(model))
+def _try_copy(value: Any, references: Mapping[int, Hashable], limit: float) -> Pickled | None:
+    with contextlib.suppress(Exception):  # too large or unpicklable; the check says what it had to leave out
+        return dumps(OrderedSet(list(value)) if type(value) in (set, frozenset) else value, references, limit)
+    return None

@@ -18,7 +18,7 @@ _TIMEOUT_S = 3600.0
 
 
 def verify(path: str) -> ParityReport:
-    """Reload `path` in a new process and hold it against its companion file. This imports and runs the model's code."""
+    """Reload `path` in a new process and hold it against its sidecar. This imports and runs the model's code."""
     require_intact(path)
     manifest = manifest_of(read_metadata(path, identify(path)).content, path)
     if manifest is None:
@@ -26,20 +26,20 @@ def verify(path: str) -> ParityReport:
             f"{path} was not written by DeviceGuard, so there is no record of the live model to hold it against.\n"
             "  Fix: use `lightning-devguard inspect` on it."
         )
-    companion = path + SIDECAR_SUFFIX
-    if not exists(companion):
+    sidecar = path + SIDECAR_SUFFIX
+    if not exists(sidecar):
         raise CheckpointError(
-            f"{companion} is missing; it holds the validation samples and the live model's results.\n"
+            f"{sidecar} is missing; it holds the validation samples and the live model's results.\n"
             "  Fix: copy it together with the checkpoint. A run with parity_batches=0 writes none."
         )
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")))
         local = stack.enter_context(local_copy(path, scratch / "model.ckpt"))
-        evidence = stack.enter_context(local_copy(companion, scratch / "evidence"))
+        local_sidecar = stack.enter_context(local_copy(sidecar, scratch / "sidecar"))
         process = worker_process.Worker(scratch)
         stack.callback(process.stop)
         try:
-            answer = process.ask(CheckRequest(local, evidence, project=os.getcwd()), _TIMEOUT_S)
+            result = process.ask(CheckRequest(local, local_sidecar, project=os.getcwd()), _TIMEOUT_S)
         except worker_process.WorkerError as error:
-            answer = CheckResult([unverified("worker", str(error))])
-    return ParityReport.of(answer.findings, answer.scalars, path, manifest.epoch, manifest.step)
+            result = CheckResult([unverified("worker", str(error))])
+    return ParityReport.of(result.findings, result.scalars, path, manifest.epoch, manifest.step)

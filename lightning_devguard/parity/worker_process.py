@@ -15,7 +15,7 @@ from typing import IO
 
 import psutil
 
-from lightning_devguard.parity.protocol import REPLAY_VARIABLE, CheckRequest, CheckResult, decode_answer, encode
+from lightning_devguard.parity.protocol import REPLAY_VARIABLE, CheckRequest, CheckResult, decode_result, encode
 from lightning_devguard.state.memory import available_bytes
 
 _START_S = 600.0
@@ -83,7 +83,7 @@ class Worker:
         with contextlib.suppress(OSError, ValueError):  # a dead worker is reported below
             self._process.stdin.write(encode(request))
             self._process.stdin.flush()
-        return decode_answer(self._next_line(timeout_s, f"the check timed out after {timeout_s:g} s (timeout_s)"))
+        return decode_result(self._next_line(timeout_s, f"the check timed out after {timeout_s:g} s (timeout_s)"))
 
     def _next_line(self, seconds: float, too_late: str) -> str:
         deadline = time.monotonic() + seconds

@@ -39,8 +39,8 @@ class _WriteRedirector:
 
     def __init__(self, scratch: str, project: str | None) -> None:
         self.scratch, self.project, self.thread = scratch, project, threading.get_ident()
-        self._mkdir = os.mkdir  # before a shadow inside this one patches it
-        self._written: set[str] = set()  # a shadow around this one moves these on, so they are not in `scratch`
+        self._mkdir = os.mkdir  # as it is before a nested redirector patches it
+        self._written: set[str] = set()  # an enclosing redirector sends these elsewhere, so `scratch` lacks them
 
     def applies(self, path: Any) -> bool:
         return threading.get_ident() == self.thread and not is_harmless(path, self.scratch)
@@ -57,15 +57,15 @@ class _WriteRedirector:
             elif self.project and not os.path.exists(name):
                 return os.path.join(self.project, name)
             return path
-        shadow = os.path.join(self.scratch, hashlib.sha256(os.fsencode(real)).hexdigest()[:24])
-        if not self.applies(path) or not (writing or shadow in self._written or os.path.exists(shadow)):
+        target = os.path.join(self.scratch, hashlib.sha256(os.fsencode(real)).hexdigest()[:24])
+        if not self.applies(path) or not (writing or target in self._written or os.path.exists(target)):
             return path
-        self._written.add(shadow)
+        self._written.add(target)
         with contextlib.suppress(FileExistsError):
             self._mkdir(self.scratch, 0o700)
-        return shadow
+        return target
 
-    def opening(self, real: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_open(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def open_(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
             if "opener" not in kwargs:
                 file = self.redirect(file, writing=bool(set(mode) & set("wax+")))
@@ -73,10 +73,10 @@ class _WriteRedirector:
 
         return open_
 
-    def saving(self, real: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_save(self, real: Callable[..., Any]) -> Callable[..., Any]:
         return lambda obj, f, *args, **kwargs: real(obj, self.redirect(f, writing=True), *args, **kwargs)
 
-    def skipping(self, real: Callable[..., Any], paths: int) -> Callable[..., Any]:
+    def wrap_change(self, real: Callable[..., Any], paths: int) -> Callable[..., Any]:
         def change(*args: Any, **kwargs: Any) -> Any:
             if kwargs.get("dir_fd") is None and any(self.applies(path) for path in args[:paths]):
                 return None
@@ -95,13 +95,13 @@ def redirect_writes(scratch: str | None = None, project: str | None = None) -> I
         if scratch is None:  # made at the first write, since most code has none and a killed run would leave it behind
             scratch = os.path.join(tempfile.gettempdir(), f"devguard-{uuid.uuid4().hex}")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        shadow = _WriteRedirector(scratch, project)
+        redirector = _WriteRedirector(scratch, project)
         for owner in (builtins, io):
-            stack.enter_context(patched(owner, "open", shadow.opening(owner.open)))
-        stack.enter_context(patched(torch, "save", shadow.saving(torch.save)))
+            stack.enter_context(patched(owner, "open", redirector.wrap_open(owner.open)))
+        stack.enter_context(patched(torch, "save", redirector.wrap_save(torch.save)))
         operations = {"mkdir": 1, "remove": 1, "unlink": 1, "rmdir": 1, "chmod": 1, "rename": 2, "replace": 2}
         for name, paths in operations.items():
-            stack.enter_context(patched(os, name, shadow.skipping(getattr(os, name), paths)))
+            stack.enter_context(patched(os, name, redirector.wrap_change(getattr(os, name), paths)))
         if sys.version_info < (3, 11):  # there, pathlib keeps its own references to these functions
             for name in {"open", *operations} - {"remove"}:
                 stack.enter_context(

@@ -1,119 +1,174 @@
-"""Exact fingerprints of tensors, computed where the tensors are."""
+"""Exact checksums of a model's tensors, and a quick way to see which of them have changed."""
 
-import math
+import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_COLUMNS = 509  # odd, so that flipping every sign bit of a row cannot cancel in a wrapping sum
+from lightning_devguard.compat.torch import flatten_together
+from lightning_devguard.state.sketches import pieces
+
+_COLUMNS = 509  # a prime, so that moving whole rows of a weight changes the sums
+_SMALL_BYTES = 32 << 10
+_SAMPLED = 256
+_TRANSFER_BYTES = 4 << 20
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-@dataclass(frozen=True)
-class TensorChecksum:
-    """`rounded` is the checksum after a cast to float32, which is what a float64 tensor becomes on loading."""
-
+class TensorChecksum(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    checksum: int
-    norm: float
-    rounded: int | None = None
-
-    def same(self, other: "TensorChecksum") -> bool:
-        return (self.shape, self.dtype, self.checksum) == (other.shape, other.dtype, other.checksum)
+    crc: int
 
     def matches(self, tensor: Tensor) -> bool:
         """Whether `tensor` holds exactly these values, in this dtype or another one."""
-        if tuple(tensor.shape) != self.shape:
-            return False
         if tensor.dtype != self.dtype:
             cast = tensor.detach().to(self.dtype)
-            if _checksum(cast.to(tensor.dtype)) != _checksum(tensor):
-                return False
-            tensor = cast
-        return _checksum(tensor) == self.checksum
+            return checksum(cast) == self and checksum(cast.to(tensor.dtype)) == checksum(tensor)
+        return checksum(tensor) == self
 
-    def matches_when_rounded(self, tensor: Tensor) -> bool:
-        return tensor.dtype == torch.float32 and tuple(tensor.shape) == self.shape and _checksum(tensor) == self.rounded
+
+def checksum(tensor: Tensor) -> TensorChecksum | None:
+    return WeightSnapshot({"": tensor}, exact=True).checksums().get("")
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
     if tensor.is_quantized:
         return tensor.dequantize()
-    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+    if tensor.layout is not torch.strided:
+        return _dense(tensor.to_sparse().coalesce().values())
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _folded(tensor: Tensor) -> Tensor:
-    """Row and column sums of the bytes as wrapping integers: exact on any device, and only they leave it."""
-    flat = _dense(tensor).contiguous().view(-1)
-    if flat.numel() == 0:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-    if flat.stride(0) != 1 or flat.storage_offset() * flat.element_size() % 8:
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    raw = flat.view(torch.uint8)
-    if not (split := len(raw) - len(raw) % (8 * _COLUMNS)):
-        return raw
-    table = raw[:split].view(torch.int64).view(-1, _COLUMNS)
-    return torch.cat([table.sum(0).view(torch.uint8), table.sum(1).view(torch.uint8), raw[split:]])
+@functools.lru_cache(maxsize=256)
+def _sample_positions(count: int, device: torch.device) -> Tensor:
+    """Spread by the golden ratio: unlike a fixed stride, that never stays within one column."""
+    return torch.from_numpy((np.arange(_SAMPLED) * 0.6180339887498949 % 1 * count).astype(np.int64)).to(device)
 
 
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(_folded(tensor).cpu().numpy().data)
+def _sample(tensor: Tensor) -> Tensor:
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])  # `take` lacks some dtypes
+    return bits.take(_sample_positions(tensor.numel(), tensor.device)).view(tensor.dtype)
 
 
-def _on_host(parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Flat tensors, fetched together. Each transfer waits for the device, and a model has hundreds of tensors."""
-    groups = defaultdict(list)
-    for key, part in parts.items():
-        groups[part.device, part.dtype].append(key)
-    fetched: dict[str, Tensor] = {}
-    for keys in groups.values():
-        joined = torch.cat([parts[key] for key in keys]).cpu()
-        fetched.update(zip(keys, joined.split([len(parts[key]) for key in keys]), strict=True))
-    return fetched
+def _column_sums(tensor: Tensor) -> Iterator[Tensor]:
+    """Sums of the bytes as wrapping integers, which are exact on any device. Only they need to leave it."""
+    for piece in pieces(tensor.detach()):
+        if piece.stride(0) != 1 or piece.storage_offset() * piece.element_size() % 8:
+            piece = piece.clone(memory_format=torch.contiguous_format)
+        raw = piece.view(torch.uint8)
+        split = len(raw) - len(raw) % (8 * _COLUMNS)
+        yield raw[:split].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)
+        yield raw[split:]
 
 
-def _checksums(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, int]:
-    folded = _on_host({key: _folded(tensor) for key, tensor in tensors})
-    return {key: zlib.crc32(part.numpy().data) for key, part in folded.items()}
+class _HostCopies:
+    """Flat copies of many small tensors, fetched a few megabytes at a time: each transfer waits for the device."""
+
+    def __init__(self, items: Iterable[tuple[str, Tensor]]) -> None:
+        self.blocks: list[tuple[list[str], list[int], np.ndarray]] = []
+        groups: dict[object, tuple[list[str], list[int], list[Tensor]]] = defaultdict(lambda: ([], [], []))
+        waiting = 0
+        for key, tensor in items:
+            keys, sizes, tensors = groups[tensor.device, tensor.dtype]
+            keys.append(key)
+            sizes.append(size := tensor.nbytes)
+            tensors.append(tensor)
+            if (waiting := waiting + size) > _TRANSFER_BYTES:
+                self._fetch(groups)
+                waiting = 0
+        self._fetch(groups)
+
+    def _fetch(self, groups: dict[object, tuple[list[str], list[int], list[Tensor]]]) -> None:
+        with torch.no_grad():
+            for keys, sizes, tensors in groups.values():
+                self.blocks.append((keys, sizes, flatten_together(tensors).cpu().view(torch.uint8).numpy()))
+        groups.clear()
+
+    def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
+        for keys, sizes, block in self.blocks:
+            end = 0
+            for key, size in zip(keys, sizes, strict=True):
+                yield key, block[end : (end := end + size)]
+
+    def same(self, other: "_HostCopies") -> bool:
+        pairs = zip(self.blocks, other.blocks, strict=False)
+        return len(self.blocks) == len(other.blocks) and all(
+            ours[:2] == theirs[:2] and np.array_equal(ours[2], theirs[2]) for ours, theirs in pairs
+        )
 
 
-def _norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    floats = {key: _dense(t) for key, t in tensors.items() if t.is_floating_point() and t.element_size() > 1}
-    parts = _on_host({key: torch.linalg.vector_norm(values).view(1) for key, values in floats.items()})
-    norms = {key: float(part) for key, part in parts.items()}
-    overflowed = [key for key, norm in norms.items() if norm == math.inf and bool(floats[key].isfinite().all())]
-    return norms | {key: torch.finfo(floats[key].dtype).max for key in overflowed}
+class WeightSnapshot:
+    """Tensors at one moment: a host copy of each small one, and a sample of each large one.
+
+    With `exact`, every byte of the large ones is summed too. On the CPU a thread does that, so leave the tensors as
+    they are until `wait` returns.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], *, exact: bool = False) -> None:
+        self._kinds = {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items() if not tensor.is_meta}
+        dense = {key: _dense(tensors[key]) for key in self._kinds}
+        large = {key: tensor for key, tensor in dense.items() if tensor.nbytes > _SMALL_BYTES}
+        self._whole = {key for key in dense if key not in large and dense[key] is tensors[key]}
+        self._dtypes = {key: dense[key].dtype for key in self._kinds if key not in self._whole}
+        self._copies = _HostCopies((key, _sample(t) if key in large else t) for key, t in dense.items())
+        parts = ((key, part) for key, tensor in large.items() if exact for part in _column_sums(tensor))
+        self._sums: Future[_HostCopies] = Future()
+        if exact and large and all(tensor.is_cpu for tensor in large.values()):
+            thread = ThreadPoolExecutor(1, thread_name_prefix="devguard-checksums")
+            self._sums = thread.submit(_HostCopies, parts)
+            thread.shutdown(wait=False)
+        else:
+            self._sums.set_result(_HostCopies(parts))
+
+    def __len__(self) -> int:
+        return len(self._kinds)
+
+    def wait(self) -> None:
+        self._sums.result()
+
+    def checksums(self) -> dict[str, TensorChecksum]:
+        """For an `exact` snapshot. This reads only copies, so any thread may call it at any later time."""
+        crcs = dict.fromkeys(self._kinds, 0)
+        for key, data in (*self._copies, *self._sums.result()):
+            crcs[key] = zlib.crc32(data, crcs[key])
+        return {key: TensorChecksum(tuple(shape), dtype, crcs[key]) for key, (shape, dtype) in self._kinds.items()}
+
+    def changed_keys(self, other: "WeightSnapshot") -> list[str]:
+        """The tensors that both snapshots have, and whose copies or samples differ."""
+        if self._copies.same(other._copies):
+            return []
+        ours, theirs = dict(self._copies), dict(other._copies)
+        return [key for key in self._kinds if key in theirs and not np.array_equal(ours[key], theirs[key])]
+
+    def values(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """The copy or the sample of each of these tensors, flat."""
+        copies = dict(self._copies)
+        return {
+            key: torch.tensor(copies[key]).view(self._dtypes.get(key) or self._kinds[key][1])
+            for key in keys
+            if len(copies.get(key, ()))
+        }
+
+    def whole_tensors(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        """Those of these tensors that were small enough to be copied whole."""
+        return {key: flat.view(self._kinds[key][0]) for key, flat in self.values(keys).items() if key in self._whole}
 
 
-def digests(tensors: Mapping[str, Tensor]) -> dict[str, TensorChecksum]:
-    real = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
-    checksums, norms = _checksums(real.items()), _norms(real)
-    rounded = _checksums((key, t.detach().float()) for key, t in real.items() if t.dtype == torch.float64)
-    return {
-        key: TensorChecksum(tuple(tensor.shape), tensor.dtype, checksums[key], norms.get(key, 0.0), rounded.get(key))
-        for key, tensor in real.items()
-    }
-
-
-def changed_keys(before: Mapping[str, TensorChecksum], after: Mapping[str, TensorChecksum]) -> list[str]:
-    keys = {**before, **after}
-    return [key for key in keys if key not in before or key not in after or not before[key].same(after[key])]
-
-
-def swapped_keys(
-    trained: Mapping[str, TensorChecksum], validated: Mapping[str, TensorChecksum], after: Mapping[str, TensorChecksum]
-) -> list[str]:
+def swapped_keys(before: WeightSnapshot, during: WeightSnapshot, after: WeightSnapshot) -> list[str]:
     """The tensors that had other values for the length of a validation, and got their own back at its end."""
+    keys = before.changed_keys(during)
+    first, middle, last = (snapshot.values(keys) for snapshot in (before, during, after))
 
-    def restored(key: str) -> bool:
+    def restored(a: Tensor, b: Tensor, c: Tensor) -> bool:
         # Swapping by interpolation, as schedule-free optimizers do, restores a tensor only up to rounding.
-        drift, swing = abs(after[key].norm - trained[key].norm), abs(validated[key].norm - trained[key].norm)
-        return after[key].same(trained[key]) or (drift < 1e-6 * trained[key].norm and drift < 0.01 * swing)
+        a, b, c = a.double(), b.double(), c.double()
+        return a.shape == b.shape == c.shape and bool((c - a).norm() < 0.01 * (b - a).norm())
 
-    common = trained.keys() & validated.keys() & after.keys()
-    return [key for key in changed_keys(validated, after) if key in common and restored(key)]
+    return [key for key in first if key in middle and key in last and restored(first[key], middle[key], last[key])]

@@ -1,4 +1,4 @@
-"""Whether two values from two processes are the same. In doubt they differ: a transplant then decides."""
+"""Whether two values from two processes are the same. In doubt they differ, and an experiment decides."""
 
 import types
 from typing import Any
@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from lightning_devguard.state import modules, tree
 
 
-def _same_tensors(a: Tensor, b: Tensor, rounding: torch.dtype | None) -> bool:
+def _same_tensors(a: Tensor, b: Tensor, tolerance: float | None) -> bool:
     if a.shape != b.shape or a.is_floating_point() != b.is_floating_point():
         return False
     a, b = a.detach().to_dense(), b.detach().to_dense()
     if not a.is_floating_point():
         return torch.equal(a, b)
-    epsilon = 0.0 if rounding is None else max(1e-5, *(torch.finfo(d).eps for d in (a.dtype, b.dtype, rounding)))
+    epsilon = 0.0 if tolerance is None else max(1e-5, tolerance, torch.finfo(a.dtype).eps, torch.finfo(b.dtype).eps)
     a, b = a.double(), b.double()
     finite = a.isfinite()
     if not torch.equal(finite, b.isfinite()):
@@ -31,29 +31,31 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     return code.co_code, code.co_names, code.co_consts, function.__defaults__, plain
 
 
-def _same_leaves(a: Any, b: Any, rounding: torch.dtype | None) -> bool:
+def _same_leaves(a: Any, b: Any, tolerance: float | None) -> bool:
     if a is b:
         return True
     if isinstance(a, (Tensor, np.ndarray)) and isinstance(b, (Tensor, np.ndarray)):
         if isinstance(a, np.ndarray) and a.dtype.kind != "f":
             return np.array_equal(a, b)
         a, b = (torch.tensor(side.copy()) if isinstance(side, np.ndarray) else side for side in (a, b))
-        return _same_tensors(a, b, rounding)
+        return _same_tensors(a, b, tolerance)
     if isinstance(a, nn.Module) and isinstance(b, nn.Module):
-        return repr(a) == repr(b) and same(modules.saved_tensors(a), modules.saved_tensors(b), rounding)
+        return repr(a) == repr(b) and same(modules.saved_tensors(a), modules.saved_tensors(b), tolerance)
     if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
-        return same(_function_parts(a), _function_parts(b), rounding)
+        return same(_function_parts(a), _function_parts(b), tolerance)
     if isinstance(a, types.MethodType) and isinstance(b, types.MethodType):
-        return a.__name__ == b.__name__ and same(a.__self__, b.__self__, rounding)
+        return a.__name__ == b.__name__ and same(a.__self__, b.__self__, tolerance)
     return type(a) is type(b) and bool(a == b or (a != a and b != b))
 
 
-def same(a: Any, b: Any, rounding: torch.dtype | None = None) -> bool:
-    """Compare in order, exactly, or up to what a cast to `rounding` or to either side's dtype would change."""
+def same(a: Any, b: Any, tolerance: float | None = None) -> bool:
+    """Compare in order, exactly, or with tensors up to a relative `tolerance` and the rounding of their dtypes."""
+    if type(a) is type(b) and type(a) in (int, str, bool):
+        return bool(a == b)
     try:
         left, right = tree.walk(a, "", budget=200_000), tree.walk(b, "", budget=200_000)
         if left.skipped or right.skipped or [path for path, _ in left.leaves] != [path for path, _ in right.leaves]:
             return False
-        return all(_same_leaves(x, y, rounding) for (_, x), (_, y) in zip(left.leaves, right.leaves, strict=True))
+        return all(_same_leaves(x, y, tolerance) for (_, x), (_, y) in zip(left.leaves, right.leaves, strict=True))
     except Exception:
         return False

@@ -1,29 +1,58 @@
 """A model's layers and saved tensors, under names that do not depend on how it was wrapped for training."""
 
+import sysconfig
+import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
 
 from lightning_devguard.compat.lightning import has_compiled_steps
+from lightning_devguard.compat.torch import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS, UNSAVED_BUFFERS, WRAPPER_NAMES
 
-_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_COMPILED_STEPS = {"forward", "training_step", "validation_step", "test_step", "predict_step"}
 HALF = (torch.float16, torch.bfloat16)
+_COMPILED_STEPS = {"forward", "training_step", "validation_step", "test_step", "predict_step"}
+_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def is_torch_code(value: Any) -> bool:
+    return str(getattr(value, "__module__", "")).startswith("torch.")
+
+
+def is_user_code(code: types.CodeType) -> bool:
+    """Whether the code lies outside the standard library and the installed packages."""
+    return not code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
+def is_torchmetric(module: object) -> bool:
+    return issubclass(type(module), (Metric, MetricCollection))
 
 
 def join(*parts: str) -> str:
     return ".".join(part for part in parts if part)
 
 
+def is_under(path: str, parent: str) -> bool:
+    """Whether `path` is the layer `parent` or lies inside it."""
+    return not parent or f"{path}.".startswith(f"{parent}.")
+
+
 def plain_name(name: str) -> str:
     """`name` without the parts that `torch.compile` and sharding wrappers add."""
-    return join(*(part for part in name.split(".") if part not in _WRAPPERS))
+    parts = name.split(".")
+    return name if WRAPPER_NAMES.isdisjoint(parts) else ".".join(part for part in parts if part not in WRAPPER_NAMES)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    inner = next((child for name, child in module.named_children() if name in _WRAPPERS), None)
-    return module if inner is None else unwrapped(inner)
+def unwrap_module(module: nn.Module) -> nn.Module:
+    inner = next((child for name, child in vars(module)[CHILDREN].items() if name in WRAPPER_NAMES), None)
+    return module if inner is None else unwrap_module(inner)
+
+
+def module_paths(model: nn.Module) -> dict[int, str]:
+    """The path of each module by its id. A wrapper has the path of what it wraps."""
+    return {id(module): plain_name(name) for name, module in model.named_modules()}
 
 
 def layers(model: nn.Module) -> dict[str, nn.Module]:
@@ -33,24 +62,21 @@ def layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def own_state(module: nn.Module) -> dict[str, Any]:
     """`vars(module)` without the compiled functions, which are bound to this very object."""
-    compiled = _COMPILED_STEPS if has_compiled_steps(module) else ()
-    return {k: v for k, v in vars(module).items() if k not in compiled and k != "_compiled_call_impl"}
-
-
-def unsaved_buffers(module: nn.Module) -> set[str]:
-    # Torch's public view of persistence is `state_dict`, which runs the user's hooks.
-    return set(getattr(module, "_non_persistent_buffers_set", ()))
+    compiled = _COMPILED_STEPS if has_compiled_steps(vars(module)) else ()
+    return {name: value for name, value in vars(module).items() if name not in compiled and name != COMPILED_CALL}
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers themselves, whatever an overridden `state_dict` would leave out."""
     found: dict[str, Tensor] = {}
     for path, layer in layers(model).items():
-        parameters = layer.named_parameters(recurse=False, remove_duplicate=False)
-        buffers = layer.named_buffers(recurse=False, remove_duplicate=False)
-        unsaved = unsaved_buffers(layer)
-        found |= {join(path, name): tensor for name, tensor in (*parameters, *buffers) if name not in unsaved}
-    return {key: tensor for key, tensor in found.items() if not nn.parameter.is_lazy(tensor)}
+        state, prefix = vars(layer), f"{path}." if path else ""
+        unsaved = state.get(UNSAVED_BUFFERS, ())
+        for table in (state[PARAMETERS], state[BUFFERS]):
+            for name, tensor in table.items():
+                if tensor is not None and name not in unsaved and not nn.parameter.is_lazy(tensor):
+                    found[prefix + name] = tensor
+    return found
 
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -63,11 +89,17 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
     return found
 
 
+def state_dict_tensors(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The tensors of a `state_dict`, under the names that `saved_tensors` uses."""
+    return {plain_name(key): value for key, value in state_dict.items() if isinstance(value, Tensor)}
+
+
 def modes(model: nn.Module) -> dict[str, bool]:
+    """Whether each layer is in train mode."""
     return {path: layer.training for path, layer in layers(model).items()}
 
 
-def set_modes(model: nn.Module, training: dict[str, bool]) -> None:
+def set_modes(model: nn.Module, training: Mapping[str, bool]) -> None:
     for path, layer in layers(model).items():
         layer.training = training.get(path, layer.training)
 
@@ -81,6 +113,6 @@ def strict_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def widen(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def upcast(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Cast a floating tensor that is narrower than `dtype`; leave every other one alone."""
     return tensor.to(dtype) if tensor.is_floating_point() and tensor.element_size() < dtype.itemsize else tensor

@@ -2,43 +2,44 @@
 
 import contextlib
 import functools
-import sysconfig
 import types
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_devguard.parity.clone import GENERATORS
+from lightning_devguard.state.modules import is_user_code
+from lightning_devguard.state.rng import GENERATORS
 
 _DATA = (int, float, str, dict, list, tuple, set, frozenset, Tensor, np.ndarray, np.generic, nn.Module, Namespace)
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 @dataclass(frozen=True)
 class Variable:
-    """`holder` is the class or the dict of globals, and `owner` the name of that class or Python module."""
+    """`holder` is the class, the dict of globals or the cell; `owner` names that class, Python module or function."""
 
-    place: Literal["global", "class"]
+    place: Literal["global", "class", "closure"]
     owner: str
     name: str
     holder: Any
 
     def get(self) -> Any:
-        return self.holder[self.name] if self.place == "global" else getattr(self.holder, self.name)
+        if self.place == "global":
+            return self.holder[self.name]
+        return getattr(self.holder, self.name if self.place == "class" else "cell_contents")
 
     def set(self, value: Any) -> None:
         if self.place == "global":
             self.holder[self.name] = value
         else:
-            setattr(self.holder, self.name, value)
+            setattr(self.holder, self.name if self.place == "class" else "cell_contents", value)
 
 
-def _is_users(function: Any) -> bool:
-    return isinstance(function, types.FunctionType) and not function.__code__.co_filename.startswith(_LIBRARY_FOLDERS)
+def _is_user_function(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and is_user_code(value.__code__)
 
 
 @functools.cache
@@ -48,40 +49,36 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _is_data(value: Any) -> bool:
-    is_users_record = not callable(value) and (
-        hasattr(value, "__dataclass_fields__") or type(value) is types.SimpleNamespace
-    )
-    return value is None or isinstance(value, _DATA) or is_users_record
+    is_record = not callable(value) and (hasattr(value, "__dataclass_fields__") or type(value) is types.SimpleNamespace)
+    return value is None or isinstance(value, (*_DATA, *GENERATORS)) or is_record
 
 
-def _classes(model: nn.Module) -> list[type]:
-    return list(dict.fromkeys(cls for module in model.modules() for cls in type(module).__mro__))
+def _closure_variables(function: types.FunctionType) -> list[Variable]:
+    found = []
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the cell is empty
+            if _is_data(cell.cell_contents):
+                found.append(Variable("closure", function.__qualname__, name, cell))
+    return found
 
 
-def shared_variables(model: nn.Module, wanted: Callable[[Any], bool] = _is_data) -> list[Variable]:
-    """The class variables of the user's layers and the globals that their methods name. One may come twice."""
+def shared_variables(modules: Iterable[nn.Module]) -> list[Variable]:
+    """The data and random generators in the user's classes, and in the variables that their methods name."""
     found: list[Variable] = []
     functions: list[Any] = []
-    for cls in _classes(model):
+    for cls in dict.fromkeys(base for leaf in dict.fromkeys(map(type, modules)) for base in leaf.__mro__):
+        if cls.__module__.startswith(("torch.", "builtins")):
+            continue
         members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
-        if methods := [member for member in members.values() if _is_users(member)]:
+        if methods := [member for member in members.values() if _is_user_function(member)]:
             functions += methods
-            found += [Variable("class", cls.__name__, name, cls) for name, member in members.items() if wanted(member)]
-    for function in functions:
+            found += [Variable("class", cls.__name__, name, cls) for name, one in members.items() if _is_data(one)]
+    for function in functions:  # the list grows with the functions that these name
         space = function.__globals__
+        found += _closure_variables(function)
         for name in (name for name in _names(function.__code__) if name in space):
-            if _is_users(space[name]) and space[name] not in functions:
+            if _is_user_function(space[name]) and space[name] not in functions:
                 functions.append(space[name])
-            elif wanted(space[name]):
+            elif _is_data(space[name]):
                 found.append(Variable("global", space.get("__name__", ""), name, space))
-    return [variable for variable in found if not variable.name.startswith("__")]
-
-
-def shared_generators(model: nn.Module) -> list[Any]:
-    """The random generators that a copy of `model` would draw from too."""
-    found = [variable.get() for variable in shared_variables(model, lambda value: isinstance(value, GENERATORS))]
-    for cls in _classes(model):
-        for cell in (cell for method in vars(cls).values() if _is_users(method) for cell in method.__closure__ or ()):
-            with contextlib.suppress(ValueError):
-                found += [cell.cell_contents] if isinstance(cell.cell_contents, GENERATORS) else []
-    return list({id(generator): generator for generator in found}.values())
+    return list({(id(one.holder), one.name): one for one in found if not one.name.startswith("__")}.values())

@@ -1,61 +1,164 @@
-"""Small stand-ins for large outputs that keep their relative L2 distance."""
+"""Sketches: small summaries of large tensors, from which their relative L2 distance can be estimated."""
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_devguard.compat.torch import flatten_together
 from lightning_devguard.state import tree
 
-_WIDTH = 1021
+WIDTH = 1021  # a prime, so that no column of a tensor always lands in the same place of its sketch
+# Large tensors are worked on in pieces of this many elements, which bounds the temporary memory on their device.
+PIECE = 1 << 20
+_SMALL = 1 << 14
+_ROWS = PIECE // WIDTH + 1
+_FLOAT16_MIN = torch.finfo(torch.float16).min
+
+Key = TypeVar("Key", bound=Hashable)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sketch:
-    """A tensor folded to at most `_WIDTH` numbers under fixed random signs, so every element counts.
+    """One or more tensors, cut into rows of `WIDTH` numbers and summed under fixed random weights.
 
-    `broken` counts NaN and +inf. Minus infinity is a healthy way to mask a logit.
+    Attributes:
+        shape: Of the first tensor; `count` is the number of elements in all of them.
+        non_finite: Whether there was NaN or +inf. Minus infinity is a healthy way to mask a logit.
     """
 
     shape: tuple[int, ...]
-    values: Tensor
-    broken: int
-
-
-@functools.lru_cache(maxsize=64)
-def _signs(rows: int) -> Tensor:
-    return torch.randint(2, (rows, 1), generator=torch.Generator().manual_seed(rows), device="cpu").float() * 2 - 1
-
-
-def sketch(tensor: Tensor) -> Sketch:
-    flat = (torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()).reshape(-1)
-    flat = flat if flat.dtype == torch.float64 else flat.float()
-    broken = int((flat.isnan() | flat.isposinf()).sum())
-    # Masks filled with the dtype's minimum would drown every other value, and overflow the sum.
-    flat = torch.where(flat.abs() < 1e30, flat, 0)
-    if len(flat) > _WIDTH:
-        table = torch.nn.functional.pad(flat, (0, -len(flat) % _WIDTH)).view(-1, _WIDTH)
-        flat = (table * _signs(len(table)).to(table.device)).sum(0)
-    return Sketch(tuple(tensor.shape), flat.cpu().double(), broken)
-
-
-def dense_tensors(value: Any, name: str = "") -> list[tuple[str, Tensor]]:
-    found = tree.tensors(value, name, budget=500)
-    return [(p, t) for p, t in found if t.layout == torch.strided and not (t.is_nested or t.is_quantized or t.is_meta)]
-
-
-def sketches(value: Any, name: str = "", *, integers: bool = False) -> dict[str, Sketch]:
-    """A sketch of each tensor in `value`. Indices are left out unless asked for: rounding may flip them."""
-    found = dense_tensors(value, name)
-    return {path: sketch(t) for path, t in found if integers or t.is_floating_point() or t.is_complex()}
+    count: int
+    is_float: bool
+    values: np.ndarray
+    norm: float
+    non_finite: bool
 
 
 def distance(a: Sketch, b: Sketch) -> float:
-    """The relative L2 error between the two tensors; infinite if they are not of one shape."""
-    if a.shape != b.shape or bool(a.broken) != bool(b.broken):
+    """The relative L2 error between the two tensors; infinite if they differ in shape, or only one holds NaN."""
+    if (a.shape, a.count, a.non_finite) != (b.shape, b.count, b.non_finite):
         return math.inf
-    scale = max(float(a.values.norm()), float(b.values.norm()))
-    return float((a.values - b.values).norm()) / scale if scale else 0.0
+    scale = max(a.norm, b.norm)
+    return float(np.linalg.norm(a.values.astype(np.float64) - b.values)) / scale if scale else 0.0
+
+
+def pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """The elements in order, as flat tensors of at most `PIECE`. The cuts depend on the shape alone."""
+    if tensor.numel() <= PIECE:
+        yield tensor.reshape(-1)
+    elif len(tensor) == 1:
+        yield from pieces(tensor[0])
+    else:
+        for part in tensor.split(max(1, PIECE // (tensor.numel() // len(tensor)))):
+            yield from pieces(part)
+
+
+def dense_tensors(value: Any) -> list[tuple[str, Tensor]]:
+    """The tensors in `value` whose elements can be read directly, with their paths."""
+    if type(value) is Tensor:
+        found = [("", value)]
+    elif type(value) is tuple and all(type(item) is Tensor for item in value):
+        found = [(f"[{index}]", item) for index, item in enumerate(value)]
+    else:
+        found = [
+            (path, tensor.as_subclass(Tensor))
+            for path, tensor in tree.tensors(value, "", budget=2_000)
+            if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
+        ]
+    return [(p, t) for p, t in found if t.layout is torch.strided and not (t.is_nested or t.is_quantized or t.is_meta)]
+
+
+@functools.cache
+def _row_weights(device: torch.device) -> Tensor:
+    generator = np.random.RandomState(0)  # its numbers are the same in every version of NumPy
+    weights = generator.choice([-1, 1], 2 * _ROWS) * generator.uniform(0.5, 1.43, 2 * _ROWS)  # their mean square is 1
+    return torch.from_numpy(weights.astype(np.float32)).to(device)
+
+
+@dataclass
+class _Sum:
+    """A sketch in the making. Small tensors wait in `pending`, so that a loop's many outputs are folded at once."""
+
+    shape: tuple[int, ...]
+    is_float: bool
+    count: int = 0
+    rows: int = 0
+    square: float = 0.0
+    non_finite: bool = False
+    values: Tensor | None = None
+    pending: list[Tensor] = field(default_factory=list)
+
+    @torch.inference_mode()  # a step may leave that mode, and `values` could then not be written
+    def fold(self, piece: Tensor) -> None:
+        piece = torch.view_as_real(piece.resolve_conj()).flatten().float() if piece.is_complex() else piece.float()
+        # The `out` argument keeps the user's autocast away from these products.
+        square = float(torch.dot(piece, piece, out=piece.new_empty(())))
+        if not square < _FLOAT16_MIN**2:
+            # A mask holds the lowest value of its dtype. That would drown all else, and differs between precisions.
+            self.non_finite |= not bool(piece.max() < math.inf)
+            piece = torch.where((piece.abs() < 1e30) & (piece != _FLOAT16_MIN), piece, 0)
+            scale = float(piece.abs().max()) or 1.0
+            square = (scale * float(torch.linalg.vector_norm(piece / scale))) ** 2
+        self.square += square
+        if self.values is None:
+            self.values = piece.new_zeros(WIDTH)
+        values = self.values = self.values.to(piece.device)
+        for part in piece.split(PIECE) if len(piece) > PIECE else (piece,):
+            rows, rest = divmod(len(part), WIDTH)
+            weights = _row_weights(part.device)[self.rows % _ROWS :][:rows]
+            if rows:
+                values.addmv_(part[: rows * WIDTH].view(rows, WIDTH).T, weights)
+            values[:rest] += part[rows * WIDTH :]
+            self.rows += rows + 1
+
+    def flush(self) -> None:
+        if self.pending:
+            self.fold(flatten_together(self.pending))
+            self.pending.clear()
+
+
+class Sketcher(Generic[Key]):
+    """Makes one sketch of all the tensors that are added under one key. Keys beyond `most` are left out."""
+
+    def __init__(self, most: int) -> None:
+        self.left_out: dict[Key, None] = {}
+        self._most, self._pending = most, 0
+        self._sums: dict[Key, _Sum] = {}
+
+    def add(self, key: Key, tensor: Tensor) -> None:
+        if (total := self._sums.get(key)) is None:
+            if len(self._sums) >= self._most:
+                self.left_out[key] = None
+                return
+            total = self._sums[key] = _Sum(tuple(tensor.shape), tensor.is_floating_point() or tensor.is_complex())
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        total.count += (count := tensor.numel())
+        if count > _SMALL:
+            for piece in pieces(tensor):
+                total.fold(piece)
+        elif count:
+            total.pending.append(tensor.clone())
+            self._pending += count
+            if self._pending > PIECE - _SMALL:
+                self._flush()
+
+    def _flush(self) -> None:
+        self._pending = 0
+        for total in self._sums.values():
+            total.flush()
+
+    def sketches(self) -> dict[Key, Sketch]:
+        """The finished sketches on the host, in the order in which their keys first came."""
+        self._flush()
+        found = {}
+        for key, total in self._sums.items():
+            used = WIDTH if total.count > WIDTH // 2 else 2 * total.count  # a complex number takes two places
+            values = np.zeros(0) if total.values is None else total.values[:used].cpu().numpy().copy()
+            found[key] = Sketch(total.shape, total.count, total.is_float, values, total.square**0.5, total.non_finite)
+        return found

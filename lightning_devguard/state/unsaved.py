@@ -1,92 +1,130 @@
-"""Every place outside `state_dict` where a model can keep something that decides its output."""
+"""Unsaved state: every place outside `state_dict` where a model can keep something that decides its output."""
 
+import enum
 import types
 from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
-from lightning_devguard.parity.clone import FORWARD_HOOKS, GENERATORS, is_torch_code
-from lightning_devguard.parity.intercept import is_metric
+from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES, has_compiled_steps
+from lightning_devguard.compat.torch import (
+    BUFFERS,
+    CHILDREN,
+    FORWARD_HOOKS,
+    MODULE_ATTRIBUTES,
+    PARAMETERS,
+    UNSAVED_BUFFERS,
+)
 from lightning_devguard.state import modules
+from lightning_devguard.state.rng import GENERATORS
 from lightning_devguard.state.shared_variables import Variable, shared_variables
 
-Place = Literal["attribute", "buffer", "layer", "hook", "global", "class", "mode"]
-_BOOKKEEPING = frozenset(vars(nn.Module())) | RUN_ATTRIBUTES
+SHARED_PLACES = ("global", "class", "closure")
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+_BOOKKEEPING = MODULE_ATTRIBUTES | RUN_ATTRIBUTES
 _NOT_STATE = (*GENERATORS, Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
 
 
-class Missing:
-    """The value of a slot that a model does not have."""
+class _Missing(enum.Enum):
+    MISSING = enum.auto()
 
 
-@dataclass(frozen=True)
-class StateKey:
-    """`owner` is a layer's path; for a global it is a Python module's name, and for a class variable the class's."""
+MISSING = _Missing.MISSING  # the value under a key that a model does not have
 
-    place: Place
+
+class StateKey(NamedTuple):
+    """One place of unsaved state.
+
+    Attributes:
+        place: "attribute", "buffer", "layer" (one without weights), "hook", "mode", or one of `SHARED_PLACES`.
+        owner: The layer's path. For a shared variable, the name of its Python module, class or function.
+    """
+
+    place: str
     owner: str
     name: str
 
     @property
     def path(self) -> str:
+        """The name in the user's own code."""
         if self.place in ("hook", "mode"):
             return self.owner or "the model"
-        if self.place == "global":
+        if self.place in ("global", "closure"):
             return self.name
         return modules.join(self.owner, "hparams" if self.name == HPARAMS_ATTRIBUTE else self.name)
 
 
-def _is_stateless(module: nn.Module) -> bool:
-    return not modules.saved_tensors(module)
+def is_immutable(value: Any) -> bool:
+    """Whether `value` is a scalar or a tuple of them, and so is its own copy."""
+    return type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
 
 
-def _layer_slots(path: str, layer: nn.Module) -> Iterator[tuple[StateKey, Any]]:
-    metric = is_metric(layer)
+def _has_no_weights(module: nn.Module) -> bool:
+    state = vars(module)
+    saved = [name for name, buffer in state[BUFFERS].items() if buffer is not None]
+    return (
+        all(parameter is None for parameter in state[PARAMETERS].values())
+        and all(name in state.get(UNSAVED_BUFFERS, ()) for name in saved)
+        and all(child is None or _has_no_weights(child) for child in state[CHILDREN].values())
+    )
+
+
+def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    state, cls = vars(layer), type(layer)
+    metric = modules.is_torchmetric(layer)
     # Torch's and torchmetrics' private attributes are caches, and a metric's state starts afresh in each validation.
-    private_is_cache = metric or is_torch_code(type(layer))
-    skipped = {*getattr(layer, "metric_state", ()), "update", "compute", "sync_on_compute"} if metric else set()
-    skipped |= {name.removesuffix("_orig") for name, _ in layer.named_parameters(recurse=False)}
-    for name, value in modules.own_state(layer).items():
+    private_is_cache = metric or cls.__module__.startswith("torch.")
+    skipped = {*state.get("_defaults", ()), "update", "compute", "sync_on_compute"} if metric else ()
+    for name, value in (modules.own_state(layer) if has_compiled_steps(state) else state).items():
         if name in _BOOKKEEPING or name in skipped or (private_is_cache and name.startswith("_")):
             continue
-        is_own_method = getattr(value, "__func__", Missing) is getattr(type(layer), name, None)  # DDP leaves one behind
-        if not isinstance(value, _NOT_STATE) and not is_own_method:
-            yield StateKey("attribute", path, name), value
-    for name in sorted(modules.unsaved_buffers(layer)):
-        yield StateKey("buffer", path, name), getattr(layer, name, None)
-    for name, child in layer.named_children():
-        if not metric and _is_stateless(child):
-            yield StateKey("layer", path, name), modules.unwrapped(child)
+        if is_immutable(value) or not (
+            isinstance(value, _NOT_STATE)
+            or f"{name}_orig" in state[PARAMETERS]  # pruning computes this weight before each call
+            or getattr(value, "__func__", MISSING) is getattr(cls, name, None)  # DDP leaves the own method behind
+        ):
+            yield name, value
+
+
+def _add_layer_state(found: dict[StateKey, Any], path: str, layer: nn.Module) -> None:
+    state = vars(layer)
+    for name, value in _attributes(layer):
+        found[StateKey("attribute", path, name)] = value
+    for name in sorted(state[UNSAVED_BUFFERS]):
+        found[StateKey("buffer", path, name)] = state[BUFFERS].get(name)
+    for name, child in state[CHILDREN].items():
+        if child is not None and _has_no_weights(child) and not modules.is_torchmetric(layer):
+            found[StateKey("layer", path, name)] = modules.unwrap_module(child)
     for name in FORWARD_HOOKS:
-        if hooks := [hook for hook in vars(layer).get(name, {}).values() if not is_torch_code(hook)]:
-            yield StateKey("hook", path, name), hooks
+        if state[name] and (hooks := [hook for hook in state[name].values() if not modules.is_torch_code(hook)]):
+            found[StateKey("hook", path, name)] = hooks
 
 
-def _outside_slots(model: nn.Module) -> dict[StateKey, Variable]:
-    return {StateKey(one.place, one.owner, one.name): one for one in shared_variables(model)}
+def _shared(layers: Mapping[str, nn.Module]) -> dict[StateKey, Variable]:
+    variables = [one for one in shared_variables(layers.values()) if not isinstance(one.get(), _NOT_STATE)]
+    return {StateKey(one.place, one.owner, one.name): one for one in variables}
 
 
-def slots(model: nn.Module) -> dict[StateKey, Any]:
-    """Each slot of `model` with its present value."""
+def unsaved_state(model: nn.Module) -> dict[StateKey, Any]:
+    """The present value in each place of unsaved state. A layer comes before what it holds."""
     found: dict[StateKey, Any] = {}
-    for path, layer in modules.layers(model).items():
-        if not isinstance(layer, torch.jit.ScriptModule):
-            found.update(_layer_slots(path, layer))
-    return found | {slot: variable.get() for slot, variable in _outside_slots(model).items()}
+    layers = modules.layers(model)
+    for path, layer in layers.items():
+        if not issubclass(type(layer), torch.jit.ScriptModule):
+            _add_layer_state(found, path, layer)
+    return found | {key: variable.get() for key, variable in _shared(layers).items()}
 
 
 def _set_hooks(table: MutableMapping[Any, Any], hooks: Any) -> None:
-    for key in [key for key, hook in table.items() if not is_torch_code(hook)]:
+    for key in [key for key, hook in table.items() if not modules.is_torch_code(hook)]:
         del table[key]
-    table.update({-1 - index: hook for index, hook in enumerate(() if hooks is Missing else hooks)})
+    table.update({-1 - index: hook for index, hook in enumerate(() if hooks is MISSING else hooks)})
 
 
-def _refill(old: Any, new: Any) -> bool:
+def _replace_contents(old: Any, new: Any) -> bool:
     """Give a container its new contents in place, if it is one, so that a hook that fills it stays connected."""
     if type(old) is not type(new) or old is new:
         return False
@@ -102,28 +140,28 @@ def _refill(old: Any, new: Any) -> bool:
     return False
 
 
-def put(model: nn.Module, slot: StateKey, value: Any) -> None:
-    """Give `model` this value, in place of whatever it keeps under that name. `Missing` removes it."""
-    if slot.place in ("global", "class"):
-        if (variable := _outside_slots(model).get(slot)) is not None and value is not Missing:
-            variable.set(value)
-        return
-    if (layer := modules.layers(model).get(slot.owner)) is None:
-        return
-    state = vars(layer)
-    if slot.place == "hook":
-        _set_hooks(state[slot.name], value)
-        return
+def _set_on_layer(state: dict[str, Any], key: StateKey, value: Any) -> None:
     # `setattr` would register a stray layer or refuse a change of kind, so write where torch itself keeps each kind.
-    home = {"buffer": state["_buffers"], "layer": state["_modules"]}.get(slot.place, state)
-    if value is Missing:
-        home.pop(slot.name, None)
-        return
-    if slot.place == "attribute" and _refill(state.get(slot.name), value):
-        return
-    for other in (state, state["_buffers"], state["_modules"]):
-        if other is not home:
-            other.pop(slot.name, None)
-    home[slot.name] = value
-    if slot.place == "buffer":
-        state["_non_persistent_buffers_set"].add(slot.name)
+    home = {"buffer": state[BUFFERS], "layer": state[CHILDREN]}.get(key.place, state)
+    if value is MISSING:
+        home.pop(key.name, None)
+    elif key.place != "attribute" or not _replace_contents(state.get(key.name), value):
+        for other in (state, state[BUFFERS], state[CHILDREN]):
+            if other is not home:
+                other.pop(key.name, None)
+        home[key.name] = value
+        if key.place == "buffer":
+            state[UNSAVED_BUFFERS].add(key.name)
+
+
+def set_unsaved(model: nn.Module, key: StateKey, value: Any) -> None:
+    """Give `model` this value, in place of whatever it keeps under that name. `MISSING` removes it."""
+    layers = modules.layers(model)
+    if key.place in SHARED_PLACES:
+        if (variable := _shared(layers).get(key)) is not None and value is not MISSING:
+            variable.set(value)
+    elif (layer := layers.get(key.owner)) is not None:
+        if key.place == "hook":
+            _set_hooks(vars(layer)[key.name], value)
+        else:
+            _set_on_layer(vars(layer), key, value)

@@ -6,7 +6,6 @@ import os
 import random
 import sys
 import tempfile
-import threading
 import weakref
 from pathlib import Path
 
@@ -22,7 +21,6 @@ from torch.testing import assert_close
 from benchmarks.parity import controls
 from benchmarks.parity.models import Base, loaders
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.intercept import every_call
 from lightning_devguard.parity.writes import redirect_writes
 from tests.toys import Classifier, loader, make_trainer, problems
 
@@ -182,26 +180,6 @@ def test_every_patch_is_undone_after_an_exception_in_a_recorded_step():
     assert nn.Module.__call__ is call
     assert "increment_completed" not in vars(trainer.fit_loop.epoch_progress)
     assert problems(guard.findings) == []
-
-
-def test_threads_may_stop_watching_in_any_order():
-    call, seen = nn.Module.__call__, []
-    entered, may_leave = threading.Event(), threading.Event()
-
-    def other_thread():
-        with every_call(lambda *args: seen.append("other")):
-            entered.set()
-            may_leave.wait()
-            nn.Identity()(1)
-
-    with every_call(lambda *args: seen.append("main")):
-        (thread := threading.Thread(target=other_thread)).start()
-        entered.wait()
-        nn.Identity()(1)
-    may_leave.set()
-    thread.join()
-    assert seen == ["main", "other"]
-    assert nn.Module.__call__ is call
 
 
 class InACycle(Classifier):

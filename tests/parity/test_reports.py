@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_devguard import DeviceGuard, load_model
 from lightning_devguard.parity import queue
-from lightning_devguard.parity.reference import LoaderRecord
 from lightning_devguard.parity.worker.scalars import affordable_batches
 from lightning_devguard.simulation.backend import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
@@ -145,7 +144,7 @@ def test_live_and_reloaded_are_of_the_same_samples_in_each_loader(batches, sampl
 
 @pytest.mark.parametrize(("seconds", "expected"), [(0.01, 100), (0.3, 32), (60, 1)])
 def test_auto_goes_by_time(seconds, expected):
-    assert affordable_batches([LoaderRecord(batches=100), LoaderRecord(batches=3)], seconds) == expected
+    assert affordable_batches(100, seconds) == expected
 
 
 def test_parity_batches_zero_saves_without_a_check(tmp_path, capsys):

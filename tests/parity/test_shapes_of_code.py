@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from benchmarks.parity.faults import SwappedAverage
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.serialization import pack
+from lightning_devguard.parity.serialization import dumps
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")
@@ -225,6 +225,6 @@ def test_only_the_resource_is_left_behind_and_not_the_code_that_names_it(tmp_pat
                 print("counting", file=file)
                 return int(torch.tensor(len(dataset.classes)))
 
-        copy = pack(Holder()).open()
+        copy = dumps(Holder()).load()
     copy.classes = "abc"
     assert copy.count(copy) == 3

@@ -57,28 +57,28 @@ def main() -> None:
     threading.Thread(target=_follow, args=(int(parent_pid), parent_scratch), daemon=True).start()
     _give_way()
     # The user's code gets neither pipe: what it prints goes to the log, and `input()` finds nothing.
-    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
+    requests, results = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
     import lightning.pytorch
     import torch
 
-    from lightning_devguard.parity.worker.check import check
+    from lightning_devguard.parity.worker.check_file import check_file
     from lightning_devguard.parity.worker.sandbox import Sandbox
 
     lightning.pytorch.Trainer.fit = _refuse_fit  # type: ignore[method-assign]
     torch.compiler.set_stance("force_eager")
     sandbox = Sandbox(os.getcwd(), parent_scratch)
     gc.freeze()  # so that a collection need not search the libraries
-    answers.write(f"{READY}\n")
+    results.write(f"{READY}\n")
     for line in requests:
         try:
-            answer = check(decode_request(line), sandbox)
+            result = check_file(decode_request(line), sandbox)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            answer = CheckResult([unverified("worker", f"the checking process raised {format_error(error)}")])
-        answers.write(encode(answer))
+            result = CheckResult([unverified("worker", f"the checking process raised {format_error(error)}")])
+        results.write(encode(result))
         gc.collect()  # the reloaded models are in reference cycles, and would pile up from check to check
     _leave(parent_scratch)
 

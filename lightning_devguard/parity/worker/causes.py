@@ -1,8 +1,6 @@
-"""Say why a culprit's value was lost, and how to keep it."""
+"""Say why a value was lost in the reload, and how to keep it."""
 
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,34 +8,24 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding, format_error, format_names
-from lightning_devguard.parity.constructor import Constructor
-from lightning_devguard.parity.worker.overrides import Culprit
-from lightning_devguard.parity.worker.target import Observation
+from lightning_devguard.parity.eval_record import OutputKey
+from lightning_devguard.parity.worker.overrides import Cause
+from lightning_devguard.parity.worker.target import Override, Replay, Target
 from lightning_devguard.state import modules, tree
 from lightning_devguard.state.equality import same
-from lightning_devguard.state.unsaved import Missing, StateKey, slots
-
-_LOSS = re.compile(r"loss|elbo|nll|objective|penalty|(?<![a-z])(kld?|reg)(?![a-z])", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Witnesses:
-    """Other instances of the model, made only when a cause is wanted: a second reload, and the untrained one."""
-
-    model: nn.Module
-    reloaded_again: Callable[[], nn.Module | None]
-    untrained: Callable[[], nn.Module | None]
-    constructor: Constructor
+from lightning_devguard.state.unsaved import MISSING, SHARED_PLACES, StateKey, unsaved_state
 
 
 def _show(value: Any) -> str:
-    if value is Missing:
+    if value is MISSING:
         return "missing"
     if isinstance(value, (Tensor, np.ndarray)):
         kind = "a tensor" if isinstance(value, Tensor) else "an array"
         return f"{kind} of shape {tuple(value.shape)}" if np.prod(value.shape) != 1 else f"{value.item():.4g}"
+    if isinstance(value, float):
+        return f"{value:.6g}"
     text = type(value).__name__ if isinstance(value, nn.Module) else getattr(value, "__name__", None) or repr(value)
-    return text if len(text) <= 50 and "\n" not in text else f"a {type(value).__name__}"
+    return text if len(text) <= 50 and "\n" not in text and " at 0x" not in text else f"a {type(value).__name__}"
 
 
 def _values(live: Any, reloaded: Any) -> str:
@@ -45,16 +33,18 @@ def _values(live: Any, reloaded: Any) -> str:
     return f"({a}) has other values after a reload" if a == b else f"is {a} live and {b} after a reload"
 
 
-def _effect(culprit: Culprit, restored: Observation) -> str:
-    effect = culprit.effect
-    if effect.error is not None:
-        return f"Without its live value the reloaded model raises {format_error(effect.error)}."
-    if effect.outputs:
-        error = max(effect.outputs.values())
-        return "That changes the output" + (f" by {error:.2g} (relative)." if error != float("inf") else "'s shape.")
-    name = effect.metrics[0]
-    live, reloaded = restored.metrics[name].value, culprit.without.metrics[name].value
-    return f"That changes {name} from {live:.4g} to {reloaded:.4g} on the first batch."
+def _effect(cause: Cause, with_all: Replay) -> str:
+    if cause.without.error is not None:
+        return f"Without its live value the reloaded model raises {format_error(cause.without.error)}."
+    if not cause.override.exact:
+        return "The output depends on it."
+    if errors := [gap.relative for place, gap in cause.effect.items() if isinstance(place.key, OutputKey)]:
+        return "That changes the output" + (
+            f" by {max(errors):.2g} (relative)." if max(errors) < np.inf else "'s shape."
+        )
+    loader, batch, name = list(cause.effect)[-1]
+    live, reloaded = (run.record.steps[loader][batch].metrics[str(name)].value for run in (with_all, cause.without))
+    return f"That changes {name} from {live:.4g} to {reloaded:.4g}."
 
 
 def _is_reordering(a: Any, b: Any) -> bool:
@@ -72,113 +62,112 @@ def stray_layers(value: Any, model: nn.Module) -> list[nn.Module]:
     return [layer for layer in found if modules.saved_tensors(layer)]
 
 
-def unregistered_layer(slot: StateKey, value: Any, effect: str) -> Finding:
+def unregistered_layer(key: StateKey, value: Any, effect: str) -> Finding:
     container = "nn.ModuleDict" if isinstance(value, dict) else "nn.ModuleList"
-    message = f"{slot.path} holds layers outside the module tree, so their weights are neither trained nor saved."
-    return Finding("error", "unregistered-layer", slot.path, f"{message} {effect}".strip(), f"make it an {container}.")
+    message = f"{key.path} holds layers outside the module tree, so their weights are neither trained nor saved."
+    return Finding("error", "unregistered-layer", key.path, f"{message} {effect}".strip(), f"make it an {container}.")
 
 
-def _keep(slot: StateKey, value: Any) -> str:
-    if slot.place == "buffer":
-        return f'drop persistent=False from register_buffer("{slot.name}", ...).'
+def _keep(key: StateKey, value: Any) -> str:
+    if key.place == "buffer":
+        return f'drop persistent=False from register_buffer("{key.name}", ...).'
     if isinstance(value, (Tensor, np.ndarray)):
-        return f'make it a buffer: self.register_buffer("{slot.name}", ...) in __init__.'
+        return f'make it a buffer: self.register_buffer("{key.name}", ...) in __init__.'
     return "keep it in a buffer (register_buffer), or save it through get_extra_state and set_extra_state."
 
 
-def _mode(slot: StateKey, training: bool, effect: str) -> Finding:
+def _mode(key: StateKey, training: bool, effect: str) -> Finding:
     live, after = ("train", "eval") if training else ("eval", "train")
-    message = f"{slot.path} was validated in {live} mode, but is in {after} mode when the reloaded model is. {effect}"
+    message = f"{key.path} was validated in {live} mode, but is in {after} mode when the reloaded model is. {effect}"
     fix = (
         "find the callback or hook that calls .train() or .eval() on it, and set the mode in on_validation_model_eval."
     )
-    return Finding("error", "mode-differs", slot.path, message, fix)
+    return Finding("error", "mode-differs", key.path, message, fix)
 
 
-def _cause(slot: StateKey, live: Any, witnesses: Witnesses, effect: str) -> Finding:
-    def value_in(model: nn.Module | None) -> Any:
-        return None if model is None else [slots(model).get(slot, Missing)]
+def _value_in(model: nn.Module, key: StateKey) -> Any:
+    return unsaved_state(model).get(key, MISSING)
 
-    def finding(kind: str, why: str, fix: str, path: str = slot.path) -> Finding:
-        return Finding("error", kind, path, f"{slot.path} {_values(live, reloaded)}: {why}. {effect}", fix)
 
-    (reloaded,) = value_in(witnesses.model)
-    if slot.place == "mode":
-        return _mode(slot, live, effect)
-    if slot.place == "hook":
-        message = f"{slot.path} has forward hooks that differ after a reload; no checkpoint holds them. {effect}"
-        return Finding("error", "forward-hook", slot.path, message, "register the hook in the model's __init__.")
-    if slot.place != "layer" and stray_layers(live, witnesses.model):
-        return unregistered_layer(slot, live, effect)
-    again = value_in(witnesses.reloaded_again())
-    if again is not None and slot.place != "layer" and not same(again[0], reloaded):
-        kind = "non-persistent-buffer" if slot.place == "buffer" else "random-state"
-        return finding(kind, "it is drawn at random whenever the model is built, and is not saved", _keep(slot, live))
-    if _is_reordering(live, reloaded) or slot.path.partition(".")[0] in witnesses.constructor.from_sets:
+def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target) -> tuple[str, str, str, str]:
+    """The finding's kind and path, the reason and the fix."""
+    buffer = "non-persistent-buffer" if key.place == "buffer" else None
+    again = None if key.place == "layer" else target.reloaded_again()
+    if again is not None and not same(_value_in(again, key), reloaded):
+        why = "it is drawn at random whenever the model is built, and is not saved"
+        return buffer or "random-state", key.path, why, _keep(key, live)
+    if _is_reordering(live, reloaded) or key.path.partition(".")[0] in target.constructor.from_sets:
         why = "it follows the order of a set, which is different in each process"
-        return finding("set-order", why, "iterate over sorted(...) instead of the set.")
-    if slot.place in ("global", "class"):
-        why = f"it is a {'global' if slot.place == 'global' else 'class'} variable of {slot.owner}, which is not saved"
-        return finding("global-state", why, "keep it on the model, in a buffer or as a saved argument.")
-    untrained = value_in(witnesses.untrained())
-    if untrained is None or not _unchanged(slot, untrained[0], live):
-        kind = "non-persistent-buffer" if slot.place == "buffer" else "changed-by-training"
+        return "set-order", key.path, why, "iterate over sorted(...) instead of the set."
+    if key.place in SHARED_PLACES:
+        why = f"it is a {key.place} variable of {key.owner}, which is not saved"
+        return "global-state", key.path, why, "keep it on the model, in a buffer or as a saved argument."
+    if (untrained := target.untrained()) is None or not _unchanged(key, _value_in(untrained, key), live):
         why = "it was set or changed after the model was built, and is not saved"
-        return finding(kind, why, "build it in __init__." if slot.place == "layer" else _keep(slot, live))
-    if arguments := witnesses.constructor.arguments_for(slot.path):
+        fix = "build it in __init__." if key.place == "layer" else _keep(key, live)
+        return buffer or "changed-by-training", key.path, why, fix
+    if blamed := _blame_an_argument(key, target, untrained):
+        return blamed
+    why = "it had its live value before training began, but the constructor does not give it that value"
+    return (
+        buffer or "unsaved-state",
+        key.path,
+        why,
+        f"pass it through a saved constructor argument, or {_keep(key, live)}",
+    )
+
+
+def _blame_an_argument(key: StateKey, target: Target, untrained: nn.Module) -> tuple[str, str, str, str] | None:
+    if arguments := target.constructor.arguments_for(key.path):
         names = " or ".join(f"`{name}`" for name in arguments)
         why = f"the constructor argument {names} is not in the checkpoint, so the reload used its default"
-        path = arguments[0] if len(arguments) == 1 else slot.path
-        return finding("unsaved-argument", why, "call self.save_hyperparameters() in __init__.", path)
-    if edited := _edited_hyperparameters(witnesses):
-        name = slot.name if slot.name in edited else edited[0]
+        path = arguments[0] if len(arguments) == 1 else key.path
+        return "unsaved-argument", path, why, "call self.save_hyperparameters() in __init__."
+    first, saved = getattr(untrained, "hparams_initial", {}), getattr(target.module, "hparams", {})
+    if edited := [name for name, value in first.items() if name in saved and not same(saved[name], value)]:
+        name = key.name if key.name in edited else edited[0]
         why = f"hparams.{name} was changed after the model was built, and the reload builds it with the new value"
-        return finding("edited-argument", why, "pass the final value to the constructor.", f"hparams.{name}")
-    why = "it had its live value before training began, but the constructor does not give it that value"
-    kind = "non-persistent-buffer" if slot.place == "buffer" else "unsaved-state"
-    return finding(kind, why, f"pass it through a saved constructor argument, or {_keep(slot, live)}")
+        return "edited-argument", f"hparams.{name}", why, "pass the final value to the constructor."
+    return None
 
 
-def _edited_hyperparameters(witnesses: Witnesses) -> list[str]:
-    first, saved = getattr(witnesses.untrained(), "hparams_initial", {}), getattr(witnesses.model, "hparams", {})
-    plain = {name: value for name, value in first.items() if isinstance(value, (int, float, str))}
-    return [name for name, value in plain.items() if name in saved and not same(saved[name], value)]
-
-
-def _unchanged(slot: StateKey, untrained: Any, live: Any) -> bool:
-    if slot.place == "layer":
+def _unchanged(key: StateKey, untrained: Any, live: Any) -> bool:
+    if key.place == "layer":
         return type(untrained).__name__ == type(live).__name__
-    return same(untrained, live, torch.bfloat16 if isinstance(live, Tensor) else torch.float32)
+    return same(untrained, live, torch.finfo(torch.bfloat16).eps if isinstance(live, Tensor) else 0.0)
 
 
-def is_bookkeeping(
-    culprit: Culprit, base: Observation, own: dict[StateKey, Any], responds: Callable[[str], bool]
-) -> bool:
-    """Whether only the step's own accounting needs the value, and not what the model predicts."""
-    effect, slot = culprit.effect, culprit.transplant.slot
-    if effect.error is not None:
-        return not culprit.without.error_in_layer
-    if any(_is_prediction(culprit, key) for key in effect.outputs):
-        return False
-    if not same(base.slots_after.get(slot, Missing), own.get(slot, Missing)) and base.error is None:
-        return True  # a running total that validation itself keeps
-    return not any(responds(name) for name in effect.metrics if not _LOSS.search(name))
+def explain_loss(override: Override, target: Target, effect: str) -> Finding:
+    """The error for one value that the reload lost. `effect` is a sentence on what that does."""
+    key, reloaded = override.key, _value_in(target.module, override.key)
+    live = override.value() if override.exact else reloaded  # of one that was too large, only the shape is known
+    if key.place == "mode":
+        return _mode(key, live, effect)
+    if key.place == "hook":
+        message = f"{key.path} has forward hooks that differ after a reload; no checkpoint holds them. {effect}"
+        return Finding("error", "forward-hook", key.path, message, "register the hook in the model's __init__.")
+    if key.place != "layer" and stray_layers(live, target.module):
+        return unregistered_layer(key, live, effect)
+    kind, path, why, fix = (
+        _why_lost(key, live, reloaded, target) if override.exact else _why_large_lost(key, live, target)
+    )
+    return Finding("error", kind, path, f"{key.path} {_values(live, reloaded)}: {why}. {effect}", fix)
 
 
-def _is_prediction(culprit: Culprit, key: tuple[int, str]) -> bool:
-    sketch = culprit.without.outputs.get(key)
-    return sketch is None or (bool(sketch.shape) and key not in culprit.without.losses)
+def _why_large_lost(key: StateKey, reloaded: Any, target: Target) -> tuple[str, str, str, str]:
+    kind, path, why, _ = _why_lost(key, MISSING, reloaded, target)
+    return kind, path, why, _keep(key, reloaded)
 
 
-def explain_culprits(culprits: Iterable[Culprit], restored: Observation, witnesses: Witnesses) -> list[Finding]:
+def explain_causes(causes: Iterable[Cause], with_all: Replay, target: Target) -> list[Finding]:
     """One finding for each cause; the same attribute of many layers is one."""
-    groups: dict[tuple[str, str], list[Culprit]] = {}
-    for culprit in culprits:
-        groups.setdefault((culprit.transplant.slot.place, culprit.transplant.slot.name), []).append(culprit)
+    groups: dict[tuple[str, str], list[Cause]] = {}
+    for cause in causes:
+        groups.setdefault((cause.override.key.place, cause.override.key.name), []).append(cause)
     findings = []
     for first, *others in groups.values():
-        effect = _effect(first, restored)
+        effect = _effect(first, with_all)
         if others:
-            effect += f" The same goes for {format_names(other.transplant.slot.path for other in others)}."
-        findings.append(_cause(first.transplant.slot, first.transplant.value(), witnesses, effect))
+            effect += f" The same goes for {format_names(other.override.key.path for other in others)}."
+        findings.append(explain_loss(first.override, target, effect))
     return findings

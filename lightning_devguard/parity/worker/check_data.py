@@ -1,8 +1,8 @@
 """Build the DataModule anew, and name the batch field that comes out differently."""
 
 import itertools
-import os
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +10,13 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.findings import Finding, format_error, format_names
-from lightning_devguard.parity.precision import seeded
 from lightning_devguard.parity.reference import Reference
 from lightning_devguard.parity.report import unverified
-from lightning_devguard.parity.worker.checkpoint_target import Replay
+from lightning_devguard.parity.worker.checkpoint_target import CheckpointTarget
+from lightning_devguard.parity.worker.loading import ModelLoader
 from lightning_devguard.state import tree
 from lightning_devguard.state.equality import same
+from lightning_devguard.state.rng import seed_host
 
 _BATCHES = 4
 Fields = dict[tuple[int, str], list[Any]]
@@ -37,23 +38,22 @@ def _fields(batches: list[list[Any]]) -> Fields:
     return fields
 
 
-def _rebuild(build: Callable[[], Any], model: Any, replay: Replay, evidence: Reference) -> tuple[Fields, bool]:
+def _rebuild(build: Callable[[], Any], model: Any, counts: list[int], world_size: int) -> tuple[Fields, bool]:
     """The leading validation batches of a new DataModule as a step would get them, and whether a loader shuffles."""
     lightning = lightning_package(model)
-    with seeded(int.from_bytes(os.urandom(4), "little")):
-        datamodule = build()
-        trainer = datamodule.trainer
-        trainer.validating = True
-        loaders = lightning.utilities.CombinedLoader(datamodule.val_dataloader(), "sequential").flattened
-        batches = []
-        for index, (loader, record) in enumerate(zip(loaders, evidence.loaders, strict=True)):
-            kept = list(
-                itertools.islice(_rank_zero_share(loader, evidence.run.world_size), min(_BATCHES, record.batches))
-            )
-            for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
-                own = getattr(type(datamodule), name) is not getattr(lightning.LightningDataModule, name)
-                kept = [getattr(datamodule if own else model, name)(batch, index) for batch in kept]
-            batches.append(kept)
+    seed_host(secrets.randbits(32))
+    datamodule = build()
+    datamodule.trainer.validating = True
+    loaders = lightning.utilities.CombinedLoader(datamodule.val_dataloader(), "sequential").flattened
+    batches = []
+    for index, (loader, count) in enumerate(zip(loaders, counts, strict=False)):
+        kept = list(itertools.islice(_rank_zero_share(loader, world_size), count))
+        for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+            own = getattr(type(datamodule), name) is not getattr(lightning.LightningDataModule, name)
+            kept = [getattr(datamodule if own else model, name)(batch, index) for batch in kept]
+        for position, batch in enumerate(kept):  # batches are recorded as this hook leaves them
+            model.on_validation_batch_start(batch, position, *[index] * (len(loaders) > 1))
+        batches.append(kept)
     return _fields(batches), any(isinstance(getattr(loader, "sampler", None), RandomSampler) for loader in loaders)
 
 
@@ -61,35 +61,42 @@ def _is_discrete(values: list[Any]) -> bool:
     return not any(isinstance(v, float) or "float" in str(getattr(v, "dtype", "")) for v in values)
 
 
-def compare_data(
-    make: Callable[[], Any], saved_state: Any, model: Any, replay: Replay, evidence: Reference, ignore: Sequence[str]
-) -> list[Finding]:
-    """`make` calls the DataModule's constructor; `saved_state` is what the checkpoint holds for it, if anything."""
+def check_data(loader: ModelLoader, target: CheckpointTarget, reference: Reference) -> list[Finding]:
+    """Compare the leading batches of a DataModule that is built anew with the recorded ones."""
+    cls, arguments, run = loader.code.data_class, loader.spec.data_arguments, reference.run
+    model: Any = target.module
+    assert arguments is not None
+    assert run is not None
 
     def build() -> Any:
-        datamodule = make()
-        datamodule.trainer = model.trainer = replay.trainer()
+        datamodule = cls(**arguments.load(loader.resolve))
+        datamodule.trainer = model.trainer = target.trainer()
         datamodule.prepare_data()
         datamodule.setup("fit")
-        if saved_state is not None:
+        if (saved_state := loader.checkpoint.get(cls.__qualname__)) is not None:
             datamodule.load_state_dict(saved_state)
         return datamodule
 
     def differing(a: Fields, b: Fields) -> list[tuple[int, str]]:
-        keys = [key for key in {**a, **b} if not tree.is_ignored(key[1], ignore)]
-        return [key for key in keys if not same(a.get(key), b.get(key), evidence.state.dtype)]
+        keys = [key for key in {**a, **b} if not tree.is_ignored(key[1], loader.spec.ignore)]
+        return [key for key in keys if not same(a.get(key), b.get(key), torch.finfo(reference.dtype).eps)]
 
-    counts = [min(_BATCHES, record.batches) for record in evidence.loaders]
-    live = _fields([[replay.batch(i, j, lambda t: t) for j in range(count)] for i, count in enumerate(counts)])
+    counts = [min(_BATCHES, len(steps)) for steps in target.live.steps]
+    live = _fields([[target.batch(i, j, as_recorded=True) for j in range(count)] for i, count in enumerate(counts)])
     try:
-        rebuilt, shuffles = _rebuild(build, model, replay, evidence)
+        rebuilt, shuffles = _rebuild(build, model, counts, run.world_size)
         wrong = differing(live, rebuilt)
-        unsteady = differing(rebuilt, _rebuild(build, model, replay, evidence)[0]) if wrong else []
+        unsteady = differing(rebuilt, _rebuild(build, model, counts, run.world_size)[0]) if wrong else []
     except Exception as error:
         fix = "call self.save_hyperparameters() in the DataModule's __init__."
         return [unverified("rebuild_data", f"the DataModule could not be rebuilt ({format_error(error)})", fix)]
-    if not wrong:
-        return []
+    return _explain(live, wrong, unsteady, shuffles) if wrong else []
+
+
+def _explain(
+    live: Fields, wrong: list[tuple[int, str]], unsteady: list[tuple[int, str]], shuffles: bool
+) -> list[Finding]:
+    """The `wrong` fields differ from the live ones, and the `unsteady` ones also between two rebuilds."""
     steady = [key for key in wrong if key not in unsteady]
     loader, path = (steady or wrong)[0]
     paths = format_names(dict.fromkeys(path for _, path in steady or wrong))

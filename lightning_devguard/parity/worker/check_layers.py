@@ -1,25 +1,27 @@
-"""Question 2: with the same state and inputs, in strict precision, does every layer return the same?"""
+"""With the same state and inputs, in strict precision, does every layer return here what it did on its device?"""
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from lightning_devguard.findings import Finding, format_error, format_names
-from lightning_devguard.parity.layer_outputs import LayerRecord, Point, Trace, trace
-from lightning_devguard.parity.report import unverified
-from lightning_devguard.parity.state_copies import ModelState, Resolver
-from lightning_devguard.parity.worker.overrides import overridden
-from lightning_devguard.parity.worker.target import Override
+from lightning_devguard.parity.eval_record import OutputKey
+from lightning_devguard.parity.layer_outputs import LayerOutputs, Outputs, run_layers
+from lightning_devguard.parity.report import Skipped, unverified
+from lightning_devguard.parity.worker.noise import layer_noise
 from lightning_devguard.state import modules
 from lightning_devguard.state.sketches import distance
 
-THRESHOLD = 1e-4
-# The CPU's own rounding sets the bar for a chaotic model, and jitter does so where rounding flips a discrete choice,
-# as in a quantiser. Each row is a margin, a dtype, a seed and a jitter.
-_NOISE_RUNS = ((10, torch.float64, 1, 0.0), (3, None, 1, 1e-6), (3, None, 2, 1e-6), (3, None, 3, 1e-6))
+# The relative error that float32 may have anywhere, and how many times the effect of noise is allowed beyond that.
+OUTPUT_LIMIT, MARGIN = 1e-4, 3
+ROUNDING_NOISE = 1e-6
+# The CPU's own rounding sets the limit for a chaotic model, and noise does so where rounding flips a discrete choice,
+# as in a quantiser. Each row is a margin, a dtype and a seed for the noise.
+_NOISE_RUNS = ((10, torch.float64, 0), (MARGIN, None, 1), (MARGIN, None, 2), (MARGIN, None, 3))
 
 
 def _name(model: nn.Module, path: str) -> tuple[str, str]:
@@ -28,32 +30,35 @@ def _name(model: nn.Module, path: str) -> tuple[str, str]:
     return (path, f"{path} ({kind})") if path else ("forward", f"{kind}.forward")
 
 
-def _errors(a: Trace, b: Trace) -> dict[Point, float]:
-    return {at: distance(sketch, b[at]) for at, sketch in a.items() if at in b}
+def _errors(a: Outputs, b: Outputs) -> dict[OutputKey, float]:
+    return {key: distance(sketch, b[key]) for key, sketch in a.items() if key in b}
 
 
-def _broken_output(model: nn.Module, record: LayerRecord) -> list[Finding]:
-    for index, call in enumerate(record.calls):
-        broken = [at for at, sketch in record.trace.items() if at.call == index and sketch.broken]
-        clean = all(bool(t.isfinite().all()) for t in call.inputs.tensors if t.layout == torch.strided)
-        if clean and any(at.layer == call.layer and record.trace[at].shape for at in broken):
-            path, name = _name(model, broken[0].layer)
-            message = f"{name} is the first layer to return NaN or infinity on a validation batch, in float32 too."
-            return [
-                Finding("error", "non-finite", path, message, "look for a division by zero, a log or a root there.")
-            ]
+def non_finite_layer(model: nn.Module, layer: str) -> Finding:
+    path, name = _name(model, layer)
+    message = f"{name} is the first layer to return NaN or infinity on a validation batch, in float32 too."
+    return Finding("error", "non-finite", path, message, "look for a division by zero, a log or a root there.")
+
+
+def _non_finite(model: nn.Module, live: LayerOutputs) -> list[Finding]:
+    non_finite = [key for key, sketch in live.outputs.items() if sketch.non_finite]
+    inputs = [tensor for call in live.calls for tensor in call.inputs.tensors if tensor.layout is torch.strided]
+    reaches_output = any(
+        key.layer == call.layer and live.outputs[key].shape for call in live.calls for key in non_finite
+    )
+    if reaches_output and all(bool(tensor.isfinite().all()) for tensor in inputs):
+        return [non_finite_layer(model, non_finite[0].layer)]
     return []
 
 
-def _divergence(model: nn.Module, state: ModelState, record: LayerRecord, at: Point, figures: str) -> Finding:
-    path, name = _name(model, at.layer)
-    unseen = [slot.path for slot in state.uncopied if slot.place != "global"]
-    if record.draws_on_device:
-        reason = f"{name} differs ({figures}), but the model draws random numbers on {state.device}"
+def _divergence(model: nn.Module, layer: str, figures: str, device: str, draws: bool) -> Finding:
+    path, name = _name(model, layer)
+    if draws:
+        reason = f"{name} differs ({figures}), but the model draws random numbers"
         return unverified(path, reason, "turn sampling off in validation.", expected=True)
-    if state.device != "cpu" and not unseen:
+    if device != "cpu":
         message = (
-            f"{name} computes differently on {state.device} than on the CPU: {figures}, in strict precision with the "
+            f"{name} computes differently on {device} than on the CPU: {figures}, in strict precision with the "
             "same state and inputs. The file and the loading are right."
         )
         fix = "look in that layer for a branch on the device, a custom kernel or a cast to half precision."
@@ -63,42 +68,57 @@ def _divergence(model: nn.Module, state: ModelState, record: LayerRecord, at: Po
         "inputs are the same. The cause is unexplained."
     )
     fix = "look for what it reads from outside the model: a file, an environment variable, a closure, hash()."
-    if unseen:
-        fix = f"start with {format_names(unseen)}, which could not be copied for comparison."
     return Finding("error", "unexplained", path, message, fix)
 
 
-def compare_layers(
-    model: nn.Module,
-    state: ModelState,
-    record: LayerRecord,
-    transplants: Sequence[Override],
-    resolver: Callable[[nn.Module], Resolver],
-) -> tuple[list[Finding], float | None]:
-    """Return what diverges, and the worst layer's error. The transplants rule out the state as a cause."""
-    if broken := _broken_output(model, record):
-        return broken, None
-    dtype = modules.strict_dtype(state.dtype)
+def _not_compared(skipped: Skipped, path: str = "forward") -> Finding:
+    reason = f"the layers were not compared one by one, because {skipped.reason}"
+    if skipped.short_of_room or not skipped.expected:
+        fix = "run lightning_devguard.compare(model, inputs) where there is room, with a small batch."
+        return unverified(path, reason, fix if skipped.short_of_room else "", expected=skipped.expected)
+    return Finding("note", "layers-not-compared", path, f"T{reason[1:]}.")
 
-    def run(dtype: torch.dtype = dtype, seed: int = 1, jitter: float = 0.0) -> Trace:
-        with overridden(model, transplants):
-            cpu = torch.device("cpu")
-            return trace(model, record.calls, resolver, state.modes, dtype, device=cpu, seed=seed, jitter=jitter)[0]
+
+def _left_out(model: nn.Module, layers: list[str]) -> list[Finding]:
+    """A loss that is given a language model's logits has no weights to vouch for, and its output has been compared."""
+    by_path = modules.layers(model)
+    if not (
+        layers := [path for path in layers if path in by_path and not type(by_path[path]).__name__.endswith("Loss")]
+    ):
+        return []
+    reason = f"the inputs or outputs of {format_names(path or 'forward' for path in layers)} did not fit in the record"
+    weighted = any(list(by_path[path].parameters()) for path in layers)
+    return [_not_compared(Skipped(reason, expected=True, short_of_room=weighted), layers[0] or "forward")]
+
+
+def check_layers(
+    model: nn.Module, live: LayerOutputs | Skipped, device: str, definitions: Sequence[Any]
+) -> tuple[list[Finding], float | None]:
+    """Return what diverges, and the worst layer's error. `model` must have the state that the live one had."""
+    if isinstance(live, Skipped):
+        return [_not_compared(live)], None
+    if non_finite := _non_finite(model, live):
+        return non_finite, None
+    strict = modules.strict_dtype(modules.float_dtype(model))
+
+    def run(dtype: torch.dtype | None = None, seed: int = 0) -> Outputs:
+        hook = (lambda paths: layer_noise(ROUNDING_NOISE, seed)) if seed else None
+        return run_layers(model, live.calls, live.modes, definitions, dtype or strict, hook=hook).sketcher.sketches()
 
     try:
         here = run()
     except Exception as error:
         return [unverified("forward", f"the recorded calls do not run on the CPU ({format_error(error)})")], None
-    errors = _errors(record.trace, here)
-    limits = dict.fromkeys(errors, THRESHOLD)
-    for margin, wider, seed, jitter in _NOISE_RUNS:
-        if all(error <= limits[at] for at, error in errors.items()):
+    errors = _errors(live.outputs, here)
+    limits = dict.fromkeys(errors, OUTPUT_LIMIT)
+    for margin, dtype, seed in _NOISE_RUNS:
+        if all(error <= limits[key] for key, error in errors.items()):
             break
         with contextlib.suppress(Exception):  # many models cannot run in float64
-            noise = _errors(here, run(wider or dtype, seed, jitter))
-            limits |= {at: max(limits[at], margin * noise[at]) for at in limits if noise.get(at, math.inf) < math.inf}
+            noise = _errors(here, run(dtype, seed))
+            limits |= {k: max(limits[k], margin * noise[k]) for k in limits if noise.get(k, math.inf) < math.inf}
     worst = max(errors.values(), default=None)
-    if (first := next((at for at, error in errors.items() if error > limits[at]), None)) is None:
-        return [], worst
+    if (first := next((key for key, error in errors.items() if error > limits[key]), None)) is None:
+        return _left_out(model, live.left_out), worst
     figures = f"relative error {errors[first]:.2g} against a limit of {limits[first]:.2g}"
-    return [_divergence(model, state, record, first, figures)], worst
+    return [_divergence(model, first.layer, figures, device, live.draws)], worst

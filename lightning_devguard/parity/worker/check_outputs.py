@@ -1,104 +1,229 @@
-"""Does `validation_step` itself do the same, around the model's calls? And if so, what is left is precision."""
+"""Does every replayed step give the live one's outputs and metrics, up to what precision and sampling explain?"""
 
-import contextlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
+from torch import nn
 
-from lightning_devguard.findings import Finding, dtype_name
-from lightning_devguard.parity.metric_values import MetricValue
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.parity.eval_record import INPUTS, RETURNED, EvalRecord, OutputKey
+from lightning_devguard.parity.intercept import Arguments
+from lightning_devguard.parity.precision import Precision
 from lightning_devguard.parity.reference import Reference
-from lightning_devguard.parity.state_copies import Resolver
-from lightning_devguard.parity.worker.check_layers import THRESHOLD
-from lightning_devguard.parity.worker.check_unsaved_state import Diagnosis
-from lightning_devguard.parity.worker.checkpoint_target import RETURNED, Replay
-from lightning_devguard.parity.worker.target import Override, differ, difference
-from lightning_devguard.state.equality import same
+from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.worker.check_layers import MARGIN, OUTPUT_LIMIT, ROUNDING_NOISE, non_finite_layer
+from lightning_devguard.parity.worker.check_unsaved_state import StateResult
+from lightning_devguard.parity.worker.noise import results_of_the_model, run_with_noise
+from lightning_devguard.parity.worker.target import UNCHANGED, Gap, Place, Replay, Target, gaps
+from lightning_devguard.state import modules
 from lightning_devguard.state.sketches import dense_tensors, distance
-from lightning_devguard.state.unsaved import Missing, StateKey
 
-_FIX = "look in validation_step for what comes from outside the model: a file, a closure, a branch on the device."
-
-
-def reduced_precision(evidence: Reference) -> str | None:
-    """The name of what makes the live numbers coarser than the CPU's float32, if anything may."""
-    precision = evidence.run.precision
-    if precision not in ("32-true", "64-true"):
-        return precision
-    if evidence.state.dtype.itemsize < 4:
-        return dtype_name(evidence.state.dtype)
-    return "TF32 or fused kernels" if evidence.state.device != "cpu" and precision == "32-true" else None
+_METRIC_LIMIT = 1e-3
+# Multiples of the precision's rounding error, and seeds. Each noise is followed by its mirror image, and the later ones
+# are stronger, so that a prediction which the live rounding flipped is all but sure to flip in one of them.
+_NOISE_RUNS = [(sign * scale, seed) for seed, scale in enumerate((1, 2, 2, 2, 2)) for sign in (1, -1)]
+_SAMPLING_SEEDS = range(2, 10)
+_FIX = "look for what it reads from outside the model: a file, an environment variable, a closure, hash()."
 
 
-def beyond_precision(live: float, reloaded: float, evidence: Reference) -> bool:
-    if reduced_precision(evidence):
-        return differ(live, reloaded, 0.2) and not abs(live - reloaded) < 0.2
-    return differ(live, reloaded, 1e-3) and not abs(live - reloaded) < 1e-5
+def _is_layer(key: OutputKey | str) -> bool:
+    return isinstance(key, OutputKey) and key.layer != RETURNED
 
 
-def responds(replay: Replay, name: str, transplants: Sequence[Override]) -> bool:
-    """Whether a metric depends on the model's output at all, unlike a counter or a timer."""
-
-    def spoil(call: int, output: Any) -> Any:
-        for _, tensor in dense_tensors(output):
-            if tensor.is_floating_point():
-                with contextlib.suppress(RuntimeError):  # an expanded tensor cannot be written
-                    tensor.copy_(10 * torch.randn(tensor.shape, generator=generator))
-        return output
-
-    generator, plain = torch.Generator().manual_seed(0), replay(transplants)
-    if all(RETURNED in name for _, name in plain.outputs):
-        return True  # the step calls no layer, so there is nothing to tell by
-    noise = difference(replay(transplants), plain)
-    return any(name in difference(replay(transplants, substitute=spoil), plain, noise).metrics for _ in range(2))
+def _name(key: OutputKey | str) -> str:
+    return key if isinstance(key, str) else {RETURNED: "validation_step", "": "forward"}.get(key.layer, key.layer)
 
 
-def _gaps(live: dict[str, MetricValue], here: dict[str, MetricValue], evidence: Reference) -> list[str]:
-    return [
-        name
-        for name, reading in live.items()
-        if name in here and here[name].weight == reading.weight
-        if beyond_precision(reading.value, here[name].value, evidence)
+class _Judge:
+    """Raises each result's limit by what replays with noise or other random numbers show, as far as that is needed.
+
+    Attributes:
+        sampled: The results that change with the random numbers.
+        open: The gaps that are beyond their limit, in the order of the live run.
+    """
+
+    def __init__(self, reference: Reference, live: EvalRecord, target: Target, state: StateResult) -> None:
+        self._live, self._target, self._state, self._replay = live, target, state, state.with_live_state
+        self.precision = reference.precision
+        if self._replay.asks_for_eps > self.precision.eps:
+            self.precision = Precision("autocast", self._replay.asks_for_eps)
+        self.rounding = self.precision.name if self.precision.eps else "rounding"
+        self.gaps = gaps(live, self._replay.record, same_calls=False)
+        self.open = {place: gap for place, gap in self.gaps.items() if gap.relative > self.floor(place)}
+        self.sampled: set[OutputKey | str] = set()
+        self._by_cause: list[dict[Any, float]] = [defaultdict(float), defaultdict(float)]
+        theirs = self._replay.record.by_position()
+        steps = [(step, theirs[at]) for at, step in live.by_position().items() if at in theirs]
+        self._resample = reference.device != "cpu" or any(ours.rng != replayed.rng for ours, replayed in steps)
+
+    def floor(self, place: Place) -> float:
+        return max(OUTPUT_LIMIT if isinstance(place.key, OutputKey) else _METRIC_LIMIT, MARGIN * self.precision.eps)
+
+    def limit(self, place: Place) -> float:
+        """The largest change of that result in any batch of its dataloader counts for each batch."""
+        return sum(limits[place.dataloader_idx, place.key] for limits in self._by_cause)
+
+    def _allow(self, cause: int, other: Replay, margin: Callable[[Place], float]) -> dict[Place, Gap]:
+        found = gaps(self._replay.record, other.record)
+        for place, gap in found.items():
+            key = place.dataloader_idx, place.key
+            self._by_cause[cause][key] = max(self._by_cause[cause][key], margin(place) * gap.size)
+        self.open = {place: gap for place, gap in self.open.items() if gap.size > self.limit(place)}
+        return found
+
+    def _open_within(self, batches: int) -> list[Place]:
+        return [place for place in self.open if place.batch < batches]
+
+    def _allow_sampling(self, batches: int) -> None:
+        for seed in _SAMPLING_SEEDS:
+            other = self._target.run(self._state.as_validated, batches, seed=seed, resample=self._resample)
+            found = self._allow(0, other, lambda place: MARGIN)
+            self.sampled |= {place.key for place, gap in found.items() if gap.relative > UNCHANGED}
+            if not self.sampled or not self._open_within(batches):
+                return
+
+    def _allow_precision(self, batches: int) -> None:
+        for scale, seed in _NOISE_RUNS:
+            if not self._open_within(batches):
+                return
+            eps = scale * (self.precision.eps or ROUNDING_NOISE)
+            other = run_with_noise(self._target, self._state.as_validated, batches, eps, seed)
+            # A layer's output changes in proportion to the noise. A count of right answers does not.
+            self._allow(1, other, lambda place: MARGIN / abs(scale) if _is_layer(place.key) else MARGIN)  # noqa: B023
+
+    def _drop_what_the_model_has_no_part_in(self, batches: int) -> None:
+        doubtful = {place.key for place in self._open_within(batches) if not _is_layer(place.key)}
+        if doubtful and not any(_is_layer(place.key) for place in self._open_within(batches)):
+            doubtful -= results_of_the_model(self._target, self._state.as_validated, batches)
+            self.open = {place: gap for place, gap in self.open.items() if place.key not in doubtful}
+            self.gaps = {place: gap for place, gap in self.gaps.items() if place.key not in doubtful}
+
+    def first_unexplained(self) -> Place | None:
+        """The experiments run on a number of batches that at least doubles, so that an early fault is cheap to find."""
+        while self.open:
+            batches = 2 * (1 + min(place.batch for place in self.open))
+            batches = min(batches, self._replay.record.batches)
+            self._allow_sampling(batches)
+            self._allow_precision(batches)
+            self._drop_what_the_model_has_no_part_in(batches)
+            if left := self._open_within(batches):
+                return min(left, key=lambda place: not _is_layer(place.key))
+        return None
+
+
+def _non_finite(reference: Reference, live: EvalRecord, target: Target, state: StateResult) -> Finding | None:
+    """The first output that holds NaN or infinity although the step's inputs do not."""
+    replayed = state.with_live_state.record.by_position()
+    for position, step in replayed.items():
+        recorded = live.by_position()[position] if position[0] < len(live.steps) else step
+        for key, sketch in recorded.outputs.items():
+            if sketch.non_finite and key.layer == INPUTS:
+                break
+            if not (sketch.non_finite and sketch.shape and _is_layer(key) and key in step.outputs):
+                continue
+            if step.outputs[key].non_finite:
+                return non_finite_layer(target.module, _first_non_finite(target, state, position[1] + 1) or key.layer)
+            if reference.precision.eps:
+                message = f"{_name(key)} returns NaN or infinity under {reference.precision.name}, but not in float32."
+                return Finding("error", "non-finite", _name(key), message, "use bf16, or run that part in float32.")
+    return None
+
+
+def _first_non_finite(target: Target, state: StateResult, batches: int) -> str | None:
+    paths, found = modules.module_paths(target.module), []
+
+    def look(module: nn.Module, arguments: Arguments, output: Any, is_leaf: bool) -> None:
+        if id(module) in paths and any(
+            bool((t.isnan() | t.isposinf()).any()) for _, t in dense_tensors(output) if t.is_floating_point()
+        ):
+            found.append(paths[id(module)])
+
+    target.run(state.as_validated, batches, hook=look)
+    return found[0] if found else None
+
+
+def _describe(place: Place, judge: _Judge, live: EvalRecord, replayed: EvalRecord) -> tuple[str, str]:
+    """The path for the finding, and what differs."""
+    ours, theirs = (record.steps[place.dataloader_idx][place.batch] for record in (live, replayed))
+    where = f"batch {place.batch} of val_dataloader {place.dataloader_idx}"
+    if isinstance(place.key, str):
+        values = f"{ours.metrics[place.key].value:.4g} live and {theirs.metrics[place.key].value:.4g} reloaded"
+        return place.key, f"{place.key} is {values} after {where}, although no layer's output differs"
+    inputs = [
+        distance(one, theirs.outputs[k]) for k, one in ours.outputs.items() if k.layer == INPUTS and k in theirs.outputs
     ]
+    if (error := max(inputs, default=0.0)) > judge.floor(place) and place.key not in judge.sampled:
+        return "validation_step", (
+            f"validation_step feeds the reloaded model other inputs than the live one, from {where} "
+            f"(relative error {error:.2g})"
+        )
+    limit = max(judge.floor(place), judge.limit(place))
+    figures = f"relative error {judge.open[place].relative:.2g} against a limit of {limit:.2g}"
+    return _name(place.key), f"The output of {_name(place.key)} differs after a reload on {where} ({figures})"
 
 
-def is_repeatable(diagnosis: Diagnosis, own: dict[StateKey, Any]) -> bool:
-    """Whether a step depends on its batch alone: it draws no random numbers, and carries no state to the next."""
-    run = diagnosis.restored
-    before = own | {t.slot: t.value() for t in diagnosis.transplants}
-    # A list that only grows collects results for an end hook.
-    carried = [s for s, v in run.slots_after.items() if not isinstance(v, list) and not same(v, before.get(s, Missing))]
-    return not (run.draws or run.rewrites_saved_tensors or carried)
+def _unexplained(place: Place, judge: _Judge, reference: Reference, state: StateResult) -> Finding:
+    assert isinstance(reference.record, EvalRecord)
+    path, what = _describe(place, judge, reference.record, state.with_live_state.record)
+    if state.left_out:
+        reason = f"{what}, and {format_names(state.left_out)} was too large to be given its live value"
+        return unverified(state.left_out[0], reason, "keep it in a buffer that validation does not change.")
+    if place.key in judge.sampled:
+        return unverified(path, f"{what}, which is more than its sampling explains", "turn sampling off in validation.")
+    run = reference.run
+    if run is not None and (run.sharded or (run.world_size > 1 and not _is_layer(place.key))):
+        return unverified(path, f"{what}, but it may depend on the other processes", expected=True)
+    fix = _FIX if reference.device == "cpu" else f"look for a branch on the device or a custom kernel. Else {_FIX}"
+    return Finding("error", "unexplained", path, f"{what}. Neither lost state nor {judge.rounding} explains that.", fix)
 
 
-def compare_step_logic(evidence: Reference, replay: Replay, diagnosis: Diagnosis, resolve: Resolver) -> list[Finding]:
-    """For a repeatable step whose layers agree: the first call's inputs, and the metrics given the live outputs."""
-    record, run = evidence.loaders[0], diagnosis.restored
-    tolerance = 5e-2 if reduced_precision(evidence) else THRESHOLD
-    errors = {key: distance(live, run.inputs[0, key]) for key, live in record.inputs.items() if (0, key) in run.inputs}
-    if moved := [key for key, error in errors.items() if error > tolerance]:
-        again = replay(diagnosis.transplants).inputs
-        if all(distance(again[0, key], run.inputs[0, key]) == 0 for key in moved):
-            message = (
-                "validation_step feeds the reloaded model other inputs than the live one, from the same batch "
-                f"(relative error {errors[moved[0]]:.2g}). The cause is unexplained."
-            )
-            return [Finding("error", "unexplained", "validation_step", message, _FIX)]
-    live = record.readings.get(1, {})
-    if evidence.run.world_size > 1 or not all(record.returned) or not _gaps(live, run.first_metrics, evidence):
-        return []
+def _left_out(live: EvalRecord, positions: Iterable[tuple[int, int]]) -> list[Finding]:
+    steps = [live.by_position()[position] for position in positions]
+    findings = []
+    if layers := list(dict.fromkeys(layer or "forward" for step in steps for layer in step.left_out)):
+        reason = f"a step has more outputs than a record holds, so those of {format_names(layers)} were left out"
+        findings.append(unverified(layers[0], reason, "call the layers from the model's forward.", expected=True))
+    large = [copy.names[0] for step in steps for copy in step.torchmetrics or () if copy.pickled is None]
+    if large := list(dict.fromkeys(large)):
+        message = f"{format_names(large)} was not compared: its state is too large to copy."
+        findings.append(Finding("note", "metric-not-compared", large[0], message))
+    return findings
 
-    def live_output(call: int, output: Any) -> Any:
-        parcel = record.returned[call] if call < len(record.returned) else None
-        return output if parcel is None else parcel.open(resolve, replay.cast)
 
-    here = replay(diagnosis.transplants, substitute=live_output).first_metrics
-    for name in _gaps(live, here, evidence):
-        if record.returned and responds(replay, name, diagnosis.transplants):
-            message = (
-                f"{name} is {live[name].value:.4g} live and {here[name].value:.4g} reloaded on the first batch, even "
-                "when validation_step is given the live model's own outputs. The cause is unexplained."
-            )
-            return [Finding("error", "unexplained", name, message, _FIX)]
-    return []
+def _nothing_compared(judge: _Judge, live: EvalRecord, target: Target, state: StateResult) -> str:
+    """Why the agreement that was found proves too little, if it does."""
+    compared = {place[:2] for place in judge.gaps if _is_layer(place.key)}
+    for position in state.with_live_state.record.by_position():
+        if position not in compared and any(
+            _is_layer(k) and k.layer != INPUTS for k in live.by_position()[position].outputs
+        ):
+            return f"the replayed step calls other layers than the live one, on batch {position[1]}"
+    if compared or {place.key for place in judge.gaps} & results_of_the_model(target, state.as_validated, 1):
+        return ""
+    return "validation_step shows no layer's output, and logs or returns nothing that depends on the model"
+
+
+def check_outputs(reference: Reference, target: Target, state: StateResult) -> list[Finding]:
+    """Hold the replay with the live state against the live steps. Both must have had the same weights."""
+    live = reference.record
+    assert isinstance(live, EvalRecord)
+    if finding := _non_finite(reference, live, target, state):
+        return [finding]
+    judge = _Judge(reference, live, target, state)
+    if (place := judge.first_unexplained()) is not None:
+        return [_unexplained(place, judge, reference, state)]
+    findings = _left_out(live, state.with_live_state.record.by_position())
+    if reason := _nothing_compared(judge, live, target, state):
+        return [
+            *findings,
+            unverified("validation_step", reason, "call the model as self(x), or log a metric.", expected=True),
+        ]
+    error = max((gap.relative for place, gap in judge.gaps.items() if _is_layer(place.key)), default=0.0)
+    if names := list(dict.fromkeys(_name(place.key) for place in judge.gaps if place.key in judge.sampled)):
+        message = f"{format_names(names)} samples during validation, so the curves may part by that noise."
+        findings.append(Finding("note", "sampling", names[0], message))
+    elif error > OUTPUT_LIMIT:
+        message = f"Only precision: under {judge.rounding} the outputs are {error:.1g} (relative) from the CPU's."
+        findings.append(Finding("note", "precision", judge.precision.name, message))
+    return findings

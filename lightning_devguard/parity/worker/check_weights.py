@@ -1,97 +1,148 @@
-"""Question 1: are the saved tensors the same? Exactly, with no tolerance."""
+"""Are the saved tensors the same after a reload? Exactly, with no tolerance."""
 
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from lightning_devguard.findings import Finding, format_names
-from lightning_devguard.parity.report import unverified
-from lightning_devguard.parity.state_copies import ModelState
+from lightning_devguard.parity.reference import LiveWeights
+from lightning_devguard.parity.worker.target import Target
 from lightning_devguard.state import modules
+from lightning_devguard.state.checksums import TensorChecksum, WeightSnapshot
+
+# By what is wrong with a tensor: the finding's kind, what follows the tensor's name, and the fix.
+_FAULTS = {
+    "not finite": (
+        "non-finite",
+        "holds NaN or infinity.",
+        "training diverged: resume from an earlier checkpoint with a lower learning rate or gradient clipping.",
+    ),
+    "swapped": (
+        "validated-not-saved",
+        "had other values during validation than the checkpoint holds: the validated weights are not the saved "
+        "ones, so the logged metrics belong to a model that the file does not contain.",
+        "save the weights that you swap in (put them into checkpoint['state_dict'] in on_save_checkpoint), or use "
+        "Lightning's WeightAveraging callback.",
+    ),
+    "not in the file": (
+        "key-missing",
+        "is not in the checkpoint, and the reloaded model has other values there.",
+        "stop removing or renaming it in state_dict or on_save_checkpoint, and load with strict=True.",
+    ),
+    "wrong in the file": (
+        "key-changed",
+        "has other values in the checkpoint than in the live model.",
+        "look for an on_save_checkpoint or state_dict hook that changes or casts it.",
+    ),
+    "not loaded": (
+        "key-ignored",
+        "is right in the checkpoint, but the reloaded model has other values: loading skips or overwrites it.",
+        "look at on_load_checkpoint, load_state_dict and load_fn for a rename, a cast or a re-initialisation.",
+    ),
+    "only live": (
+        "key-ignored",
+        "is part of the live model, but the reloaded model has no such tensor.",
+        "create it in __init__ (or configure_model), save the arguments that decide it, and load with strict=True.",
+    ),
+    "only reloaded": (
+        "key-missing",
+        "is part of the reloaded model but not of the live one, so it keeps its initial values.",
+        "save the arguments that shape the model with self.save_hyperparameters(), and load with strict=True.",
+    ),
+}
 
 
-def _error(kind: str, keys: list[str], message: str, fix: str) -> list[Finding]:
-    return [Finding("error", kind, keys[0], f"{format_names(keys)} {message}", fix)] if keys else []
+@dataclass(frozen=True)
+class WeightsResult:
+    """What the comparison of the saved tensors found.
 
-
-def rounded_keys(model: nn.Module, state: ModelState) -> list[str]:
-    """The float64 tensors that loading rounded to float32, and left alone otherwise."""
-    own = modules.saved_tensors(model)
-    return [key for key, live in state.digests.items() if key in own and live.matches_when_rounded(own[key])]
-
-
-def compare_saved(
-    model: nn.Module,
-    state: ModelState,
-    in_file: Mapping[str, Tensor],
-    swapped: Collection[str] = (),
-    invented: Collection[Tensor] = (),
-) -> list[Finding]:
-    """Hold the reloaded `model` against the live digests. The file's own tensors show where a value was lost.
-
-    `invented` tensors are the scrambled ones of a copy; the user's own constructor might have supplied the right ones.
+    Attributes:
+        validated: Whether the recorded validation ran with the weights that the file must hold.
+        unknown: The keys that the file lacks and that a scrambled copy cannot supply.
     """
-    own, live = modules.saved_tensors(model), state.digests
-    wrong = [key for key in live if key in own and not live[key].matches(own[key])]
-    scrambled = {id(tensor) for tensor in invented}
-    unknown = [key for key in wrong if key not in in_file and id(own[key]) in scrambled]
-    wrong = [key for key in wrong if key not in unknown and key not in swapped]
-    absent = [key for key in wrong if key not in in_file]
-    not_loaded = [key for key in wrong if key in in_file and live[key].matches(in_file[key])]
-    altered = [key for key in wrong if key in in_file and key not in not_loaded]
-    findings = [
-        *_error(
-            "validated-not-saved",
-            list(swapped),
-            "had other values during validation than the checkpoint holds: the validated weights are not the saved "
-            "ones, so the logged metrics belong to a model that the file does not contain.",
-            "save the weights that you swap in (put them into checkpoint['state_dict'] in on_save_checkpoint), or use "
-            "Lightning's WeightAveraging callback.",
-        ),
-        *_error(
-            "key-missing",
-            absent,
-            "is not in the checkpoint, and the reloaded model has other values there.",
-            "stop removing or renaming it in state_dict or on_save_checkpoint, and load with strict=True.",
-        ),
-        *_error(
-            "key-changed",
-            altered,
-            "has other values in the checkpoint than in the live model.",
-            "look for an on_save_checkpoint or state_dict hook that changes or casts it.",
-        ),
-        *_error(
-            "key-ignored",
-            not_loaded,
-            "is right in the checkpoint, but the reloaded model has other values: loading skips or overwrites it.",
-            "look at on_load_checkpoint, load_state_dict and load_fn for a rename, a cast or a re-initialisation.",
-        ),
-        *_error(
-            "key-ignored",
-            [key for key in live if key not in own],
-            "is part of the live model, but the reloaded model has no such tensor.",
-            "create it in __init__ (or configure_model), save the arguments that decide it, and load with strict=True.",
-        ),
-        *_error(
-            "key-missing",
-            [key for key in own if key not in live],
-            "is part of the reloaded model but not of the live one, so it keeps its initial values.",
-            "save the arguments that shape the model with self.save_hyperparameters(), and load with strict=True.",
-        ),
+
+    findings: list[Finding]
+    validated: bool
+    unknown: list[str]
+
+
+def _matches(checksums: Mapping[str, TensorChecksum], tensors: Mapping[str, Tensor], key: str) -> bool:
+    return key in checksums and key in tensors and checksums[key].matches(tensors[key])
+
+
+def _expected(live: LiveWeights, in_file: Mapping[str, Tensor]) -> tuple[dict[str, TensorChecksum], bool, list[str]]:
+    """The checksums that a reload must give, whether those weights were validated, and the keys swapped for that."""
+    swapped = [key for key in live.swapped if key in live.saved and key in in_file]
+    saves_others = not all(_matches(live.saved, in_file, key) for key in swapped)
+    if live.validated is not None:
+        changed = [key for key in live.validated | live.saved if live.validated.get(key) != live.saved.get(key)]
+        if all(_matches(live.validated, in_file, key) for key in changed):
+            return live.validated, True, []
+        if swapped and not saves_others:
+            return live.saved, set(changed) <= set(swapped), swapped
+    if saves_others or live.set_aside:
+        own = WeightSnapshot({key: in_file[key] for key in live.saved if key in in_file}, exact=True)
+        return live.saved | own.checksums(), False, []
+    return live.saved, False, swapped
+
+
+def _not_swapped_by_the_model(live: LiveWeights, swapped: list[str], target: Target, validated: bool) -> list[str]:
+    """Leave out the tensors that `eval()` and the start hooks change here too, as a layer that merges weights does."""
+    if not swapped or (prepared := target.run(batches=0).weights) is None:
+        return swapped
+    loaded = WeightSnapshot(modules.saved_tensors(target.module))
+    before, during = loaded.values(swapped), prepared.values(loaded.changed_keys(prepared))
+
+    def reproduced(key: str) -> bool:
+        sample = live.swapped[key]
+        ours, start, theirs = (values[: len(sample)].double() for values in (during[key], before[key], sample))
+        rounding = torch.finfo(sample.dtype).eps * theirs.norm() if sample.is_floating_point() else 0
+        return not validated or bool((ours - theirs).norm() <= 0.05 * (start - theirs).norm() + rounding)
+
+    return [key for key in swapped if key not in during or not reproduced(key)]
+
+
+def _restore_float64(target: Target) -> list[Finding]:
+    """Loading a float64 file builds a float32 model. Give it the file's values, if rounding is all that it lost."""
+    own, in_file = modules.saved_tensors(target.module), target.saved
+    wide = [
+        key for key in own if key in in_file and (in_file[key].dtype, own[key].dtype) == (torch.float64, torch.float32)
     ]
-    if unknown:
-        reason = f"{format_names(unknown)} is not in the checkpoint, and only your own constructor call can supply it"
-        findings.append(unverified(unknown[0], reason, "pass DeviceGuard(load_fn=...).", expected=True))
-    return findings
+    if not (rounded := [key for key in wide if torch.equal(in_file[key].float(), own[key])]):
+        return []
+    own = modules.saved_tensors(target.module.to(torch.float64))
+    for key in rounded:
+        own[key].data = in_file[key].clone()
+    message = "The file is float64, but loading it builds a float32 model. It was checked in float64."
+    return [Finding("note", "precision", rounded[0], message, "load it with load_model.")]
 
 
-def non_finite(state: ModelState) -> list[Finding]:
+def _has_diverged(key: str, tensor: Tensor) -> bool:
     """Other tensors may hold an infinity on purpose, as masks and observers do; if that hurts, the output shows it."""
-    keys = [
-        key
-        for key, digest in state.digests.items()
-        if not math.isfinite(digest.norm) and (key in state.trainable or key.endswith(("running_mean", "running_var")))
-    ]
-    fix = "training diverged: resume from an earlier checkpoint with a lower learning rate or gradient clipping."
-    return _error("non-finite", keys, "holds NaN or infinity.", fix)
+    learned = tensor.requires_grad or key.endswith(("running_mean", "running_var"))
+    return learned and tensor.layout is torch.strided and not bool(tensor.isfinite().all())
+
+
+def check_weights(live: LiveWeights, target: Target) -> WeightsResult:
+    """Hold the reloaded model against the live checksums. The file's own tensors show where a value was lost."""
+    findings = _restore_float64(target)
+    own, in_file = modules.saved_tensors(target.module), target.saved
+    expected, validated, swapped = _expected(live, in_file)
+    wrong = [key for key in expected if key in own and not _matches(expected, own, key)]
+    scrambled = {id(tensor) for tensor in target.scrambled}
+    unknown = [key for key in wrong if key not in in_file and id(own[key]) in scrambled]
+    keys = {
+        "not finite": [key for key, tensor in own.items() if key not in wrong and _has_diverged(key, tensor)],
+        "swapped": _not_swapped_by_the_model(live, swapped, target, validated),
+        "not in the file": [key for key in wrong if key not in in_file and key not in unknown],
+        "wrong in the file": [key for key in wrong if key in in_file and not _matches(expected, in_file, key)],
+        "not loaded": [key for key in wrong if _matches(expected, in_file, key)],
+        "only live": [key for key in expected if key not in own],
+        "only reloaded": [key for key in own if key not in expected and not own[key].is_meta],
+    }
+    for fault, (kind, message, fix) in _FAULTS.items():
+        if keys[fault]:
+            findings.append(Finding("error", kind, keys[fault][0], f"{format_names(keys[fault])} {message}", fix))
+    return WeightsResult(findings, validated, unknown)

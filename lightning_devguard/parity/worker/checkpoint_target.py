@@ -1,122 +1,170 @@
-"""Run the reloaded model's validation start hooks and steps on the kept batches, and never its end hooks."""
+"""Run the reloaded model's validation start hooks and steps on the recorded batches, and never its end hooks."""
 
 import contextlib
+import functools
 import importlib
+import math
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
-from torch import Tensor, nn
+from torch import Tensor
 
-from lightning_devguard.compat.lightning import forget_run, lightning_package, set_progress
-from lightning_devguard.compat.patching import patched
-from lightning_devguard.parity.intercept import outermost_calls
-from lightning_devguard.parity.metric_values import read_metrics, update_counts
-from lightning_devguard.parity.precision import host_random_state, seeded
-from lightning_devguard.parity.reference import Reference, batch_entry, read_entry
-from lightning_devguard.parity.state_copies import resolver
-from lightning_devguard.parity.worker.overrides import overridden
-from lightning_devguard.parity.worker.target import Observation, Override, StepWatcher
+from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat.patching import patched, wrap_method
+from lightning_devguard.compat.torch import CALL_WITH_HOOKS, holds_no_values
+from lightning_devguard.parity.eval_record import EvalRecord, StepCollector
+from lightning_devguard.parity.intercept import CallWatcher, OutputHook, every_output
+from lightning_devguard.parity.metric_values import MetricCopier, computed_values, logged_values
+from lightning_devguard.parity.precision import EPS
+from lightning_devguard.parity.reference import Reference, read_entry
+from lightning_devguard.parity.serialization import resolver
+from lightning_devguard.parity.worker.loading import ModelLoader
+from lightning_devguard.parity.worker.target import Override, Replay, overridden
 from lightning_devguard.state import modules
-from lightning_devguard.state.checksums import changed_keys, digests
-from lightning_devguard.state.unsaved import slots
+from lightning_devguard.state.checksums import WeightSnapshot
+from lightning_devguard.state.rng import seed_host, set_rng_state
+from lightning_devguard.state.unsaved import unsaved_state
 
-# The batches were kept after the transfer hooks, and the rest would build data or publish results.
+# The batches were recorded after the transfer hooks, and the rest would build data or publish results.
 _DATA_HOOKS = ("prepare_data", "setup", "teardown", "on_before_batch_transfer")
 _END_HOOKS = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end", "on_validation_model_train")
 _MODEL_HOOKS = (*_DATA_HOOKS, *_END_HOOKS, "configure_model", "configure_callbacks")
-# What a step that calls no layer returns stands in for the layers' outputs, under this name.
-RETURNED = "<returned>"
 
-Substitute = Callable[[int, Any], Any]
+
+class _StartHooksDone(Exception):
+    pass
 
 
 class _Batches:
-    """A loader that reads the kept batches one at a time, as new copies."""
+    """A dataloader of the first `count` recorded batches. It has the live one's length, which a step may ask for."""
 
-    def __init__(self, read: Callable[[int], Any], count: int) -> None:
-        self._read, self._count = read, count
+    def __init__(self, read: Callable[[int], Any], count: int, length: float) -> None:
+        self._read, self._count, self._length = read, count, int(length) if math.isfinite(length) else count
 
     def __len__(self) -> int:
-        return self._count
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
         return map(self._read, range(self._count))
 
 
-class _Observer(Callback):
-    def __init__(self, seen: Observation, modes: dict[str, bool], substitute: Substitute | None) -> None:
-        self.step = contextlib.ExitStack()
-        self._seen, self._modes, self._substitute = seen, modes, substitute
-
-    def on_validation_batch_start(self, trainer: Any, model: Any, batch: Any, index: int, loader: int = 0) -> None:
-        if not self._seen.predictions:
-            self._counts = update_counts(model)
-        modules.set_modes(model, self._modes)
-        self._watcher = watcher = StepWatcher(self._seen, model, loader, first=index == 0)
-        self._random, self._began = host_random_state(), time.monotonic()
-
-        def watch(layer: str, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-            call, output = watcher.calls, watcher(layer, run, args, kwargs)
-            return output if self._substitute is None else self._substitute(call, output)
-
-        self.step.enter_context(outermost_calls(model, watch))
-
-    def on_validation_batch_end(
-        self, trainer: Any, model: Any, output: Any, batch: Any, index: int, loader: int = 0
-    ) -> None:
-        self.step.close()
-        seen = self._seen
-        seen.seconds += time.monotonic() - self._began
-        seen.draws |= host_random_state() != self._random
-        seen.modes = seen.modes or modules.modes(model)
-        seen.predictions.setdefault(loader, []).append(self._watcher.predictions)
-        if not self._watcher.calls:
-            self._watcher.add_output(output, RETURNED)
-        if index == loader == 0:
-            seen.first_metrics = read_metrics(trainer, self._counts)
-
-    def on_validation_epoch_end(self, trainer: Any, model: Any) -> None:
-        self._seen.metrics = read_metrics(trainer, self._counts)
-
-
-def _with_default_hooks(stack: contextlib.ExitStack, target: Any, base: type, names: Iterable[str]) -> None:
+def _with_default_hooks(stack: contextlib.ExitStack, owner: Any, base: type, names: Iterable[str]) -> None:
     for name in names:
-        stack.enter_context(patched(target, name, types.MethodType(getattr(base, name), target)))
+        stack.enter_context(patched(owner, name, types.MethodType(getattr(base, name), owner)))
 
 
-class Replay:
-    """Validates `model` under a Trainer that has the live run's epoch and step, a null logger and no output."""
+def _noting_autocast(replay: Replay) -> contextlib.AbstractContextManager[None]:
+    """A region for a GPU does nothing here, and the live run's hooks miss one in which no layer is called."""
+    real = torch.autocast.__init__
 
-    def __init__(
-        self, model: nn.Module, datamodule: Any, evidence: Reference, companion: Path, definitions: Sequence[Any]
-    ) -> None:
-        self._model, self._datamodule, self._evidence = model, datamodule, evidence
-        self._companion, self._definitions = companion, definitions
-        self._lightning = lightning_package(model)
+    def init(region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any) -> None:
+        if enabled:
+            replay.asks_for_eps = max(replay.asks_for_eps, EPS.get(dtype or torch.get_autocast_dtype(device_type), 0))
+        real(region, device_type, dtype, enabled, *rest, **more)
 
-    def cast(self, tensor: Tensor) -> Tensor:
-        """Undo the live precision's cast: the reloaded model runs in its own dtype."""
-        return tensor.to(modules.float_dtype(self._model)) if tensor.dtype in modules.HALF else tensor
+    return patched(torch.autocast, "__init__", init)
 
-    def batch(self, loader: int, index: int, convert: Callable[[Tensor], Tensor] | None = None) -> Any:
-        parcel = read_entry(self._companion, batch_entry(loader, index))
-        return parcel.open(resolver(self._model, self._definitions), convert or self.cast)
 
-    def trainer(self, *callbacks: Any) -> Any:
-        run, lightning = self._evidence.run, self._lightning
+class _Steps:
+    """Runs and records the steps of one replay, as the training process's `Recording` did the live ones."""
+
+    def __init__(self, target: "CheckpointTarget", trainer: Any, replay: Replay, batches: int, resample: bool) -> None:
+        self.after_hooks: Callable[[], None] = lambda: None
+        self.hook: OutputHook | None = None
+        self._target, self._trainer, self._replay = target, trainer, replay
+        self._batches, self._resample = batches, resample
+        self._watcher: CallWatcher | None = None
+
+    def _begin(self) -> CallWatcher:
+        model = self._target.module
+        self.after_hooks()
+        self._replay.record.modes = modules.modes(model)
+        if not self._batches:
+            self._replay.weights = WeightSnapshot(modules.saved_tensors(model))
+            raise _StartHooksDone
+        self._metrics = MetricCopier(self._trainer, self._target.definitions)
+        return CallWatcher(model, torch.device("cpu"))
+
+    def _watch_what_hooks_miss(self, stack: contextlib.ExitStack, collector: StepCollector) -> None:
+        """Global hooks see neither a direct call of `forward`, nor the output of a layer's own forward hooks."""
+
+        def watch(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self._replay.error_in_layer = True
+            output = call(*args, **kwargs)
+            self._replay.error_in_layer = False
+            if not holds_no_values():
+                collector.outputs.add(name, output)
+            return output
+
+        layers = modules.layers(self._target.module)
+        stack.enter_context(wrap_method(layers[""], "forward", functools.partial(watch, "<forward>")))
+        for path in self._target.hooked_layers & layers.keys():
+            stack.enter_context(wrap_method(layers[path], CALL_WITH_HOOKS, functools.partial(watch, f"<{path} hooks>")))
+
+    def __call__(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        watcher = self._watcher = self._watcher or self._begin()
+        target, record, loader = self._target, self._replay.record, internals.dataloader_index(self._trainer)
+        index = len(record.steps[loader]) if loader < len(record.steps) else 0
+        batch = target.batch(loader, index)  # it was recorded after the module's own hook had changed it
+        if (rng := target.live.steps[loader][index].rng) and not self._resample:
+            set_rng_state(rng[0])
+        collector, began = StepCollector(), time.monotonic()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(every_output(self.hook) if self.hook else contextlib.nullcontext())
+            self._watch_what_hooks_miss(stack, collector)
+            stack.enter_context(watcher.watching(collector.add_call))
+            try:
+                returned = step(batch, *args)
+            except Exception:
+                self._replay.error_in_layer |= watcher.raised is not None
+                raise
+        self._replay.seconds += time.monotonic() - began
+        record.add(loader, recorded := collector.finish(returned))
+        recorded.metrics = logged_values(self._trainer)
+        if target.live.steps[loader][index].torchmetrics is not None:
+            recorded.metrics = computed_values(self._metrics.copy(math.inf), target.resolve) | recorded.metrics
+        return returned
+
+
+class CheckpointTarget:
+    """A checkpoint, loaded as its owner will load it, under a Trainer that has the live run's epoch and step."""
+
+    def __init__(self, loader: ModelLoader, reference: Reference, sidecar: str) -> None:
+        assert reference.run is not None
+        self.module, self.missing_arguments = loader.load()
+        self.saved, self.scrambled = loader.file_tensors, list(loader.scrambled)
+        self.constructor, self.definitions = loader.spec.constructor, loader.definitions
+        self.reloaded_again, self.untrained = functools.cache(loader.load_again), functools.cache(loader.untrained)
+        self.resolve = resolver(self.module, self.definitions)
+        self.live = reference.record if isinstance(reference.record, EvalRecord) else EvalRecord()
+        keys = [*reference.state.at_start, *reference.state.at_save, *unsaved_state(self.module)]
+        self.hooked_layers = {key.owner for key in keys if key.place == "hook"}
+        self._reference, self._run, self._sidecar = reference, reference.run, sidecar
+        self._datamodule, self._lightning = loader.detached_datamodule(), internals.lightning_package(self.module)
+        for step in self.live.by_position().values():
+            step.metrics = computed_values(step.torchmetrics or (), self.resolve) | step.metrics
+
+    def _to_own_dtype(self, tensor: Tensor) -> Tensor:
+        return tensor.to(modules.float_dtype(self.module)) if tensor.dtype in modules.HALF else tensor
+
+    def batch(self, dataloader_idx: int, index: int, *, as_recorded: bool = False) -> Any:
+        """Unless `as_recorded`, the cast to half precision is undone: the reloaded model runs in its own dtype."""
+        pickled = self._reference.batches[dataloader_idx][index]
+        loaded = read_entry(self._sidecar, pickled) if isinstance(pickled, str) else pickled
+        return loaded.load(self.resolve, None if as_recorded else self._to_own_dtype)
+
+    def trainer(self) -> Any:
+        run, lightning = self._run, self._lightning
         trainer = lightning.Trainer(
             accelerator="cpu",
             devices=1,
-            precision="64-true" if modules.float_dtype(self._model) == torch.float64 else "32-true",
+            precision="64-true" if modules.float_dtype(self.module) == torch.float64 else "32-true",
             max_epochs=run.max_epochs,
             max_steps=run.max_steps,
             logger=lightning.loggers.logger.DummyLogger(),
-            callbacks=list(callbacks),
             plugins=[importlib.import_module(f"{lightning.__name__}.plugins.environments").LightningEnvironment()],
             inference_mode=False,
             enable_checkpointing=False,
@@ -124,46 +172,60 @@ class Replay:
             enable_model_summary=False,
             enable_autolog_hparams=False,
         )
-        set_progress(trainer, run.epoch, run.step)
-        trainer.optimizers = [  # a step may log the learning rate
-            torch.optim.SGD([{"params": [torch.zeros(1)], "lr": rate} for rate in rates])
-            for rates in run.learning_rates
-        ]
+        internals.set_progress(trainer, run.epoch, run.step)
+        # A step may log the learning rate, from an optimizer or from its scheduler.
+        groups = ([{"params": [torch.zeros(1)], "lr": rate} for rate in rates] for rates in run.learning_rates)
+        trainer.optimizers = optimizers = [torch.optim.SGD(group) for group in groups]
+        schedulers = (torch.optim.lr_scheduler.ConstantLR(optimizers[index], 1.0) for index in run.scheduled)
+        trainer.strategy.lr_scheduler_configs = [lightning.utilities.types.LRSchedulerConfig(one) for one in schedulers]
         return trainer
 
-    def __call__(
-        self, transplants: Sequence[Override] = (), /, *, batches: int = 1, substitute: Substitute | None = None
-    ) -> Observation:
-        """Replay up to `batches` of each loader. `substitute` may replace what each outermost call returns."""
-        model, seen = self._model, Observation()
-        loaders = [
-            _Batches(lambda index, loader=loader: self.batch(loader, index), min(batches, record.batches))  # type: ignore[misc]
-            for loader, record in enumerate(self._evidence.loaders)
+    def _dataloaders(self, batches: int) -> list[_Batches]:
+        counts, lengths = [len(steps) for steps in self.live.steps], self._reference.lengths
+        counts += [0 for length in lengths[len(counts) :] if not length]  # an empty one still decides metrics' names
+        return [
+            _Batches(functools.partial(self.batch, index), min(max(batches, 1), count), max(count, length))
+            for index, (count, length) in enumerate(zip(counts, lengths, strict=False))
         ]
-        with contextlib.ExitStack() as stack:
-            observer = _Observer(seen, stack.enter_context(overridden(model, transplants)), substitute)
-            trainer = self.trainer(observer)
-            buffers = digests(dict(model.named_buffers()))
+
+    def run(
+        self,
+        overrides: Sequence[Override] = (),
+        batches: int = 1,
+        *,
+        seed: int = 1,
+        resample: bool = False,
+        hook: OutputHook | None = None,
+    ) -> Replay:
+        replay, trainer = Replay(), self.trainer()
+        steps = _Steps(self, trainer, replay, batches, resample)
+        with overridden(self.module, overrides, seed) as after_hooks:
+            steps.after_hooks, steps.hook = after_hooks, hook
             try:
-                with contextlib.ExitStack() as hooks, seeded(1):
-                    self._silence(hooks, trainer)
-                    trainer.validate(model, loaders, verbose=False)
+                with (
+                    self._silenced(trainer),
+                    internals.around_validation_steps(trainer, steps),
+                    _noting_autocast(replay),
+                ):
+                    seed_host(seed)
+                    trainer.validate(self.module, self._dataloaders(batches), verbose=False)
             except MemoryError:
                 raise
             except Exception as error:
-                seen.error = error
-            observer.step.close()
-            seen.slots_after = slots(model)
-            seen.rewrites_saved_tensors = bool(changed_keys(buffers, digests(dict(model.named_buffers()))))
-        return seen
+                replay.error = None if isinstance(error, _StartHooksDone) else error
+            replay.state = unsaved_state(self.module)
+        return replay
 
-    def _silence(self, stack: contextlib.ExitStack, trainer: Any) -> None:
-        forget_run(self._model)
-        _with_default_hooks(stack, self._model, self._lightning.LightningModule, _MODEL_HOOKS)
+    def _silenced(self, trainer: Any) -> contextlib.ExitStack:
+        stack, model = contextlib.ExitStack(), self.module
+        internals.forget_run(model)
+        _with_default_hooks(stack, model, self._lightning.LightningModule, _MODEL_HOOKS)
         stack.enter_context(patched(trainer.strategy, "batch_to_device", lambda batch, *args, **kwargs: batch))
         stack.enter_context(patched(trainer.precision_plugin, "convert_input", lambda batch: batch))
         stack.enter_context(patched(trainer.precision_plugin, "convert_module", lambda module: module))
         if self._datamodule is not None:
-            hooks = (*_DATA_HOOKS, "on_exception")
-            _with_default_hooks(stack, self._datamodule, self._lightning.LightningDataModule, hooks)
+            _with_default_hooks(
+                stack, self._datamodule, self._lightning.LightningDataModule, (*_DATA_HOOKS, "on_exception")
+            )
             trainer.datamodule, self._datamodule.trainer = self._datamodule, trainer
+        return stack

@@ -1,14 +1,16 @@
 """What a copy of a model cannot vouch for: tensors that the file lacks and the copy merely inherited."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.parity.worker.target import Observation, Override, Probe, difference
+from lightning_devguard.parity.eval_record import OutputKey
+from lightning_devguard.parity.worker.target import Override, Replay, Target, changes
 from lightning_devguard.state import modules, tree
-from lightning_devguard.state.unsaved import StateKey, slots
+from lightning_devguard.state.unsaved import StateKey, unsaved_state
 
 
 def _is_shuffled(value: Any) -> bool:
@@ -55,27 +57,33 @@ def _is_evenly_spaced(values: Tensor) -> bool:
     return torch.allclose(steps, steps.mean(), rtol=1e-4, atol=0)
 
 
-def unproven_tensors(
-    model: nn.Module, probe: Probe, base: Observation, skip: Callable[[StateKey], bool] = lambda slot: False
-) -> list[StateKey]:
+def inherited_unsaved_tensors(target: Target, as_loaded: Replay, skip: Callable[[StateKey], bool]) -> list[StateKey]:
     """The unsaved tensors that the output depends on. A copy of the model has them right; a rebuilt one might not."""
+    model, batches = target.module, as_loaded.record.batches
+    own, saved = set(model.modules()), {id(tensor) for tensor in modules.saved_tensors(model).values()}
 
     def holds_one(value: Any) -> bool:
         leaves = [leaf for _, leaf in tree.walk(value, "").leaves]
         stray = [p for leaf in leaves if isinstance(leaf, nn.Module) and leaf not in own for p in leaf.parameters()]
         return _is_shuffled(value) or any(id(leaf) not in saved and _may_be_random(leaf) for leaf in (*leaves, *stray))
 
-    own, saved = set(model.modules()), {id(tensor) for tensor in modules.saved_tensors(model).values()}
+    def scrambled(key: StateKey) -> Any:
+        return _scramble(unsaved_state(model)[key])  # inside a run it is a copy, and may be written to
+
+    def matters(keys: list[StateKey]) -> bool:
+        replay = target.run([Override(key, functools.partial(scrambled, key)) for key in keys], batches)
+        steps = plain.record.by_position()
+        changed = changes(plain, replay).keys() - unsteady
+        return bool(replay.error) or any(
+            isinstance(key, OutputKey) and steps[loader, batch].outputs[key].shape for loader, batch, key in changed
+        )
+
+    state = unsaved_state(model)
     candidates = [
-        s for s, v in slots(model).items() if s.place in ("attribute", "buffer") and not skip(s) and holds_one(v)
+        key for key in state if key.place in ("attribute", "buffer") and not skip(key) and holds_one(state[key])
     ]
-
-    def matters(group: list[StateKey]) -> bool:
-        # The value is read inside the run, where it is a copy that may be written to.
-        scrambled = [Override(s, lambda s=s: _scramble(slots(model)[s])) for s in group]  # type: ignore[misc]
-        effect = difference(probe(scrambled), base, difference(probe(), base))
-        return bool(effect.error or any(base.outputs[key].shape for key in effect.outputs))
-
-    if not candidates or not matters(candidates):
+    if not candidates:
         return []
-    return [slot for slot in candidates[:16] if matters([slot])] or candidates
+    plain = target.run((), batches)
+    unsteady = changes(plain, target.run((), batches))
+    return ([key for key in candidates[:16] if matters([key])] or candidates) if matters(candidates) else []

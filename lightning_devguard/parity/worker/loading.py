@@ -1,11 +1,10 @@
 """Load the checkpoint the way its owner will."""
 
 import contextlib
-import functools
 import os
 import re
+import secrets
 import sys
-from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -16,11 +15,11 @@ from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX, Manifest
 from lightning_devguard.compat.lightning import forget_run
 from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.load_spec import Code, LoadSpec, scrambler
-from lightning_devguard.parity.precision import seeded
-from lightning_devguard.parity.reference import Reference
+from lightning_devguard.parity.reference import RunInfo
 from lightning_devguard.parity.report import unverified
-from lightning_devguard.parity.worker.sandbox import RefusedError
+from lightning_devguard.parity.worker.sandbox import RefusedError, Sandbox
 from lightning_devguard.state import modules
+from lightning_devguard.state.rng import seed_host
 
 
 class NotLoadedError(Exception):
@@ -29,90 +28,85 @@ class NotLoadedError(Exception):
         self.finding = finding
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """`missing_arguments` is empty unless the model is a copy, whose `invented` tensors were scrambled."""
+class ModelLoader:
+    """Unpickles a spec, which runs the user's imports, and builds models from it.
 
-    model: nn.Module
-    invented: list[Tensor]
-    missing_arguments: list[str]
+    `scrambled` collects the tensors that were made up in place of saved ones.
+    """
 
-
-def _new_seed() -> int:
-    return int.from_bytes(os.urandom(4), "little")
-
-
-class Loader:
-    """Unpacks a recipe, which runs the user's imports, and builds models from it."""
-
-    def __init__(self, recipe: LoadSpec, evidence: Reference, path: str) -> None:
-        self._recipe, self._path, self._run = recipe, path, evidence.run
-        self._invented: list[Tensor] = []
-        (code, _), self.definitions = recipe.code.open_with_definitions(scrambler([], self._invented))
+    def __init__(self, spec: LoadSpec, run: RunInfo, path: str, sandbox: Sandbox) -> None:
+        self.spec, self._run, self._path, self._sandbox = spec, run, path, sandbox
+        self.scrambled: list[Tensor] = []
+        code, self.definitions = spec.code.load(scrambler([], self.scrambled))
         self.code: Code = code
-        self.resolve = scrambler(self.definitions, self._invented)
-        # The checkpoint names the script's classes, and the script must never run here.
-        for definition in evidence.definitions.open(self.resolve):
-            setattr(sys.modules["__main__"], definition.__qualname__.partition(".")[0], definition)
-
-    @functools.cached_property
-    def checkpoint(self) -> dict[str, Any]:
-        return torch.load(self._path, map_location="cpu", weights_only=False, mmap=True)
-
-    @functools.cached_property
-    def file_tensors(self) -> dict[str, Tensor]:
-        state = self.checkpoint["state_dict"]
-        return {modules.plain_name(key): value for key, value in state.items() if isinstance(value, Tensor)}
-
-    def require_same_run(self) -> None:
+        self.resolve = scrambler(self.definitions, self.scrambled)
+        # The checkpoint, or a step that pickles the model, names the script's classes. The script must never run here.
+        for definition in (*self.definitions, *run.definitions.load(self.resolve)):
+            if definition.__module__ == "__main__" and "." not in definition.__qualname__:
+                setattr(sys.modules["__main__"], definition.__qualname__, definition)
+        self.checkpoint = self._read()
+        self.file_tensors = modules.state_dict_tensors(self.checkpoint["state_dict"])
         manifest = Manifest.of(self.checkpoint)
-        if manifest is None or (manifest.run_id, manifest.step) != (self._run.id, self._run.step):
-            reason = "the companion file beside it belongs to another checkpoint"
+        if manifest is None or (manifest.run_id, manifest.step) != (run.id, run.step):
+            reason = "the sidecar beside it belongs to another checkpoint"
             raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, "copy and rename the two files together."))
 
+    def _read(self) -> dict[str, Any]:
+        return torch.load(self._path, map_location="cpu", weights_only=False, mmap=True)
+
+    def detached_datamodule(self) -> Any:
+        """The DataModule as it was before its `setup`, without its Trainer and its large attributes."""
+        if self.code.data_class is None:
+            return None
+        datamodule = object.__new__(self.code.data_class)
+        vars(datamodule).update({name: pickled.load(self.resolve) for name, pickled in self.spec.data_state.items()})
+        return datamodule
+
     def untrained(self) -> nn.Module | None:
-        with contextlib.suppress(Exception):
-            return None if self._recipe.blank is None else self._recipe.blank.open(self.resolve)
+        with contextlib.suppress(Exception), self._sandbox.loading(self.spec.cwd):
+            return self.spec.untrained_model.load(self.resolve) if self.spec.untrained_model else None
         return None
 
     def load_again(self) -> nn.Module | None:
-        with contextlib.suppress(NotLoadedError):
-            return self.load().model
+        with contextlib.suppress(NotLoadedError), self._sandbox.loading(self.spec.cwd):
+            return self.load()[0]
         return None
 
-    def load(self) -> Loaded:
-        """Raises NotLoadedError with the finding that says why."""
+    def load(self) -> tuple[nn.Module, list[str]]:
+        """The model, and the arguments for lack of which it is a copy. Raises NotLoadedError, which says why."""
+        seed_host(secrets.randbits(32))
         # This run wrote the file. What `weights_only=True` refuses in it is reported when it is saved.
-        with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"), seeded(_new_seed()):
+        with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
             try:
-                loaded = self._load()
+                model, missing_arguments = self._load()
             except NotLoadedError:
                 raise
             except Exception as error:
                 raise NotLoadedError(self._explain(error)) from error
-        if not (isinstance(loaded.model, nn.Module) and hasattr(loaded.model, "validation_step")):
-            reason = f"load_fn returned {type(loaded.model).__name__}, where a LightningModule was expected"
+        if not (isinstance(model, nn.Module) and hasattr(model, "validation_step")):
+            reason = f"load_fn returned {type(model).__name__}, where a LightningModule was expected"
             raise NotLoadedError(unverified("load_fn", reason, "return the module that has the validation_step."))
-        forget_run(loaded.model)
-        return loaded
+        forget_run(model)
+        return model, missing_arguments
 
-    def _load(self) -> Loaded:
+    def _load(self) -> tuple[Any, list[str]]:
         if self.code.load_fn is not None:
-            return Loaded(self.code.load_fn(self._path), self._invented, [])
+            return self.code.load_fn(self._path), []
         try:
-            return Loaded(self.code.model_class.load_from_checkpoint(self._path), self._invented, [])
+            return self.code.model_class.load_from_checkpoint(self._path), []
         except TypeError as error:
             if not (missing := re.search(r"__init__\(\) missing \d+ required .*?: (.*)", str(error))):
                 raise
             arguments = re.findall(r"'(\w+)'", missing[1])
-        if (model := self.untrained()) is None:
-            reason = f"the constructor needs {format_names(arguments)}, which the checkpoint lacks, and the model cannot be copied"
+        copy: Any = self.untrained()
+        if copy is None:
+            needs = f"the constructor needs {format_names(arguments)}, which the checkpoint lacks"
+            reason = f"{needs}, and there is no copy of the untrained model"
             raise NotLoadedError(unverified(arguments[0], reason, "pass DeviceGuard(load_fn=...)."))
-        copy: Any = model
         copy.configure_model()
-        copy.on_load_checkpoint(checkpoint := torch.load(self._path, map_location="cpu", weights_only=False, mmap=True))
+        copy.on_load_checkpoint(checkpoint := self._read())
         copy.load_state_dict(checkpoint["state_dict"], strict=copy.strict_loading)
-        return Loaded(model, self._invented, arguments)
+        return copy, arguments
 
     def _explain(self, error: Exception) -> Finding:
         loader = "load_fn" if self.code.load_fn else f"{self.code.model_class.__name__}.load_from_checkpoint"
@@ -147,7 +141,7 @@ class Loader:
         fix = "build every layer in __init__ (or configure_model), from arguments that are saved."
         if any("_orig_mod." in key or key.startswith("module.") or ".module." in key for key in (*missing, *extra)):
             fix = "compile in place with layer.compile(), which keeps the keys, or load it with load_model."
-        elif self.code.load_fn is None and (arguments := self._recipe.constructor.arguments_for(path)):
+        elif self.code.load_fn is None and (arguments := self.spec.constructor.arguments_for(path)):
             message += f" The constructor argument {' or '.join(f'`{name}`' for name in arguments)} was not saved."
             kind, fix = "unsaved-argument", "call self.save_hyperparameters() in __init__."
             path = arguments[0] if len(arguments) == 1 else path

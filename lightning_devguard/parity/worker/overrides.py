@@ -1,167 +1,189 @@
-"""State outside `state_dict` that differs is a suspect. It is a culprit if its live value changes the result."""
+"""Unsaved state that differs after a reload is a candidate. It is a cause if its live value changes a result."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
-from lightning_devguard.parity.clone import GENERATORS, restore_module_on_exit
-from lightning_devguard.parity.intercept import is_metric
-from lightning_devguard.parity.serialization import Pickled
-from lightning_devguard.parity.state_copies import ModelState, Resolver
-from lightning_devguard.parity.worker.target import Difference, Observation, Override, Probe, difference
+from lightning_devguard.parity.reference import Reference
+from lightning_devguard.parity.serialization import Pickled, Resolver, resolver
+from lightning_devguard.parity.state_copies import Uncopied, sketch_value, tensors_in
+from lightning_devguard.parity.worker.target import Gap, Override, Place, Replay, Target, changes
 from lightning_devguard.state import modules, tree
 from lightning_devguard.state.equality import same
-from lightning_devguard.state.unsaved import Missing, StateKey, put, slots
+from lightning_devguard.state.rng import GENERATORS
+from lightning_devguard.state.sketches import distance
+from lightning_devguard.state.unsaved import MISSING, SHARED_PLACES, StateKey, unsaved_state
 
 _MOST_RUNS = 80
 
 
-@contextlib.contextmanager
-def overridden(model: nn.Module, transplants: Sequence[Override], seed: int = 1) -> Iterator[dict[str, bool]]:
-    """Run `model` with these values, then restore it. Yields the modes to set once the user's hooks have set theirs."""
-    outside = [t.slot for t in transplants if t.slot.place in ("global", "class")]
-    before = slots(model) if outside else {}
-    try:
-        with restore_module_on_exit(model, seed):
-            for transplant in transplants:
-                if transplant.slot.place != "mode":
-                    put(model, transplant.slot, transplant.value())
-            yield {t.slot.owner: t.value() for t in transplants if t.slot.place == "mode"}
-    finally:
-        for slot in outside:
-            put(model, slot, before.get(slot, Missing))
+@dataclass
+class StateDiff:
+    """How a copy of the live unsaved state differs from the reloaded model's.
+
+    Attributes:
+        rounded: Values that differ only by the live precision.
+        unknown: Values that were too large to copy, and whose sketches are absent or do not fit the reloaded ones.
+    """
+
+    candidates: list[Override] = field(default_factory=list)
+    rounded: list[Override] = field(default_factory=list)
+    unknown: list[StateKey] = field(default_factory=list)
 
 
-def _opened(
-    recorded: Mapping[StateKey, Any], slot: StateKey, resolve: Resolver, dtype: torch.dtype | None = None
-) -> Any:
-    """The slot's live value, with half-precision tensors cast to `dtype` if given."""
-    value = recorded.get(slot, Missing)
-    if not isinstance(value, Pickled):
-        return value
-    value = value.open(resolve, lambda t: t.to(dtype) if dtype and t.dtype in modules.HALF else t)
-    if slot.place == "layer" and is_metric(value):
+def _live_value(copy: Any, key: StateKey, resolve: Resolver, dtype: torch.dtype | None = None) -> Any:
+    """A new instance of the copied value, with half-precision tensors cast to `dtype` if given."""
+    if not isinstance(copy, Pickled):
+        return copy
+    value = copy.load(resolve, lambda t: t.to(dtype) if dtype and t.dtype in modules.HALF else t)
+    if key.place == "layer" and modules.is_torchmetric(value):
         value.reset()
     return value
 
 
-def _holds_generator(value: Any) -> bool:
-    return any(isinstance(leaf, GENERATORS) for _, leaf in tree.walk(value, "").leaves)
+def _scrambled(target: Target, key: StateKey) -> Any:
+    """The reloaded value with other numbers in it. Inside a run it is a copy, and may be written to."""
+    value, generator = unsaved_state(target.module)[key], torch.Generator().manual_seed(0)
+    for tensor in (tensors_in(value) or {}).values():
+        mixed = tensor.detach().flatten().roll(1).view(tensor.shape)
+        tensor.detach().copy_(
+            mixed + torch.rand(mixed.shape, generator=generator) if mixed.is_floating_point() else mixed
+        )
+    return value
 
 
-def _is_poorer(recorded: Any, reloaded: Any) -> bool:
-    """A copy that left a lock or a connection behind is of use only where the reloaded model has nothing."""
-    return isinstance(recorded, Pickled) and recorded.lossy and reloaded is not Missing and reloaded is not None
-
-
-def _hook_names(hooks: Any) -> list[str]:
-    return [] if hooks is Missing else [getattr(hook, "__qualname__", type(hook).__name__) for hook in hooks]
+def _sketch_distance(copy: Uncopied, value: Any) -> float | None:
+    """None if the sketches cannot tell."""
+    live, reloaded = copy.sketches, copy.sketches and sketch_value(value)
+    if not live or not reloaded or [s.shape for s in live.values()] != [s.shape for s in reloaded.values()]:
+        return None
+    return max(map(distance, live.values(), reloaded.values()))
 
 
 def _kind_of(layer: Any) -> str:
     return next(cls.__name__ for cls in type(layer).__mro__ if not cls.__name__.startswith("FSDP"))
 
 
-@dataclass(frozen=True)
-class Differences:
-    """`suspects` differ in substance. `minor` ones differ by rounding, or by what validation itself did to them."""
-
-    suspects: list[Override]
-    minor: list[Override]
+def _hook_names(hooks: Any) -> list[str]:
+    return [] if hooks is MISSING else [getattr(hook, "__qualname__", type(hook).__name__) for hook in hooks]
 
 
-def find_differences(model: nn.Module, state: ModelState, resolve: Resolver, base: Observation) -> Differences:
-    own, saved = slots(model), modules.saved_tensors(model)
-    dtype = modules.float_dtype(model)
-    suspects, minor = [], []
-    replaced: list[str] = []
-    for slot in {**state.slots, **own}:
-        if slot in state.uncopied or slot.path in saved or any(f"{slot.owner}.".startswith(p) for p in replaced):
+def _differs(key: StateKey, copy: Any, live: Any, reloaded: Any) -> bool:
+    if key.place == "layer":
+        return _kind_of(live) != _kind_of(reloaded)
+    if key.place == "hook":
+        return _hook_names(live) != _hook_names(reloaded)
+    if isinstance(copy, Pickled) and copy.lossy and reloaded is not MISSING and reloaded is not None:
+        return False  # a copy that left a lock or a connection behind is of use only where the model has nothing
+    return not (same(live, reloaded) or any(isinstance(leaf, GENERATORS) for _, leaf in tree.walk(live, "").leaves))
+
+
+def find_differences(
+    copies: Mapping[StateKey, Any], reference: Reference, target: Target, rebuilt: Mapping[StateKey, Any]
+) -> StateDiff:
+    """Compare `copies` with the reloaded model. `rebuilt` is its state after a replay, which has filled its caches."""
+    model, diff = target.module, StateDiff()
+    own, saved, resolve = unsaved_state(model), modules.saved_tensors(model), resolver(model, target.definitions)
+    cast = torch.finfo(reference.dtype).eps  # what a cast of the whole model costs
+    computed = max(cast, 3 * reference.precision.eps)
+    for key in {**copies, **own}:
+        copy, reloaded = copies.get(key, MISSING), own.get(key, MISSING)
+        replaced = any(
+            one.key.place == "layer" and modules.is_under(key.owner, one.key.path) for one in diff.candidates
+        )
+        if key.path in saved or (copy is MISSING and replaced):
             continue
-        if slot.place in ("global", "class") and not (slot in own and slot in state.slots):
+        if key.place in SHARED_PLACES and (copy is MISSING or reloaded is MISSING):
+            continue
+        if isinstance(copy, Uncopied):
+            error, once_rebuilt = (_sketch_distance(copy, value) for value in (reloaded, rebuilt.get(key)))
+            if error is not None and error > max(cast, 1e-5):
+                diff.candidates.append(Override(key, functools.partial(_scrambled, target, key), exact=False))
+            elif error is None and key.place != "layer" and (once_rebuilt is None or once_rebuilt > computed):
+                diff.unknown.append(key)
             continue
         try:
-            live, reloaded = _opened(state.slots, slot, resolve), own.get(slot, Missing)
-        except Exception:  # it cannot be rebuilt here; if it matters, the layers will differ
+            live = _live_value(copy, key, resolve)
+        except Exception:  # it cannot be rebuilt here; if it matters, the outputs will differ
             continue
-        transplant = Override(slot, functools.partial(_opened, state.slots, slot, resolve, dtype))
-        if slot.place == "layer":
-            if _kind_of(live) != _kind_of(reloaded):
-                suspects.append(transplant)
-                replaced.append(f"{slot.path}.")
-        elif slot.place == "hook":
-            if _hook_names(live) != _hook_names(reloaded):
-                suspects.append(transplant)
-        elif same(live, reloaded) or _holds_generator(live) or _is_poorer(state.slots.get(slot), reloaded):
-            continue
-        elif any(same(live, value, state.dtype) for value in (reloaded, base.slots_after.get(slot, reloaded))) or (
-            slot in state.at_start and same(_opened(state.at_start, slot, resolve), reloaded, state.dtype)
-        ):
-            minor.append(transplant)
-        else:
-            suspects.append(transplant)
-    for path, training in state.modes.items():
-        if base.modes.get(path, False) != training:
-            suspects.append(Override(StateKey("mode", path, "training"), functools.partial(bool, training)))
-    return Differences(suspects, minor)
+        if _differs(key, copy, live, reloaded):
+            override = Override(key, functools.partial(_live_value, copy, key, resolve, modules.float_dtype(model)))
+            cache = rebuilt.get(key, reloaded)
+            rounded = key.place not in ("layer", "hook") and (
+                same(live, reloaded, cast) or (same(live, cache, computed) and not same(live, cache))
+            )
+            (diff.rounded if rounded else diff.candidates).append(override)
+    return diff
 
 
 @dataclass(frozen=True)
-class Culprit:
-    """A transplant that is needed, and the run without it."""
+class Cause:
+    """An override that is needed, the run without it, and the results that this changes unless the run raises."""
 
-    transplant: Override
-    without: Observation
-    effect: Difference
+    override: Override
+    without: Replay
+    effect: dict[Place, Gap]
 
 
-def _harmless(probe: Probe, kept: list[Override], group: list[Override]) -> list[Override]:
+@dataclass(frozen=True)
+class Experiment:
+    """`with_all` is the run with every `applied` override: the live model, as nearly as it can be had here."""
+
+    applied: list[Override]
+    with_all: Replay
+    causes: list[Cause]
+
+
+def _harmless(target: Target, kept: list[Override], group: list[Override], batches: int) -> list[Override]:
     """The members of `group` that do not break a model that runs with `kept`."""
-    if not group or probe([*kept, *group]).error is None:
+    if not group or target.run([*kept, *group], batches).error is None:
         return group
     if len(group) == 1:
         return []
-    first = _harmless(probe, kept, group[: len(group) // 2])
-    return [*first, *_harmless(probe, [*kept, *first], group[len(group) // 2 :])]
+    first = _harmless(target, kept, group[: len(group) // 2], batches)
+    return [*first, *_harmless(target, [*kept, *first], group[len(group) // 2 :], batches)]
 
 
-@dataclass(frozen=True)
-class Investigation:
-    """`restored` is the run with every `applied` transplant: the live model, as nearly as it can be had here."""
+def _batches_that_show(base: Replay, with_all: Replay) -> int:
+    """The fewest leading batches in which every result that differs does so, and an error comes."""
+    first: dict[Any, int] = {}
+    for place in changes(with_all, base):
+        first.setdefault((place.dataloader_idx, place.key), place.batch + 1)
+    failed_in = base.record.batches + 1 if base.error is not None else 0
+    return max(failed_in, *first.values(), 0)
 
-    applied: list[Override]
-    restored: Observation
-    culprits: list[Culprit]
-    noise: Difference
 
-
-def investigate(probe: Probe, base: Observation, suspects: list[Override]) -> Investigation:
-    """Transplant every suspect, then take them away in halves to find those that matter."""
-    quiet = Difference({}, [], None)
-    restored = probe(suspects) if suspects else base
-    if restored.error is not None and base.error is None:
-        suspects = _harmless(probe, [], suspects)
-        restored = probe(suspects)
-    if restored.error is not None or not difference(base, restored):
-        return Investigation(suspects, restored, [], quiet)
-    noise = difference(probe(suspects), restored)
-    kept, culprits = list(suspects), []
-    groups = [list(suspects)]
+def bisect_overrides(
+    target: Target, fixed: Sequence[Override], base: Replay, candidates: list[Override], batches: int
+) -> Experiment:
+    """Apply every candidate, then take them away in halves to find those that matter. `base` ran with `fixed` alone."""
+    with_all = target.run([*fixed, *candidates], batches) if candidates else base
+    if with_all.error is not None and base.error is None:
+        candidates = _harmless(target, list(fixed), candidates, batches)
+        with_all = target.run([*fixed, *candidates], batches)
+    if with_all.error is not None or not (batches := _batches_that_show(base, with_all)):
+        return Experiment(candidates, with_all, [])
+    unsteady = {place.key for place in changes(with_all, target.run([*fixed, *candidates], batches))}
+    kept, groups, causes = list(candidates), [list(candidates)], []
     for _ in range(_MOST_RUNS):
         if not groups:
             break
         group = groups.pop()
-        rest = [transplant for transplant in kept if transplant not in group]
-        without = probe(rest) if rest else base
-        if not (effect := difference(without, restored, noise)):
+        rest = [override for override in kept if override not in group]
+        without = target.run([*fixed, *rest], batches) if rest else base
+        effect = {place: gap for place, gap in changes(with_all, without).items() if place.key not in unsteady}
+        if not effect and without.error is None:
             kept = rest
         elif len(group) == 1:
-            culprits.append(Culprit(group[0], without, effect))
+            causes.append(Cause(group[0], without, effect))
         else:
             groups += [group[len(group) // 2 :], group[: len(group) // 2]]
-    return Investigation(suspects, restored, culprits, noise)
+    # Candidates that there was no time to look at must not pass for harmless.
+    left = [override for group in groups for override in group]
+    without = target.run([*fixed, *(one for one in kept if one not in left)], batches) if left else with_all
+    effect = {place: gap for place, gap in changes(with_all, without).items() if place.key not in unsteady}
+    causes += [Cause(override, without, effect) for override in left if effect or without.error is not None]
+    return Experiment(candidates, with_all, causes)

@@ -1,4 +1,4 @@
-"""Keep the worker out of the user's world. What `dropped_writes` does not catch, an audit hook refuses."""
+"""Keep the worker out of the user's world. What `redirect_writes` does not catch, an audit hook refuses."""
 
 import contextlib
 import os

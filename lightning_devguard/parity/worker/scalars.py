@@ -1,37 +1,43 @@
-"""Question 3: what would the user see? Their own metrics, live and reloaded, on the same samples."""
+"""The numbers that get plotted: the user's own metrics, live and reloaded, on the same samples."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_devguard.parity.predictions import Predictions
-from lightning_devguard.parity.reference import LoaderRecord
-from lightning_devguard.parity.worker.target import Observation
+from lightning_devguard.parity.eval_record import RETURNED, EvalRecord, OutputKey
+from lightning_devguard.parity.predictions import Predictions, agreeing
+from lightning_devguard.parity.worker.target import Target, gaps
 from lightning_devguard.state import tree
-from lightning_devguard.state.sketches import distance
 
 _AUTO_SECONDS = 10.0
 
+Pairs = dict[str, tuple[float, float]]
+PairedPredictions = dict[tuple[int, int], tuple[Predictions, Predictions]]
 
-def affordable_batches(loaders: Sequence[LoaderRecord], seconds_per_round: float) -> int:
-    """All that were kept if that is cheap, else a power of two, since the live metrics were read at those counts."""
-    kept = max(record.batches for record in loaders)
+
+def affordable_batches(recorded: int, seconds_per_round: float) -> int:
+    """All that were recorded if that is cheap, else a power of two: the live metrics were copied at those counts."""
     affordable = _AUTO_SECONDS / max(seconds_per_round, 1e-6)
-    return kept if affordable >= kept else 2 ** int(math.log2(max(affordable, 1)))
+    return recorded if affordable >= recorded else 2 ** int(math.log2(max(affordable, 1)))
 
 
-def paired_metrics(loaders: Sequence[LoaderRecord], batches: int, seen: Observation) -> dict[str, tuple[float, float]]:
-    """Live and reloaded values, of the metrics that both sides took over the same samples."""
-    pairs: dict[str, tuple[float, float]] = {}
-    for record in loaders:
-        for name, live in record.readings.get(min(batches, record.batches), {}).items():
-            reloaded = seen.metrics.get(name)
-            if reloaded is not None and math.isclose(reloaded.weight, live.weight, rel_tol=1e-2):
-                pairs.setdefault(name, (live.value, reloaded.value))
+def _paired_metrics(live: EvalRecord, replayed: EvalRecord) -> Pairs:
+    """Live and reloaded values after each dataloader's last replayed step, where both are of the same samples."""
+    pairs: Pairs = {}
+    final = [steps[-1] for steps in replayed.steps if steps][-1].metrics
+    for ours, theirs in zip(live.steps, replayed.steps, strict=False):
+        for name, (value, count) in ours[len(theirs) - 1].metrics.items() if theirs else ():
+            if name in final and math.isclose(final[name].count, count, rel_tol=1e-2):
+                pairs.setdefault(name, (value, final[name].value))
     return pairs
+
+
+def _paired_predictions(live: EvalRecord, replayed: EvalRecord) -> PairedPredictions:
+    ours = live.by_position()
+    pairs = {at: (ours[at].predictions, step.predictions) for at, step in replayed.by_position().items()}
+    return {at: (a, b) for at, (a, b) in pairs.items() if a and b and a.values.shape == b.values.shape}
 
 
 def _class_target(batch: Any, predicted: Predictions) -> Tensor | None:
@@ -45,51 +51,46 @@ def _class_target(batch: Any, predicted: Predictions) -> Tensor | None:
     return candidates[0] if len(candidates) == 1 and predicted.classes > 1 else None
 
 
-def _both(record: LoaderRecord, reloaded: Sequence[Predictions | None]) -> list[tuple[int, Predictions, Predictions]]:
-    pairs = enumerate(zip(record.predictions, reloaded, strict=False))
-    return [(i, a, b) for i, (a, b) in pairs if a and b and a.values.shape == b.values.shape]
-
-
-def added_accuracy(
-    loaders: Sequence[LoaderRecord], seen: Observation, batch: Callable[[int, int], Any]
-) -> dict[str, tuple[float, float]]:
-    """An accuracy for each loader whose every batch has one clear class target."""
+def _added_accuracy(predictions: PairedPredictions, dataloaders: int, target: Target) -> Pairs:
+    """An accuracy for each dataloader whose every batch has one clear class target."""
     pairs = {}
-    for loader, record in enumerate(loaders):
-        both = _both(record, seen.predictions.get(loader, []))
-        targets = [_class_target(batch(loader, index), live) for index, live, _ in both]
-        if targets and all(target is not None for target in targets):
-            truth = torch.cat(targets)  # type: ignore[arg-type]
-            live = torch.cat([predicted.values for _, predicted, _ in both])
-            reloaded = torch.cat([predicted.values for _, _, predicted in both])
-            name = f"accuracy/dataloader_idx_{loader}" if len(loaders) > 1 else "accuracy"
+    for index in range(dataloaders):
+        both = {at: pair for at, pair in predictions.items() if at[0] == index}
+        classes = [_class_target(target.batch(*at), live) for at, (live, _) in both.items()]
+        if classes and all(one is not None for one in classes):
+            truth = torch.cat(classes)  # type: ignore[arg-type]
+            live, reloaded = (torch.cat([pair[side].values for pair in both.values()]) for side in (0, 1))
+            name = f"accuracy/dataloader_idx_{index}" if dataloaders > 1 else "accuracy"
             pairs[name] = float((live == truth).float().mean()), float((reloaded == truth).float().mean())
     return pairs
 
 
-def agreeing(live: Predictions, reloaded: Predictions) -> Tensor:
-    """Per prediction: the same class, or for a single score, the same within 1%."""
-    if live.classes > 1:
-        return (live.values == reloaded.values).flatten()
-    scale = float(live.values.nan_to_num().abs().mean())
-    return torch.isclose(reloaded.values.float(), live.values, rtol=1e-2, atol=1e-2 * scale).flatten()
-
-
-def agreement(loaders: Sequence[LoaderRecord], seen: Observation) -> float | None:
-    hits = [
-        agreeing(live, reloaded)
-        for loader, record in enumerate(loaders)
-        for _, live, reloaded in _both(record, seen.predictions.get(loader, []))
+def _output_errors(live: EvalRecord, replayed: EvalRecord) -> list[float]:
+    steps = live.by_position()
+    return [
+        gap.relative
+        for (*at, key), gap in gaps(live, replayed, same_calls=False).items()
+        if isinstance(key, OutputKey) and key.layer != RETURNED and math.isfinite(gap.relative)
+        if steps[tuple(at)].outputs[key].is_float  # type: ignore[index]
     ]
-    return float(torch.cat(hits).float().mean()) if hits else None
 
 
-def output_error(loaders: Sequence[LoaderRecord], seen: Observation) -> float | None:
-    """The largest relative error among the first steps' outputs, as they were computed in the live precision."""
-    errors = [
-        distance(sketch, seen.outputs[loader, key])
-        for loader, record in enumerate(loaders)
-        for key, sketch in record.outputs.items()
-        if (loader, key) in seen.outputs
-    ]
-    return max((error for error in errors if math.isfinite(error)), default=None)
+def compare_metrics(live: EvalRecord, replayed: EvalRecord, target: Target, validated: bool) -> dict[str, float]:
+    """The scalars by their tags, without the prefix. Unless the weights were `validated`, there are no live ones."""
+    if not replayed.batches:
+        return {}
+    pairs, predictions = _paired_metrics(live, replayed), _paired_predictions(live, replayed)
+    if not any("acc" in name.lower() for name in pairs):
+        pairs |= _added_accuracy(predictions, len(live.steps), target)
+    if not validated:
+        values = {name: metric.value for name, metric in replayed.steps[-1][-1].metrics.items()}
+        values |= {name: reloaded for name, (_, reloaded) in pairs.items()}
+        return {f"{name}/cpu_reload": value for name, value in values.items()}
+    scalars: dict[str, float] = {}
+    for name, (ours, reloaded) in pairs.items():
+        scalars |= {f"{name}/live": ours, f"{name}/cpu_reload": reloaded, f"{name}/gap": ours - reloaded}
+    if predictions:
+        scalars["agreement"] = float(torch.cat([agreeing(*pair) for pair in predictions.values()]).float().mean())
+    if errors := _output_errors(live, replayed):
+        scalars["output_error"] = max(errors)
+    return scalars
