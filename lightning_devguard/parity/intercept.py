@@ -73,6 +73,7 @@ class CallWatcher:
         self._on_input = on_input and torch.compiler.disable(on_input)
         with contextlib.ExitStack() as stack:
             self._step_around_compiled_modules(stack)
+            stack.callback(vars(self).update, _on_output=None, _on_input=None)  # they lead back to this watcher
             stack.callback(self._unhook)
             self._remove_hooks = add_global_hooks(self._before, self._after)
             yield

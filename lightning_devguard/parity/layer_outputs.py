@@ -75,7 +75,12 @@ def no_side_effects(device: torch.device) -> Iterator[None]:
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
-        with redirect_writes(), contextlib.redirect_stdout(io.StringIO()), fork_rng(device), no_collectives():
+        with (
+            redirect_writes(),
+            contextlib.redirect_stdout(io.StringIO()),
+            fork_rng(device, watch_s=0.1),
+            no_collectives(),
+        ):
             yield
 
 

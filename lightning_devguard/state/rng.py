@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import torch
 
 from lightning_devguard.state.modules import is_user_code
 
+_PACKAGE = "lightning_devguard."
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -45,43 +47,47 @@ def get_rng_state(device: torch.device | None = None) -> RngState:
 
 
 def set_rng_state(state: RngState, device: torch.device | None = None) -> None:
-    """Set only the generators that differ. On CUDA, setting even the same state reseeds cuDNN's RNN dropout."""
+    """Set only the generators that are given and differ. On CUDA, any setting reseeds cuDNN's RNN dropout."""
     now = get_rng_state(device)
-    if state.python != now.python:
+    if state.python not in (None, now.python):
         random.setstate(state.python)
-    if state.numpy != now.numpy:
+    if state.numpy not in (None, now.numpy):
         kind, key, *position = state.numpy
         np.random.set_state((kind, np.frombuffer(key, np.uint32), *position))  # type: ignore[arg-type]
-    if state.torch != now.torch:
+    if state.torch not in (None, now.torch):
         torch.set_rng_state(_as_tensor(state.torch))
-    if now.device and state.device != now.device:
+    if now.device and state.device not in (None, now.device):
         _device_module(device).set_rng_state(_as_tensor(state.device), device)
 
 
-def _other_threads_run_user_code() -> bool:
+def _user_threads_are_running() -> bool:
     # Python has no public way to see what another thread is running.
-    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
-    stacks = (traceback.walk_stack(frame) for frame in others)
-    return any(
-        is_user_code(frame.f_code) and not frame.f_globals.get("__name__", "").startswith("lightning_devguard.")
-        for stack in stacks
-        for frame, _ in stack
-    )
+    frames = sys._current_frames()
+    others = [
+        frames.get(thread.ident or 0) for thread in threading.enumerate() if thread.ident != threading.get_ident()
+    ]
+    stack = (frame for top in others if top for frame, _ in traceback.walk_stack(top))
+    return any(is_user_code(f.f_code) and not f.f_globals.get("__name__", "").startswith(_PACKAGE) for f in stack)
 
 
 @contextlib.contextmanager
-def fork_rng(device: torch.device | None = None) -> Iterator[None]:
+def fork_rng(device: torch.device | None = None, *, watch_s: float = 0.0) -> Iterator[None]:
     """Undo the draws that the block makes on the host and on `device`.
 
-    While the user has threads of their own running, nothing is undone: the draws may be theirs, and a generator that
-    is set back would give them the same numbers again.
+    While threads of the user's are running, the draws may be theirs, and a generator that is set back would give them
+    the same numbers again. Then only a generator that stands still for `watch_s` seconds is set back; with 0, none.
     """
-    before, shared = get_rng_state(device), _other_threads_run_user_code()
+    before, shared = get_rng_state(device), _user_threads_are_running()
     try:
         yield
     finally:
-        if not (shared or _other_threads_run_user_code()):
-            set_rng_state(before, device)
+        if (after := get_rng_state(device)) != before:
+            if not (shared or _user_threads_are_running()):
+                set_rng_state(before, device)
+            elif watch_s:
+                time.sleep(watch_s)
+                states = zip(before, after, get_rng_state(device), strict=True)
+                set_rng_state(RngState._make(first if last == then else None for first, then, last in states), device)
 
 
 def seed_host(seed: int) -> None:

@@ -77,7 +77,7 @@ def dense_tensors(value: Any) -> list[tuple[str, Tensor]]:
 @functools.cache
 def _row_weights(device: torch.device) -> Tensor:
     generator = np.random.RandomState(0)  # its numbers are the same in every version of NumPy
-    weights = generator.choice([-1, 1], 2 * _ROWS) * generator.uniform(0.5, 1.43, 2 * _ROWS)  # their mean square is 1
+    weights = generator.choice([-1, 1], 2 * _ROWS) * generator.uniform(0.85, 1.15, 2 * _ROWS)  # so that none cancel
     return torch.from_numpy(weights.astype(np.float32)).to(device)
 
 

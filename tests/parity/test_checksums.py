@@ -1,18 +1,18 @@
-import math
-
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_devguard.state.checksums import changed_keys, digests
+from lightning_devguard.state.checksums import WeightSnapshot, swapped_keys
+from lightning_devguard.state.sketches import PIECE, Sketcher, distance, pieces
 
 
 def assorted():
     return {
-        "large": torch.randn(40, 100),
-        "transposed": torch.randn(50, 60).T,
-        "slice": torch.randn(3000)[1:],
-        "half": torch.randn(3001).bfloat16(),
+        "large": torch.randn(400, 100),
+        "several pieces": torch.randn(3, PIECE // 2 + 1),
+        "transposed": torch.randn(150, 160).T,
+        "slice": torch.randn(30000)[1:],
+        "half": torch.randn(30001).bfloat16(),
         "double": torch.randn(700).double(),
         "scalar": torch.tensor(3),
         "mask": torch.rand(7) > 0.5,
@@ -20,28 +20,27 @@ def assorted():
     }
 
 
-def test_a_digest_is_the_same_on_any_device_and_in_any_company(device):
+def checksums(tensors):
+    return WeightSnapshot(tensors, exact=True).checksums()
+
+
+def test_a_checksum_is_the_same_on_any_device_in_any_layout_and_company(device):
     tensors = assorted()
-    together = digests({key: tensor.to(device) for key, tensor in tensors.items()})
+    together = checksums({key: tensor.to(device) for key, tensor in tensors.items()})
     for key, tensor in tensors.items():
-        assert together[key].same(digests({key: tensor})[key])
+        assert together[key] == checksums({key: tensor.contiguous()})[key]
         assert together[key].matches(tensor)
-    assert together["large"].norm == pytest.approx(float(tensors["large"].norm()), rel=1e-5)
-    assert together["double"].matches_when_rounded(tensors["double"].float())
+    assert together["half"].matches(tensors["half"].float())
+    assert not together["half"].matches(tensors["half"].float() * (1 + 1e-6))
 
 
 @pytest.mark.parametrize("key", [key for key in assorted() if key != "empty"])
 @pytest.mark.parametrize("end", [0, -1])
-def test_one_changed_value_changes_its_own_digest_only(key, end):
+def test_one_changed_value_changes_its_own_checksum_only(key, end):
     tensors = assorted()
-    before, at = digests(tensors), (end,) * tensors[key].dim()
+    before, at = checksums(tensors), (end,) * tensors[key].dim()
     tensors[key][at] = not tensors[key][at]
-    assert changed_keys(before, digests(tensors)) == [key]
-
-
-def test_only_a_true_infinity_gives_an_infinite_norm():
-    found = digests({"huge": torch.full((4,), 3e38), "infinite": torch.tensor([math.inf])})
-    assert [math.isfinite(digest.norm) for digest in found.values()] == [True, False]
+    assert [name for name, after in checksums(tensors).items() if after != before[name]] == [key]
 
 
 def test_the_waits_for_the_device_do_not_grow_with_the_model(device):
@@ -52,7 +51,56 @@ def test_the_waits_for_the_device_do_not_grow_with_the_model(device):
             self.count += func.__name__ in ("cpu", "item", "tolist", "__float__", "__bool__") and not args[0].is_cpu
             return func(*args, **(kwargs or {}))
 
-    tensors = {str(index): torch.randn(2000, device=device) for index in range(50)}
+    tensors = {str(index): torch.randn(20_000, device=device) for index in range(50)}
     with Waits() as waits:
-        digests(tensors)
+        checksums(tensors)
     assert waits.count == 2
+
+
+def test_a_swap_is_told_from_a_change_that_stays():
+    before = {name: torch.randn(200, 100) for name in ("swapped", "interpolated", "pruned", "same")}
+    during = {name: tensor if name == "same" else tensor / 2 for name, tensor in before.items()}
+    after = before | {"interpolated": before["interpolated"] * (1 + 1e-7), "pruned": during["pruned"]}
+    assert swapped_keys(*map(WeightSnapshot, (before, during, after))) == ["swapped", "interpolated"]
+
+
+def sketch(*tensors):
+    sketcher = Sketcher(1)
+    for tensor in tensors:
+        sketcher.add("", tensor)
+    return sketcher.sketches()[""]
+
+
+@pytest.mark.parametrize("shape", [(5,), (40, 30), (64, 1021), (1, 3, 700, 700)], ids=str)
+@pytest.mark.parametrize("offset", [0, -60])
+def test_a_sketch_estimates_the_relative_error(shape, offset, device):
+    a = torch.randn(shape) + offset
+    b = a + 0.01 * torch.randn(shape)
+    assert distance(sketch(a.to(device)), sketch(b)) == pytest.approx(float((a - b).norm() / a.norm()), rel=0.15)
+
+
+def test_every_element_of_every_tensor_counts():
+    tensors = [torch.ones(2 * PIECE + 5), *(torch.ones(10) for _ in range(1000))]
+    before = sketch(*tensors)
+    for index, at in ((0, 0), (0, PIECE + 17), (0, -1), (700, 3)):
+        tensors[index][at] += 10
+        assert distance(before, sketch(*tensors)) > 1e-3
+        tensors[index][at] -= 10
+
+
+def test_masks_compare_equal_in_every_precision_and_hide_nothing():
+    def masked(scores, value):
+        return sketch(torch.cat([scores, torch.full((3,), value, dtype=scores.dtype)]))
+
+    scores = torch.randn(50).half()
+    lowest = masked(scores.float(), torch.finfo(torch.float32).min)
+    assert distance(lowest, masked(scores, torch.finfo(torch.float16).min)) == 0
+    assert distance(lowest, masked(scores, -torch.inf)) == 0
+    assert distance(lowest, masked(2 * scores, -torch.inf)) == pytest.approx(0.5)
+    assert [masked(scores, value).non_finite for value in (-torch.inf, torch.inf, torch.nan)] == [False, True, True]
+
+
+def test_pieces_are_bounded_and_in_order():
+    tensor = torch.arange(2 * 3 * 600_000).view(2, 600_000, 3).transpose(1, 2)
+    assert max(map(len, pieces(tensor))) <= PIECE
+    assert torch.equal(torch.cat(list(pieces(tensor))), tensor.flatten())

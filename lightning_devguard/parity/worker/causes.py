@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.eval_record import OutputKey
 from lightning_devguard.parity.worker.overrides import Cause
-from lightning_devguard.parity.worker.target import Override, Replay, Target
+from lightning_devguard.parity.worker.target import Override, Target
 from lightning_devguard.state import modules, tree
 from lightning_devguard.state.equality import same
 from lightning_devguard.state.unsaved import MISSING, SHARED_PLACES, StateKey, unsaved_state
@@ -33,7 +33,7 @@ def _values(live: Any, reloaded: Any) -> str:
     return f"({a}) has other values after a reload" if a == b else f"is {a} live and {b} after a reload"
 
 
-def _effect(cause: Cause, with_all: Replay) -> str:
+def _effect(cause: Cause) -> str:
     if cause.without.error is not None:
         return f"Without its live value the reloaded model raises {format_error(cause.without.error)}."
     if not cause.override.exact:
@@ -43,7 +43,9 @@ def _effect(cause: Cause, with_all: Replay) -> str:
             f" by {max(errors):.2g} (relative)." if max(errors) < np.inf else "'s shape."
         )
     loader, batch, name = list(cause.effect)[-1]
-    live, reloaded = (run.record.steps[loader][batch].metrics[str(name)].value for run in (with_all, cause.without))
+    live, reloaded = (
+        run.record.steps[loader][batch].metrics[str(name)].value for run in (cause.with_all, cause.without)
+    )
     return f"That changes {name} from {live:.4g} to {reloaded:.4g}."
 
 
@@ -159,14 +161,14 @@ def _why_large_lost(key: StateKey, reloaded: Any, target: Target) -> tuple[str, 
     return kind, path, why, _keep(key, reloaded)
 
 
-def explain_causes(causes: Iterable[Cause], with_all: Replay, target: Target) -> list[Finding]:
+def explain_causes(causes: Iterable[Cause], target: Target) -> list[Finding]:
     """One finding for each cause; the same attribute of many layers is one."""
     groups: dict[tuple[str, str], list[Cause]] = {}
     for cause in causes:
         groups.setdefault((cause.override.key.place, cause.override.key.name), []).append(cause)
     findings = []
     for first, *others in groups.values():
-        effect = _effect(first, with_all)
+        effect = _effect(first)
         if others:
             effect += f" The same goes for {format_names(other.override.key.path for other in others)}."
         findings.append(explain_loss(first.override, target, effect))

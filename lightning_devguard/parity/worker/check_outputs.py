@@ -65,7 +65,7 @@ class _Judge:
         return sum(limits[place.dataloader_idx, place.key] for limits in self._by_cause)
 
     def _allow(self, cause: int, other: Replay, margin: Callable[[Place], float]) -> dict[Place, Gap]:
-        found = gaps(self._replay.record, other.record)
+        found = gaps(self._plain.record, other.record)
         for place, gap in found.items():
             key = place.dataloader_idx, place.key
             self._by_cause[cause][key] = max(self._by_cause[cause][key], margin(place) * gap.size)
@@ -104,6 +104,8 @@ class _Judge:
         while self.open:
             batches = 2 * (1 + min(place.batch for place in self.open))
             batches = min(batches, self._replay.record.batches)
+            # Steps may carry state to later ones, so only runs of one length can be compared.
+            self._plain = self._target.run(self._state.as_validated, batches)
             self._allow_sampling(batches)
             self._allow_precision(batches)
             self._drop_what_the_model_has_no_part_in(batches)
@@ -164,13 +166,21 @@ def _describe(place: Place, judge: _Judge, live: EvalRecord, replayed: EvalRecor
 
 
 def _unexplained(place: Place, judge: _Judge, reference: Reference, state: StateResult) -> Finding:
-    assert isinstance(reference.record, EvalRecord)
-    path, what = _describe(place, judge, reference.record, state.with_live_state.record)
+    live, replayed = reference.record, state.with_live_state.record.by_position()
+    assert isinstance(live, EvalRecord)
+    path, what = _describe(place, judge, live, state.with_live_state.record)
     if state.left_out:
         reason = f"{what}, and {format_names(state.left_out)} was too large to be given its live value"
         return unverified(state.left_out[0], reason, "keep it in a buffer that validation does not change.")
     if place.key in judge.sampled:
         return unverified(path, f"{what}, which is more than its sampling explains", "turn sampling off in validation.")
+    if (
+        place.dataloader_idx
+        and state.is_stateful()
+        and not (reference.whole and len(replayed) == len(live.by_position()))
+    ):
+        reason = f"{what}, but its steps may carry state from batches that were not replayed"
+        return unverified(path, reason, 'pass parity_batches="all".', expected=True)
     run = reference.run
     if run is not None and (run.sharded or (run.world_size > 1 and not _is_layer(place.key))):
         return unverified(path, f"{what}, but it may depend on the other processes", expected=True)
@@ -220,8 +230,8 @@ def check_outputs(reference: Reference, target: Target, state: StateResult) -> l
             unverified("validation_step", reason, "call the model as self(x), or log a metric.", expected=True),
         ]
     error = max((gap.relative for place, gap in judge.gaps.items() if _is_layer(place.key)), default=0.0)
-    if names := list(dict.fromkeys(_name(place.key) for place in judge.gaps if place.key in judge.sampled)):
-        message = f"{format_names(names)} samples during validation, so the curves may part by that noise."
+    if names := list(dict.fromkeys(_name(place.key) for place in judge.gaps if place.key in judge.sampled))[:1]:
+        message = f"{names[0]} changes with the random numbers that validation draws, so the curves may part."
         findings.append(Finding("note", "sampling", names[0], message))
     elif error > OUTPUT_LIMIT:
         message = f"Only precision: under {judge.rounding} the outputs are {error:.1g} (relative) from the CPU's."

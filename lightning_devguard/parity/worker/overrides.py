@@ -121,17 +121,19 @@ def find_differences(
 
 @dataclass(frozen=True)
 class Cause:
-    """An override that is needed, the run without it, and the results that this changes unless the run raises."""
+    """An override that is needed, the runs with and without it, and the results that differ unless that raises."""
 
     override: Override
+    with_all: Replay
     without: Replay
     effect: dict[Place, Gap]
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """`with_all` is the run with every `applied` override: the live model, as nearly as it can be had here."""
+    """`with_all` is the run with the `fixed` and `applied` overrides: the live model, as nearly as possible."""
 
+    fixed: list[Override]
     applied: list[Override]
     with_all: Replay
     causes: list[Cause]
@@ -156,34 +158,33 @@ def _batches_that_show(base: Replay, with_all: Replay) -> int:
     return max(failed_in, *first.values(), 0)
 
 
+def _find_causes(target: Target, fixed: Sequence[Override], candidates: list[Override], batches: int) -> list[Cause]:
+    """Take the candidates away in halves. All runs have one length, since steps may carry state to later ones."""
+    with_all = target.run([*fixed, *candidates], batches)
+    unsteady = {place.key for place in changes(with_all, target.run([*fixed, *candidates], batches))}
+    kept, groups, causes, runs = list(candidates), [list(candidates)], list[Cause](), 0
+    while groups:
+        group = groups.pop()
+        rest = [override for override in kept if override not in group]
+        without, runs = target.run([*fixed, *rest], batches), runs + 1
+        effect = {place: gap for place, gap in changes(with_all, without).items() if place.key not in unsteady}
+        if not effect and without.error is None:
+            kept = rest
+        elif len(group) == 1 or runs > _MOST_RUNS:
+            causes += [Cause(override, with_all, without, effect) for override in group]
+        else:
+            groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+    return causes
+
+
 def bisect_overrides(
     target: Target, fixed: Sequence[Override], base: Replay, candidates: list[Override], batches: int
 ) -> Experiment:
-    """Apply every candidate, then take them away in halves to find those that matter. `base` ran with `fixed` alone."""
+    """Apply every candidate, and find those that matter. `base` is the run with the `fixed` overrides alone."""
     with_all = target.run([*fixed, *candidates], batches) if candidates else base
     if with_all.error is not None and base.error is None:
         candidates = _harmless(target, list(fixed), candidates, batches)
         with_all = target.run([*fixed, *candidates], batches)
-    if with_all.error is not None or not (batches := _batches_that_show(base, with_all)):
-        return Experiment(candidates, with_all, [])
-    unsteady = {place.key for place in changes(with_all, target.run([*fixed, *candidates], batches))}
-    kept, groups, causes = list(candidates), [list(candidates)], []
-    for _ in range(_MOST_RUNS):
-        if not groups:
-            break
-        group = groups.pop()
-        rest = [override for override in kept if override not in group]
-        without = target.run([*fixed, *rest], batches) if rest else base
-        effect = {place: gap for place, gap in changes(with_all, without).items() if place.key not in unsteady}
-        if not effect and without.error is None:
-            kept = rest
-        elif len(group) == 1:
-            causes.append(Cause(group[0], without, effect))
-        else:
-            groups += [group[len(group) // 2 :], group[: len(group) // 2]]
-    # Candidates that there was no time to look at must not pass for harmless.
-    left = [override for group in groups for override in group]
-    without = target.run([*fixed, *(one for one in kept if one not in left)], batches) if left else with_all
-    effect = {place: gap for place, gap in changes(with_all, without).items() if place.key not in unsteady}
-    causes += [Cause(override, without, effect) for override in left if effect or without.error is not None]
-    return Experiment(candidates, with_all, causes)
+    batches = 0 if with_all.error is not None else _batches_that_show(base, with_all)
+    causes = _find_causes(target, fixed, candidates, batches) if batches else []
+    return Experiment(list(fixed), candidates, with_all, causes)

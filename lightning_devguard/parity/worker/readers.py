@@ -1,19 +1,32 @@
-"""Which attributes a model's methods read and write, from their bytecode. This sees code that no replay runs."""
+"""Lost state that changes no replay, but that other code of the model reads. Its bytecode shows that."""
 
+import dataclasses
 import dis
 import functools
 import inspect
+import numbers
 import types
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from lightning_devguard.compat.lightning import NAMESPACES
-from lightning_devguard.state import modules
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.worker.causes import explain_loss
+from lightning_devguard.parity.worker.target import Override, Target
+from lightning_devguard.state import modules, tree
+from lightning_devguard.state.unsaved import StateKey, unsaved_state
 
 _FRAMEWORKS = ("torch.", "torchmetrics.", "builtins", "lightning.fabric", "lightning_fabric", *NAMESPACES)
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "clear", "insert", "setdefault", "pop"}
+_SERVING = ("forward", "predict_step", "test_step")
+_START_HOOKS = [f"on_{step}_{hook}" for step in ("test", "predict") for hook in ("start", "epoch_start", "batch_start")]
+_PLAIN_DATA = (Tensor, np.ndarray, np.generic, nn.Module, numbers.Number, str, bytes, type(None))
+# A resumed run calls the script's own constructor, so only these causes keep it from being exact.
+_LOST_ON_RESUME = ("changed-by-training", "random-state", "non-persistent-buffer", "set-order", "unregistered-layer")
 
 
 @dataclass
@@ -87,3 +100,59 @@ def attribute_uses(model: nn.Module, methods: Iterable[str]) -> Uses:
     """What these methods of the model do with attributes, at any depth. Torch's own layers are not looked into."""
     _visit(uses := Uses(), "", model, set(methods), (set(), set(), set()))
     return uses
+
+
+def _is_plain_data(override: Override) -> bool:
+    """Whether a difference in its value is certain. A tokenizer or a handle never equals its own copy."""
+    return not override.exact or all(
+        isinstance(leaf, _PLAIN_DATA) for _, leaf in tree.walk(override.value(), "").leaves
+    )
+
+
+def read_elsewhere(
+    lost: Sequence[Override],
+    unknown: Sequence[StateKey],
+    target: Target,
+    is_working: Callable[[StateKey], bool],
+    bookkeeping: Collection[StateKey],
+) -> list[Finding]:
+    """Warn of `lost` state that serving reads, and note that which only training reads.
+
+    Args:
+        lost: The values that differ after the reload.
+        unknown: The keys whose values were too large to compare.
+        target: The reloaded model.
+        is_working: Tells whether validation itself sets a value.
+        bookkeeping: The keys that enter only the validation step's own accounting, as they will a test step's.
+    """
+    model, own = target.module, unsaved_state(target.module)
+    lost = [c for c in lost if c.key.place in ("attribute", "buffer") and (own.get(c.key) is None or _is_plain_data(c))]
+    if not lost and not unknown:
+        return []
+    uses = {name: attribute_uses(model, [name, "forward"]) for name in (*_SERVING, "validation_step", "training_step")}
+    validation, training = (
+        uses[name].reads | uses[name].reads_by_mode for name in ("validation_step", "training_step")
+    )
+    rewritten = attribute_uses(model, [*_SERVING, *_START_HOOKS, "train", "eval"]).writes
+
+    def reader(key: StateKey) -> str | None:
+        if (at := (key.owner, key.name)) in rewritten or (at in validation and is_working(key)):
+            return None
+        return next(
+            (name for name in (_SERVING[:-1] if key in bookkeeping else _SERVING) if at in uses[name].reads), None
+        )
+
+    findings = []
+    for one in lost:
+        if name := reader(one.key):
+            finding = explain_loss(one, target, f"{name} reads it, although it changes no output in validation.")
+            findings.append(dataclasses.replace(finding, severity="warning"))
+        elif (one.key.owner, one.key.name) in training and not is_working(one.key):
+            finding = explain_loss(one, target, "training_step reads it, so a resume is not exact.")
+            if finding.kind in _LOST_ON_RESUME:
+                findings.append(dataclasses.replace(finding, severity="note", kind="unsaved-training-state"))
+    if needed := [key.path for key in unknown if reader(key)]:
+        reason = f"{format_names(needed)} is not saved, and is too large to be compared with its reloaded value"
+        fix = f'keep it in a buffer; or, if the constructor always rebuilds it, pass ignore=["{needed[0]}"].'
+        findings.append(unverified(needed[0], reason, fix, expected=True))
+    return findings
