@@ -1,27 +1,25 @@
 """Rewrite any checkpoint as a file that opens anywhere."""
 
-import contextlib
-import os
 import posixpath
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 import fsspec
 import safetensors.torch
 import torch
-from fsspec.implementations.local import LocalFileSystem
 
-from lightning_devguard.checkpoint.filesystem import open_file
 from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates
 from lightning_devguard.checkpoint.loading.formats import Format
 from lightning_devguard.checkpoint.loading.keys import WRAPPERS, rename_state, strip_wrappers
-from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
+from lightning_devguard.checkpoint.loading.pickle_scan import scan_opcodes
 from lightning_devguard.checkpoint.loading.placeholders import item_path
 from lightning_devguard.checkpoint.loading.read import FileContents, read
 from lightning_devguard.checkpoint.loading.sanitize import Change, sanitize
 from lightning_devguard.checkpoint.manifest import CheckpointError
+from lightning_devguard.checkpoint.saving.folder import open_folder
+from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
 from lightning_devguard.findings import format_error
 from lightning_devguard.state import tree
 
@@ -44,10 +42,15 @@ def convert(source: str, target: str, *, overwrite: bool = False, weights_only: 
     content, changes = sanitize(loaded.content)
     content = _strip_prefixes(content, changes)
     if target.endswith(".safetensors"):
-        tensors, changes = _only_weights(content, changes, source)
-        _write_atomically(target, overwrite, lambda path: _save_safetensors(tensors, path))
-    else:
-        _write_atomically(target, overwrite, lambda path: _save_for_safe_loader(content, path))
+        content, changes = _only_weights(content, changes, source)
+    fs, inner = fsspec.url_to_fs(target)
+    folder, name = posixpath.split(inner)
+    try:
+        open_folder(fs.unstrip_protocol(folder)).write(name, partial(_fill, content, target, overwrite))
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{target} could not be written: {format_error(error)}.") from error
     return Conversion(source, target, [*_changes_in_reading(loaded), *changes])
 
 
@@ -131,18 +134,16 @@ def _dropped_paths(node: Any, locations: list[tuple[Any, ...]], here: tuple[Any,
     return [path for key, item in items for path in _dropped_paths(item, locations, (*here, key))]
 
 
-def _save_safetensors(tensors: dict[str, torch.Tensor], path: str) -> None:
-    fs, inner = fsspec.url_to_fs(path)
-    fs.pipe_file(inner, safetensors.torch.save(tensors, metadata={"format": "pt"}))
-
-
-def _save_for_safe_loader(content: Any, path: str) -> None:
-    fs, inner = fsspec.url_to_fs(path)
-    with fs.open(inner, "wb") as stream:
-        torch.save(content, stream)
-    with open_file(path) as stream:
-        if refused := scan_pickle(stream, Format.ZIP, path).refused:
-            raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
+def _fill(content: Any, target: str, overwrite: bool, file: IO[bytes]) -> None:
+    """Write the temporary file that becomes `target`, unless this raises."""
+    if target.endswith(".safetensors"):
+        file.write(safetensors.torch.save(content, metadata={"format": "pt"}))
+    elif refused := scan_opcodes(take_snapshot(content).pickled()).refused:
+        raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
+    else:
+        torch.save(content, file)
+    # Another process may have taken the name during a long conversion.
+    _require_free(target, overwrite)
 
 
 def _require_free(target: str, overwrite: bool) -> None:
@@ -151,27 +152,3 @@ def _require_free(target: str, overwrite: bool) -> None:
         raise CheckpointError(f"{target} is a folder.\n  Fix: give the name of the file to write.")
     if not overwrite and fs.exists(inner):
         raise CheckpointError(f"{target} already exists.\n  Fix: choose another name, or pass --force to overwrite it.")
-
-
-def _write_atomically(target: str, overwrite: bool, save: Callable[[str], None]) -> None:
-    """Write beside the target and rename, so that a failure leaves neither half a file nor a spoilt old one."""
-    fs, inner = fsspec.url_to_fs(target)
-    folder, name = posixpath.split(inner)
-    partial = posixpath.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        fs.makedirs(folder, exist_ok=True)
-        save(fs.unstrip_protocol(partial))
-        _require_free(target, overwrite)
-        if isinstance(fs, LocalFileSystem):
-            with open(partial, "rb+") as stream:
-                os.fsync(stream.fileno())
-            os.replace(partial, inner)
-        else:
-            fs.mv(partial, inner)
-    except CheckpointError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"{target} could not be written: {format_error(error)}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            fs.rm_file(partial)

@@ -60,26 +60,23 @@ def has_checksums(archive: zipfile.ZipFile) -> bool:
 
 def scan_pickle(stream: IO[bytes], format: Format, path: str) -> PickleScan:
     """Scan the main pickle of a file that `torch.save` wrote. A pickle that cannot be parsed is damaged."""
-    try:
-        return _scan_main(stream, format)
-    except PARSE_ERRORS as error:
-        raise DamageError(path, f"is truncated or damaged: its pickle cannot be read ({format_error(error)})") from None
-
-
-def _scan_main(stream: IO[bytes], format: Format) -> PickleScan:
     stream.seek(0)
-    if format is not Format.PRE_ZIP:
+    try:
+        if format is Format.PRE_ZIP:
+            _magic, _version, _system, main, _storage_keys = (scan_opcodes(stream) for _ in range(5))
+            main.end = stream.tell()
+            return main
         with zipfile.ZipFile(stream) as archive:
             record = next(info for info in archive.infolist() if info.filename.partition("/")[2] == "data.pkl")
             if not has_checksums(archive):
                 del record.CRC
-            return _scan_one(archive.read(record))
-    _magic, _version, _system, main, _storage_keys = (_scan_one(stream) for _ in range(5))
-    main.end = stream.tell()
-    return main
+            return scan_opcodes(archive.read(record))
+    except PARSE_ERRORS as error:
+        raise DamageError(path, f"is truncated or damaged: its pickle cannot be read ({format_error(error)})") from None
 
 
-def _scan_one(source: IO[bytes] | bytes) -> PickleScan:
+def scan_opcodes(source: IO[bytes] | bytes) -> PickleScan:
+    """Scan one bare pickle."""
     found = PickleScan()
     stack: list[Any] = []
     marks: list[tuple[int, int]] = []

@@ -1,4 +1,4 @@
-"""A folder, local or remote, in which a file appears whole or not at all and never replaces another."""
+"""A folder, local or remote, in which a file appears whole or not at all."""
 
 import contextlib
 import functools
@@ -58,7 +58,7 @@ class Folder:
         """Do all that a save does, raising what it would raise, and leave nothing behind."""
         existed = not self._has_folders or self._fs.exists(self._root)
         name = temporary_name("probe")
-        self._write(name, lambda file: file.write(b"\0"), exclusive=True)
+        self.write(name, lambda file: file.write(b"\0"), exclusive=True)
         self.remove(name)
         if not existed:
             with contextlib.suppress(OSError):
@@ -67,13 +67,28 @@ class Folder:
     def add(self, stem: str, fill: Fill) -> str:
         """Write `stem.ckpt`, or a variant if that name is taken, and return the name."""
         name = f"{stem}.ckpt"
-        while not self._write(name, fill, exclusive=True):
+        while not self.write(name, fill, exclusive=True):
             name = f"{stem}-{uuid.uuid4().hex[:8]}.ckpt"
         return name
 
-    def write(self, name: str, fill: Fill) -> None:
-        """Write a file whose name no other run can want."""
-        self._write(name, fill, exclusive=False)
+    def write(self, name: str, fill: Fill, *, exclusive: bool = False) -> bool:
+        """Write beside `name` and rename. If `exclusive`, return False rather than take a name that is in use."""
+        temporary = temporary_name(name)
+        if self._has_folders:
+            self._fs.makedirs(self._root, exist_ok=True)
+        try:
+            if exclusive and not self._claim(name, temporary):
+                self.remove(temporary)
+                return False
+            with self._fs.open(self._at(temporary), "wb") as file:
+                fill(file)
+                self._flush(file)
+            self._rename(temporary, name)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.remove(temporary)
+            raise
+        return True
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -107,24 +122,6 @@ class Folder:
     def names(self) -> list[str]:
         self._fs.invalidate_cache()
         return [posixpath.basename(path.rstrip("/")) for path in self._fs.ls(self._root, detail=False)]
-
-    def _write(self, name: str, fill: Fill, *, exclusive: bool) -> bool:
-        temporary = temporary_name(name)
-        if self._has_folders:
-            self._fs.makedirs(self._root, exist_ok=True)
-        try:
-            if exclusive and not self._claim(name, temporary):
-                self.remove(temporary)
-                return False
-            with self._fs.open(self._at(temporary), "wb") as file:
-                fill(file)
-                self._flush(file)
-            self._rename(temporary, name)
-        except BaseException:
-            with contextlib.suppress(Exception):
-                self.remove(temporary)
-            raise
-        return True
 
     def _claim(self, name: str, temporary: str) -> bool:
         """Announce first and look second: of two runs that want one name, at least one sees the other.
