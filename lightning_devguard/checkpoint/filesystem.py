@@ -1,7 +1,9 @@
 """Reach a file by its local path or its fsspec URL."""
 
 import contextlib
+import posixpath
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO
 
@@ -27,12 +29,11 @@ def translate_io_errors(path: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_file(path: str) -> Iterator[IO[bytes]]:
-    """Open a local path or a URL for reading."""
+    """Open a local path or a URL for reading. Any error in the block becomes a `CheckpointError`."""
     with translate_io_errors(path):
         fs, inner = fsspec.url_to_fs(path)
-        stream = fs.open(inner, "rb")
-    with stream:
-        yield stream
+        with fs.open(inner, "rb") as stream:
+            yield stream
 
 
 @contextlib.contextmanager
@@ -54,6 +55,15 @@ def exists(path: str) -> bool:
     return bool(fs.exists(inner))
 
 
-def full_path(fs: fsspec.AbstractFileSystem, name: str) -> str:
-    """A name from a listing of `fs`, as the user would pass it."""
-    return name if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(name)
+def find_files(folder: str, pattern: str, maxdepth: int | None = None) -> dict[str, int]:
+    """The size of each file under `folder` whose name matches `pattern`, by the path that a user would pass."""
+    with translate_io_errors(folder), contextlib.suppress(FileNotFoundError):
+        fs, root = fsspec.url_to_fs(folder)
+        # Another process writes these files, so a cached listing may be stale.
+        fs.invalidate_cache()
+        return {
+            name if isinstance(fs, LocalFileSystem) else fs.unstrip_protocol(name): info.get("size", 0)
+            for name, info in fs.find(root, maxdepth=maxdepth, detail=True).items()
+            if fnmatchcase(posixpath.basename(name), pattern)
+        }
+    return {}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import glob
 import os
 import pickle
 import posixpath
@@ -14,7 +13,7 @@ from urllib.parse import urlparse
 import torch
 from fsspec.core import url_to_fs
 
-from lightning_devguard.checkpoint.filesystem import full_path
+from lightning_devguard.checkpoint.filesystem import find_files
 from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
 from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry, refused_entries
@@ -171,21 +170,17 @@ def explain_dropped_entries(trainer: "Trainer", dropped: list[RefusedEntry]) -> 
         raise
 
 
-def _files_of_step(folder: str, step: int) -> Iterator[str]:
-    filesystem, root = url_to_fs(folder)
-    for name in filesystem.glob(f"{glob.escape(root)}/epoch=*-step={step}*.ckpt"):
-        # One checkpoint is in memory already. Skip the second rather than risk running out of memory.
-        if 2 * filesystem.size(name) < available_bytes():
-            yield full_path(filesystem, name)
-
-
-def _same_weights(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
-    weights, others = ours["state_dict"], theirs["state_dict"]
-    tensors = [(value, others.get(key)) for key, value in weights.items() if isinstance(value, torch.Tensor)]
-    return bool(tensors) and all(
-        isinstance(other, torch.Tensor) and value.dtype == other.dtype and torch.equal(value, other)
-        for value, other in tensors
-    )
+def _manifest_if_same(path: str, checkpoint: Mapping[str, Any]) -> Manifest | None:
+    """The manifest of the file at `path`, if it can be read and has the step and the weights of `checkpoint`."""
+    with contextlib.suppress(CheckpointError):
+        content = read(path).content
+        manifest = Manifest.of(content)
+        if manifest and manifest.step == checkpoint["global_step"]:
+            ours, theirs = checkpoint["state_dict"], content["state_dict"]
+            pairs = [(value, ours.get(key)) for key, value in theirs.items() if isinstance(value, torch.Tensor)]
+            if pairs and all(isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b) for a, b in pairs):
+                return manifest
+    return None
 
 
 def find_matching_checkpoint(
@@ -201,11 +196,9 @@ def find_matching_checkpoint(
     step = checkpoint["global_step"]
     for folder in dict.fromkeys(folders if dirpath is None else [os.fspath(dirpath), *folders]):
         # The user did not name these files, so one that cannot be read is no fault.
-        with contextlib.suppress(OSError):
-            for candidate in _files_of_step(folder, step):
-                with contextlib.suppress(CheckpointError):
-                    content = read(candidate).content
-                    manifest = Manifest.of(content)
-                    if manifest and manifest.step == step and _same_weights(content, checkpoint):
-                        return candidate, manifest
+        with contextlib.suppress(CheckpointError):
+            for candidate, size in find_files(folder, f"epoch=*-step={step}*.ckpt", maxdepth=1).items():
+                # One checkpoint is in memory already. Skip the second rather than risk running out of memory.
+                if 2 * size < available_bytes() and (manifest := _manifest_if_same(candidate, checkpoint)):
+                    return candidate, manifest
     return None

@@ -4,9 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import fsspec
-
-from lightning_devguard.checkpoint.filesystem import full_path, open_file, translate_io_errors
+from lightning_devguard.checkpoint.filesystem import find_files, open_file
 from lightning_devguard.checkpoint.loading.formats import Format, identify
 from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
@@ -28,7 +26,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         CheckpointError: The folder cannot be listed, or its newest file is of a newer format version.
     """
     manifests, faults = {}, []
-    for path in _candidates(os.fspath(folder)):
+    for path in find_files(os.fspath(folder), "*.ckpt"):
         try:
             if (manifest := _manifest(path)) is not None:
                 manifests[path] = manifest
@@ -51,22 +49,10 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     return chosen
 
 
-def _candidates(folder: str) -> list[str]:
-    with translate_io_errors(folder):
-        fs, root = fsspec.url_to_fs(folder)
-        # Another process writes these files, so a cached listing may be stale.
-        fs.invalidate_cache()
-        try:
-            names = [name for name in fs.find(root) if name.endswith(".ckpt")]
-        except FileNotFoundError:
-            return []
-    return [full_path(fs, name) for name in names]
-
-
 def _manifest(path: str) -> Mapping[str, Any] | None:
     if identify(path) is not Format.ZIP:
         return None
-    with translate_io_errors(path), open_file(path) as stream:
+    with open_file(path) as stream:
         content = scan_pickle(stream, Format.ZIP, path).literal
     manifest = content.get(MANIFEST_KEY) if isinstance(content, Mapping) else None
     return manifest if isinstance(manifest, Mapping) else None
