@@ -55,6 +55,15 @@ def sidecar_not_written(path: str, error: Exception) -> Finding:
     return Finding("warning", "companion-not-saved", path, message, f"{_remedy(error)}.")
 
 
+def not_deleted(folder: str, path: str, error: Exception) -> Finding:
+    message = (
+        f"The old checkpoint {path} could not be deleted ({format_error(error)}), "
+        "so the folder holds more files than keep_last. The guard tries again at each save."
+    )
+    fix = "allow deleting in that folder, or pass DeviceGuard(keep_last=-1)."
+    return Finding("warning", "prune-failed", folder, message, fix)
+
+
 def slow_disk(folder: str, bytes_per_s: float) -> Finding:
     message = f"Training is waiting for {folder}, which takes a checkpoint at under {bytes_per_s / 1e6:.0f} MB/s."
     fix = f"{_ELSEWHERE}, or save less often with every_n_epochs."

@@ -3,18 +3,19 @@
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
+from lightning_devguard.checkpoint.saving import messages
 from lightning_devguard.checkpoint.saving.folder import Folder
-from lightning_devguard.findings import Finding, FindingLog, format_error
+from lightning_devguard.findings import FindingLog
 
 # How long after a release anyone still waits for its deletions.
 _PRUNE_WAIT_S = 30.0
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Saved:
     """A file that this run wrote. While it is `held`, it is not deleted."""
 
@@ -24,12 +25,19 @@ class Saved:
     passed: bool = False
 
 
-def files_to_delete(files: Sequence[Saved], keep_last: int) -> list[Saved]:
-    """Of `files`, oldest first, all but the last few, those that are held and the newest that passed."""
-    if keep_last == -1:
-        return []
-    newest_passed = next((file for file in reversed(files) if file.passed), None)
-    return [file for file in files[:-keep_last] if not file.held and file is not newest_passed]
+def start_daemon(name: str, job: Callable[[], None]) -> threading.Event:
+    """Run `job` on a new thread. The event is set when it ends."""
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            job()
+        finally:
+            done.set()
+
+    # A daemon, so that a dead disk cannot keep the process alive. An event, because Ctrl-C breaks `Thread.join`.
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return done
 
 
 class Retention:
@@ -41,14 +49,13 @@ class Retention:
         self._log = log
         self._files: list[Saved] = []
         self._undeleted: list[Saved] = []
-        self._pruning = 0
+        self._pruners: list[threading.Event] = []
         self._wait_until = 0.0
-        self._lock = threading.Condition()  # never held while the filesystem is in use
+        self._lock = threading.Lock()  # never held while the filesystem is in use
 
     def wait(self) -> bool:
         """Wait a limited time for the deletions that `release` began. Return whether they are done."""
-        with self._lock:
-            return self._lock.wait_for(lambda: not self._pruning, self._wait_until - time.monotonic())
+        return all(done.wait(max(0.0, self._wait_until - time.monotonic())) for done in self._pruners)
 
     def paths(self) -> list[str]:
         responsive = self.wait()
@@ -72,53 +79,37 @@ class Retention:
 
     def release(self, path: str, passed: bool) -> None:
         with self._lock:
-            self._files = [
-                replace(file, held=False, passed=passed) if self._folder.path(file.name) == path else file
-                for file in self._files
-            ]
-            if files_to_delete(self._files, self._keep_last):
-                # A daemon, so that a dead disk cannot keep the process alive.
-                threading.Thread(target=self._prune_and_notify, name="devguard-pruner", daemon=True).start()
-                self._pruning += 1
+            for file in self._files:
+                if self._folder.path(file.name) == path:
+                    file.held = False
+                    file.passed = passed
+            if self._surplus():
                 self._wait_until = time.monotonic() + _PRUNE_WAIT_S
+                running = [done for done in self._pruners if not done.is_set()]
+                self._pruners = [*running, start_daemon("devguard-pruner", self._prune)]
 
-    def _prune_and_notify(self) -> None:
-        try:
-            self._prune()
-        finally:
-            with self._lock:
-                self._pruning -= 1
-                self._lock.notify_all()
+    def _surplus(self) -> list[Saved]:
+        """All files but the last few, those that are held and the newest that passed."""
+        if self._keep_last == -1:
+            return []
+        newest_passed = next((file for file in reversed(self._files) if file.passed), None)
+        return [file for file in self._files[: -self._keep_last] if not file.held and file is not newest_passed]
 
     def _prune(self) -> None:
         with self._lock:
-            doomed = files_to_delete(self._files, self._keep_last)
+            doomed = self._undeleted + self._surplus()
             self._files = [file for file in self._files if file not in doomed]
-            doomed, self._undeleted = self._undeleted + doomed, []
+            self._undeleted = []
         for file in doomed:
             try:
-                self._delete(file)
+                # The user may have moved the file away, and another run may have taken its name since.
+                if self._is_ours(file):
+                    self._folder.remove(file.name + SIDECAR_SUFFIX)
+                    self._folder.remove(file.name)
             except Exception as error:
                 with self._lock:
                     self._undeleted.append(file)
-                self._log.add(_not_deleted(self._folder, file, error))
-
-    def _delete(self, file: Saved) -> None:
-        # The user may have moved the file away, and another run may have taken its name since.
-        if self._is_ours(file):
-            self._folder.remove(file.name + SIDECAR_SUFFIX)
-            self._folder.remove(file.name)
+                self._log.add(messages.not_deleted(self._folder.location, self._folder.path(file.name), error))
 
     def _is_ours(self, file: Saved) -> bool:
         return file.identity is not None and self._folder.identity(file.name) == file.identity
-
-
-def _not_deleted(folder: Folder, file: Saved, error: Exception) -> Finding:
-    return Finding(
-        "warning",
-        "prune-failed",
-        folder.location,
-        f"The old checkpoint {folder.path(file.name)} could not be deleted ({format_error(error)}), "
-        "so the folder holds more files than keep_last. The guard tries again at each save.",
-        "allow deleting in that folder, or pass DeviceGuard(keep_last=-1).",
-    )

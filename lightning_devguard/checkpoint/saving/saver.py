@@ -14,7 +14,7 @@ from lightning_devguard.checkpoint.saving import messages
 from lightning_devguard.checkpoint.saving.folder import Fill, default_folder, open_folder
 from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
-from lightning_devguard.checkpoint.saving.retention import Retention
+from lightning_devguard.checkpoint.saving.retention import Retention, start_daemon
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot
 from lightning_devguard.checkpoint.saving.writer import write_archive
 from lightning_devguard.compat.lightning import lightning_package
@@ -132,18 +132,8 @@ class Saver:
             self._buffer.free()
 
     def _in_background(self, job: Callable[[], None], nbytes: int) -> None:
-        idle = threading.Event()
-
-        def run() -> None:
-            try:
-                with self._log.warn_on_error("work in the checkpoint folder"):
-                    job()
-            finally:
-                idle.set()
-
-        # A daemon, so that a dead disk cannot keep the process alive. An event, because Ctrl-C breaks `Thread.join`.
-        threading.Thread(target=run, name="devguard-writer", daemon=True).start()
-        self._idle = idle
+        guarded = self._log.warn_on_error("work in the checkpoint folder")(job)
+        self._idle = start_daemon("devguard-writer", guarded)
         self._slow_at = time.monotonic() + _SLOW_AFTER_S + nbytes / _SLOW_BYTES_PER_S
 
     def _wait(self) -> None:
