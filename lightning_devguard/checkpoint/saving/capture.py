@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.checkpoint.saving import messages
 from lightning_devguard.compat.lightning import consolidated_checkpoints, lightning_package
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding
@@ -31,7 +30,13 @@ def unsupported_strategy(trainer: "Trainer") -> Finding | None:
     """Why no portable checkpoint can be taken under this Trainer's strategy, if that is so."""
     strategies, name = lightning_package(trainer).strategies, type(trainer.strategy).__name__
     if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
-        return messages.unsupported_deepspeed(name)
-    if isinstance(trainer.strategy, (strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy)):
-        return messages.unsupported_xla(name)
-    return None
+        reason = "keeps the optimizer and sharded weights in its own engine"
+        fix = "join its checkpoints with Lightning's convert_zero_checkpoint_to_fp32_state_dict, or train with FSDP."
+    elif isinstance(trainer.strategy, (strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy)):
+        reason = "has tensors whose memory cannot be read directly"
+        fix = "rely on ModelCheckpoint."
+    else:
+        return None
+    message = f"{name} {reason}, so this run gets no portable checkpoints and no reload check. Batches are checked."
+    fix += " DeviceGuard(every_n_epochs=0) turns this message off."
+    return Finding("warning", "unsupported-strategy", "trainer.strategy", message, fix)

@@ -8,21 +8,6 @@ from lightning_devguard.findings import Finding, format_error
 _ELSEWHERE = "pass another folder as DeviceGuard(dirpath=...)"
 
 
-def unsupported_deepspeed(strategy: str) -> Finding:
-    fix = "join its checkpoints with Lightning's convert_zero_checkpoint_to_fp32_state_dict, or train with FSDP."
-    return _unsupported(strategy, "keeps the optimizer and sharded weights in its own engine", fix)
-
-
-def unsupported_xla(strategy: str) -> Finding:
-    return _unsupported(strategy, "has tensors whose memory cannot be read directly", "rely on ModelCheckpoint.")
-
-
-def _unsupported(strategy: str, reason: str, fix: str) -> Finding:
-    message = f"{strategy} {reason}, so this run gets no portable checkpoints and no reload check. Batches are checked."
-    fix += " DeviceGuard(every_n_epochs=0) turns this message off."
-    return Finding("warning", "unsupported-strategy", "trainer.strategy", message, fix)
-
-
 def unwritable(folder: str, error: Exception) -> Finding:
     message = f"DeviceGuard cannot write checkpoints to {folder}: {_cause(error)}."
     fix = f"{_remedy(error)}, or {_ELSEWHERE}. With every_n_epochs=0 it saves nothing."
