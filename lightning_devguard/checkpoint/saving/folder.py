@@ -1,19 +1,22 @@
 """A folder, local or remote, in which a file appears whole or not at all."""
 
 import contextlib
-import functools
+import hashlib
 import os
 import posixpath
+import re
+import socket
+import time
 import uuid
 from collections.abc import Callable
 from typing import IO, TYPE_CHECKING
 
+import psutil
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.manifest import DEFAULT_FOLDER, SIDECAR_SUFFIX
-from lightning_devguard.checkpoint.saving.temp_files import is_abandoned, target_of, temporary_name
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 Fill = Callable[[IO[bytes]], object]
 # These have no folders to make, and asking for one would create a mistyped bucket.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az"}
+ABANDONED_AFTER_S = 3600.0
+# A temporary file's name says who writes it, so that a later run can tell a dead run's from a live one's.
+_TEMPORARY = re.compile(r"\.(?P<target>.+)\.(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-(?P<started>\d+)-[0-9a-f]{8}\.tmp")
 
 
 def default_folder(trainer: "Trainer") -> str:
@@ -108,7 +114,7 @@ class Folder:
         with contextlib.suppress(OSError):
             for name in self.names():
                 with contextlib.suppress(OSError, NotImplementedError):
-                    if is_abandoned(name, functools.partial(self._modified, name)):
+                    if self._is_abandoned(name):
                         self.remove(name)
 
     def of_every_version(self) -> list["Folder"]:
@@ -130,16 +136,29 @@ class Folder:
         since a rival's temporary file may be renamed during the listing.
         """
         self._fs.pipe_file(self._at(temporary), b"")
-        rivals = (other for other in self.names() if other != temporary)
-        if any(target_of(other) == name or other == name + SIDECAR_SUFFIX for other in rivals):
-            return False
+        for other in self.names():
+            match = _TEMPORARY.fullmatch(other)
+            is_rival = match and match["target"] == name and other != temporary
+            if is_rival or other == name + SIDECAR_SUFFIX:
+                return False
         return self.identity(name) is None
 
     def _at(self, name: str) -> str:
         return f"{self._root}/{name}"
 
-    def _modified(self, name: str) -> float:
-        return self._fs.modified(self._at(name)).timestamp()
+    def _is_abandoned(self, name: str) -> bool:
+        """Whether `name` is a temporary file of the guard's that nobody writes any more."""
+        if not (match := _TEMPORARY.fullmatch(name)):
+            return False
+        if match["host"] != _host():
+            return time.time() - self._fs.modified(self._at(name)).timestamp() > ABANDONED_AFTER_S
+        try:
+            process = psutil.Process(int(match["pid"]))
+            return process.status() == psutil.STATUS_ZOMBIE or abs(_started(process) - int(match["started"])) > 1
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.AccessDenied:
+            return False
 
     def _flush(self, file: IO[bytes]) -> None:
         """Closing a remote file commits it."""
@@ -176,3 +195,19 @@ class _LocalFolder(Folder):
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+
+
+def temporary_name(target: str) -> str:
+    """A new name under which this process can write what is to become `target`."""
+    return f".{target}.{_host()}-{os.getpid()}-{_started(psutil.Process())}-{uuid.uuid4().hex[:8]}.tmp"
+
+
+def _host() -> str:
+    """Stands for the processes that this one can see. Containers may share a host name but not their process ids."""
+    namespace = os.path.basename(os.path.realpath("/proc/self/ns/pid"))
+    return hashlib.sha256(f"{socket.gethostname()} {namespace}".encode()).hexdigest()[:8]
+
+
+def _started(process: psutil.Process) -> int:
+    """Tells apart processes that had the same id. It counts from boot, so that setting the clock changes nothing."""
+    return max(0, round(process.create_time() - psutil.boot_time()))

@@ -13,8 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.logger import DummyLogger
 
-from lightning_devguard.checkpoint.saving import temp_files
-from lightning_devguard.checkpoint.saving.folder import open_folder
+from lightning_devguard.checkpoint.saving.folder import ABANDONED_AFTER_S, open_folder, temporary_name
 from tests.checkpoint.saving.savers import Gate, epochs, fit, listing, make_saver, manifest
 from tests.toys import Classifier, problems
 
@@ -118,10 +117,10 @@ def test_leftovers_in_an_earlier_version_folder_are_cleared():
 def test_another_machines_temporary_file_goes_only_once_it_is_stale(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "another-node")
-        fresh, stale = (Path(temp_files.temporary_name("a.ckpt")) for _ in range(2))
+        fresh, stale = (Path(temporary_name("a.ckpt")) for _ in range(2))
     fresh.touch()
     stale.touch()
-    os.utime(stale, (time.time() - temp_files.ABANDONED_AFTER_S - 60,) * 2)
+    os.utime(stale, (time.time() - ABANDONED_AFTER_S - 60,) * 2)
     open_folder(".").remove_stale_temp_files()
     assert listing(".") == [fresh.name]
 
