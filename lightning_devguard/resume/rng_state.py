@@ -11,11 +11,13 @@ import torch
 
 from lightning_devguard.checkpoint.loading.keys import COMPILED
 from lightning_devguard.compat.lightning import fit_loaders
+from lightning_devguard.state.rng import GENERATORS
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# The two modules have the same methods as a `random.Random` and a `np.random.RandomState`.
+_GLOBAL = {"python": random, "numpy": np.random, "torch cpu": torch.default_generator}
 # Deep enough for `dataloader.dataset.dataset.transform.transforms[0].rng`. Longer containers hold data, so skip them.
 _MAX_DEPTH = 8
 _MAX_ITEMS = 64
@@ -48,7 +50,7 @@ def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[st
     while queue and (budget := budget - 1):
         path, node, depth = queue.popleft()
         for suffix, part in _parts(node):
-            if issubclass(type(part), _GENERATORS):
+            if issubclass(type(part), GENERATORS):
                 if not isinstance(part, random.SystemRandom):
                     yield path + suffix, part
             elif id(part) not in seen and depth < _MAX_DEPTH:
@@ -56,8 +58,8 @@ def _generators_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[st
                 queue.append((path + suffix, part, depth + 1))
 
 
-def own_generators(trainer: "Trainer") -> dict[str, Any]:
-    """The generators held by dataloaders, samplers, datasets, the DataModule, the model and callbacks, by path."""
+def _generators(trainer: "Trainer") -> dict[str, Any]:
+    """The host's global generators by kind, and by path and kind those of loaders, DataModule, model and callbacks."""
     roots = {
         f"{hook}[{i}]": item for hook, dataloaders in fit_loaders(trainer).items() for i, item in enumerate(dataloaders)
     }
@@ -71,7 +73,8 @@ def own_generators(trainer: "Trainer") -> dict[str, Any]:
     roots |= {name.replace(f".{COMPILED}", ""): module for name, module in modules.items()}
     # Each root is searched under its own name only.
     seen = {id(trainer), *map(id, roots.values())}
-    return {path: item for name, root in roots.items() for path, item in _generators_under(root, name, seen)}
+    own = (found for name, root in roots.items() for found in _generators_under(root, name, seen))
+    return _GLOBAL | {f"{path} {_kind(generator)}": generator for path, generator in own}
 
 
 def _without_arrays(state: Any) -> Any:
@@ -101,7 +104,7 @@ def _state_of(generator: Any) -> Any:
         return _to_text(generator.get_state())
     if isinstance(generator, np.random.Generator):
         return _without_arrays(generator.bit_generator.state)
-    if isinstance(generator, np.random.RandomState):
+    if generator is np.random or isinstance(generator, np.random.RandomState):
         return _without_arrays(generator.get_state(legacy=False))
     return generator.getstate()
 
@@ -111,7 +114,7 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.set_state(_from_text(state))
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
         generator.setstate(state)
@@ -119,25 +122,18 @@ def _set_state(generator: Any, state: Any) -> None:
 
 def capture_rng_state(trainer: "Trainer") -> dict[str, Any]:
     """The state of every generator, keyed by its kind or by its path and kind. No random number is drawn."""
-    states = {
-        "python": random.getstate(),
-        "numpy": _without_arrays(np.random.get_state(legacy=False)),
-        "torch cpu": _to_text(torch.get_rng_state()),
-    }
+    states = {key: _state_of(generator) for key, generator in _generators(trainer).items()}
     device = trainer.strategy.root_device
     if device.type != "cpu":
         states[f"torch {device.type}"] = _to_text(torch.get_device_module(device).get_rng_state(device))
-    return states | {f"{path} {_kind(item)}": _state_of(item) for path, item in own_generators(trainer).items()}
+    return states
 
 
 def restore_rng_state(trainer: "Trainer", states: Mapping[str, Any]) -> None:
     """Restore each generator found in `states`. A device's state is used only on the same kind of device."""
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(_from_text(states["torch cpu"]))
+    for key, generator in _generators(trainer).items():
+        if key in states:
+            _set_state(generator, states[key])
     device = trainer.strategy.root_device
     if device.type != "cpu" and f"torch {device.type}" in states:
         torch.get_device_module(device).set_rng_state(_from_text(states[f"torch {device.type}"]), device)
-    for path, generator in own_generators(trainer).items():
-        if (key := f"{path} {_kind(generator)}") in states:
-            _set_state(generator, states[key])
