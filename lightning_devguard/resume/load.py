@@ -6,7 +6,6 @@ import os
 import pickle
 import posixpath
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
@@ -40,19 +39,13 @@ _TRAINING = ("optimizer_states", "lr_schedulers")
 _TRUST = "if you trust the file to run code, pass weights_only=False beside ckpt_path"
 
 
-@dataclass(frozen=True)
-class LoadedCheckpoint:
-    """A checkpoint on the CPU, and the kind of device that its tensors were saved on, where that is known."""
-
-    checkpoint: dict[str, Any]
-    device: str | None
-    dropped: list[RefusedEntry]
-
-
 def open_checkpoint(
     trainer: "Trainer", load: Callable[..., Any], path: Any, weights_only: bool | None
-) -> LoadedCheckpoint:
-    """Load `path` through the strategy's `load`. If that refuses an object, do without the object where possible."""
+) -> tuple[dict[str, Any], str | None, list[RefusedEntry]]:
+    """Load `path` through the strategy's `load`. If that refuses an object, do without the object where possible.
+
+    Returns the checkpoint on the CPU, the kind of device that it was saved on if known, and the entries left out.
+    """
     name, io = str(path), trainer.strategy.checkpoint_io
     io = getattr(io, "checkpoint_io", io)  # AsyncCheckpointIO wraps the one that loads.
     is_default_io = (
@@ -64,7 +57,7 @@ def open_checkpoint(
         name, weights_only = _downloaded(name), weights_only is not False
     _require_usable(name, is_default_io)
     if not is_default_io:
-        return LoadedCheckpoint(load(path, weights_only=weights_only), None, [])
+        return load(path, weights_only=weights_only), None, []
     locations: set[str] = set()
 
     def keep_on_cpu(storage: Any, location: str) -> Any:
@@ -81,7 +74,7 @@ def open_checkpoint(
         checkpoint = _read_with_placeholders(name)
         dropped = list(_drop_placeholders(trainer, checkpoint, name))
     devices = sorted({location.partition(":")[0] for location in locations}, key=lambda device: device == "cpu")
-    return LoadedCheckpoint(checkpoint, next(iter(devices), None), dropped)
+    return checkpoint, next(iter(devices), None), dropped
 
 
 def _downloaded(url: str) -> str:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -27,25 +28,10 @@ from lightning_devguard.resume.run_config import RunConfig, current_config, infe
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-
-@dataclass(frozen=True)
-class Report:
-    """What a resume found, gathered over several hooks."""
-
-    changed: list[Finding] = field(default_factory=list)
-    adapted: list[Finding] = field(default_factory=list)
-    drift: list[Finding] = field(default_factory=list)
-
-    def publish(self, headline: str, log: FindingLog, *, aloud: bool) -> None:
-        """Record every item as a finding, and print them together."""
-        lines = [f"DeviceGuard: {headline}"]
-        for title, findings in (("Changed", self.changed), ("Adapted", self.adapted), ("Will drift", self.drift)):
-            for finding in findings:
-                if log.add(finding, quiet=True):
-                    label = title if finding.severity == "note" else f"{title} ({finding.severity})"
-                    lines.append(f"  {label}: {finding}".replace("\n", "\n  "))
-        if aloud:
-            echo("\n".join(lines))
+# The titles under which a resume prints its findings.
+_CHANGED = "Changed"
+_ADAPTED = "Adapted"
+_DRIFT = "Will drift"
 
 
 @dataclass(frozen=True)
@@ -73,43 +59,44 @@ class Resumer:
         self._trainer, self._log, self._dirpath, self._path = trainer, log, dirpath, ""
         self._checkpoint: dict[str, Any] | None = None
         self._saved: SavedRun | None = None
-        self._report: Report | None = None
+        self._report: dict[str, list[Finding]] = defaultdict(list)  # by title; gathered over several hooks
         self._dropped: list[RefusedEntry] = []
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(internals.around_restore(trainer, self._around_restore))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint is not self._checkpoint or self._saved is None or self._report is None:
+        if checkpoint is not self._checkpoint or self._saved is None:
             return
         with self._log.warn_on_error("preparing the resume"):
-            self._report.drift.extend(warnings.forgotten_best_scores(self._trainer, checkpoint))
+            self._report[_DRIFT].extend(warnings.forgotten_best_scores(self._trainer, checkpoint))
             if self._saved.position and self._saved.position.between_epochs:
                 internals.mark_epoch_finished(checkpoint)
 
     def on_fit_start(self) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
-        if checkpoint is None or self._saved is None or self._report is None:
+        if checkpoint is None or self._saved is None:
             return
         with self._log.warn_on_error("adapting the optimizers"):
-            self._report.adapted.extend(adapt.adapt_optimizers(self._trainer, checkpoint))
-            self._report.drift.extend(warnings.schedule_drift(self._trainer, checkpoint))
+            self._report[_ADAPTED].extend(adapt.adapt_optimizers(self._trainer, checkpoint))
+            self._report[_DRIFT].extend(warnings.schedule_drift(self._trainer, checkpoint))
         if self._saved.processes:
             kept = functools.partial(process_state.restore_buffers_on_exit, self._trainer.lightning_module)
             self._patches.enter_context(internals.around_sanity_check(self._trainer, kept))
 
     def on_train_start(self) -> None:
-        trainer, saved, report = self._trainer, self._saved, self._report
+        trainer, saved = self._trainer, self._saved
         self._checkpoint = None
-        if saved is None or report is None:
+        if saved is None:
             return
         with self._log.warn_on_error("comparing this run with the saved one"):
             old, new = saved.config, current_config(trainer)
-            report.changed.extend(warnings.hardware_changes(old, new))
-            report.drift[:0] = [*warnings.precision_drift(old, new), *warnings.batch_drift(trainer, old, new)]
+            self._report[_CHANGED].extend(warnings.hardware_changes(old, new))
+            drift = self._report[_DRIFT]
+            drift[:0] = [*warnings.precision_drift(old, new), *warnings.batch_drift(trainer, old, new)]
             if saved.position:
-                report.drift.extend(warnings.unfinished_epoch(trainer, saved.position))
-                report.drift.extend(warnings.lost_plateau_steps(trainer, saved.position))
-            report.drift.extend(warnings.unsaved_state(trainer) if saved.processes else [warnings.no_random_state()])
+                drift.extend(warnings.unfinished_epoch(trainer, saved.position))
+                drift.extend(warnings.lost_plateau_steps(trainer, saved.position))
+            drift.extend(warnings.unsaved_state(trainer) if saved.processes else [warnings.no_random_state()])
         self._patches.enter_context(internals.around_next_epoch_start(trainer, self._around_first_epoch))
 
     def on_train_epoch_start(self) -> None:
@@ -138,7 +125,7 @@ class Resumer:
 
     def close(self) -> None:
         self._patches.close()
-        self._checkpoint = self._saved = self._report = None
+        self._checkpoint = self._saved = None
 
     @contextlib.contextmanager
     def _around_restore(self) -> Iterator[None]:
@@ -151,24 +138,25 @@ class Resumer:
             explain_dropped_entries(self._trainer, self._dropped),
         ):
             yield
-        if self._report and self._trainer.state.fn != "fit":
-            if self._report.adapted:
+        if self._checkpoint is not None and self._trainer.state.fn != "fit":
+            if self._report[_ADAPTED]:
                 self._publish(f"loaded {self._path}.")
             self.close()
 
     def _load(self, load: Callable[..., Any], path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        loaded = open_checkpoint(self._trainer, load, path, weights_only)
+        checkpoint, device, dropped = open_checkpoint(self._trainer, load, path, weights_only)
         self._path = str(path)
-        manifest = manifest_of(loaded.checkpoint, self._path)
-        self._dropped[:] = loaded.dropped
-        self._checkpoint, self._report = loaded.checkpoint, Report(adapted=list(map(dropped_note, self._dropped)))
+        manifest = manifest_of(checkpoint, self._path)
+        self._checkpoint = checkpoint
+        self._dropped[:] = dropped
+        self._report = defaultdict(list, {_ADAPTED: list(map(dropped_note, dropped))})
         if self._trainer.state.fn == "fit":
-            manifest = manifest or self._borrow_manifest(loaded.checkpoint, self._report)
+            manifest = manifest or self._borrow_manifest(checkpoint)
             with self._log.warn_on_error("reading the saved run"):
-                self._saved = SavedRun.of(loaded.checkpoint, manifest, loaded.device)
-        return loaded.checkpoint
+                self._saved = SavedRun.of(checkpoint, manifest, device)
+        return checkpoint
 
-    def _borrow_manifest(self, checkpoint: dict[str, Any], report: Report) -> Manifest | None:
+    def _borrow_manifest(self, checkpoint: dict[str, Any]) -> Manifest | None:
         match = None
         with self._log.warn_on_error("looking for the run's portable checkpoint"):
             position = internals.saved_position(checkpoint)
@@ -178,14 +166,14 @@ class Resumer:
         if (match := self._trainer.strategy.broadcast(match)) is None:
             return None
         message = f"The file holds no random state. It was taken from {match[0]}, which has the same step and weights."
-        report.adapted.append(Finding("note", "random-state-borrowed", "ckpt_path", message))
+        self._report[_ADAPTED].append(Finding("note", "random-state-borrowed", "ckpt_path", message))
         return match[1]
 
     def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # This follows the module's `on_load_checkpoint`, which may rename keys or build layers itself.
-        if self._report and "state_dict" in checkpoint:
+        if self._checkpoint is not None and "state_dict" in checkpoint:
             with self._log.warn_on_error("matching the saved weights to the model"):
-                self._report.adapted.extend(adapt.adapt_weights(self._trainer, checkpoint))
+                self._report[_ADAPTED].extend(adapt.adapt_weights(self._trainer, checkpoint))
         load(checkpoint, *args, **kwargs)
 
     @contextlib.contextmanager
@@ -205,6 +193,12 @@ class Resumer:
         yield
 
     def _publish(self, headline: str) -> None:
-        report, self._report = self._report, None
-        if report:
-            report.publish(headline, self._log, aloud=self._trainer.is_global_zero)
+        """Record all that the resume found, and print it together."""
+        lines = [f"DeviceGuard: {headline}"]
+        for title in (_CHANGED, _ADAPTED, _DRIFT):
+            for finding in self._report.pop(title, ()):
+                if self._log.add(finding, quiet=True):
+                    label = title if finding.severity == "note" else f"{title} ({finding.severity})"
+                    lines.append(f"  {label}: {finding}".replace("\n", "\n  "))
+        if self._trainer.is_global_zero:
+            echo("\n".join(lines))
