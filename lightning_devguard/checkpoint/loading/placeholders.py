@@ -37,11 +37,6 @@ _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "pathlib.PureWindowsPath": pathlib.PureWindowsPath,
     "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
 }
-_FROM_FIELDS = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": types.SimpleNamespace}
-_FROM_ITEMS: dict[str, Callable[[Any, Any], Any]] = {
-    "collections.deque": lambda args, items: deque(items, *args[1:]),
-    "collections.defaultdict": lambda args, items: defaultdict(args[0] if args else None, items),
-}
 _TYPES = {f"builtins.{cls.__name__}": cls for cls in (bool, dict, float, int, list, str, tuple)}
 _ATTRIBUTE_DICT = re.compile(r"(pytorch_lightning|lightning|lightning_fabric)\..*\.AttributeDict")
 
@@ -75,16 +70,31 @@ class PlaceholderFactory:
         self._by_name = {name: self._make_stub(name) for name in names}
         self._names = {id(stub): name for name, stub in self._by_name.items() if stub is not torch.Tensor}
         self._containers: dict[int, Placeholder] = {}
+        self._rebuilt: dict[int, tuple[Any, Any]] = {}  # holds the old value too, so that its id is not reused
 
     def safe_globals(self) -> list[Any]:
         """What to allow during the load. The loader sets state only on instances of a class that is allowed."""
         return [Placeholder, *((stub, name) for name, stub in self._by_name.items())]
 
-    def placeholder_for(self, value: Any) -> Placeholder | None:
-        """The placeholder that corresponds to a loaded value, if any."""
+    def rebuild(self, value: Any) -> Any:
+        """Replace each stub in `value` by the real thing if its type is harmless, and otherwise by a `Placeholder`."""
+        if id(value) in self._rebuilt:
+            return self._rebuilt[id(value)][1]
         if id(value) in self._names:
-            return Placeholder(self._names[id(value)])
-        return value if isinstance(value, Placeholder) else self._containers.get(id(value))
+            result = Placeholder(self._names[id(value)])
+        else:
+            result = self._containers.get(id(value), value)
+        self._rebuilt[id(value)] = (value, result)
+        if isinstance(result, Placeholder):
+            result.args, result.state = self.rebuild(result.args), self.rebuild(result.state)
+            _visit_children(result.items, self.rebuild)
+            # Arguments that do not fit the type leave a placeholder, like any other unknown object.
+            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+                result = _harmless_value(result)
+        else:
+            result = _visit_children(value, self.rebuild)
+        self._rebuilt[id(value)] = (value, result)
+        return result
 
     def _make_stub(self, name: str) -> Callable[..., Any]:
         if name in self._scan.tensor_classes:
@@ -150,30 +160,6 @@ def _first_placeholder(root: Any, name: str) -> tuple[str, str] | None:
     return None
 
 
-def rebuild_safe_types(root: Any, factory: PlaceholderFactory) -> Any:
-    """Replace each stub in `root` by the real value if its type is harmless, and otherwise by a `Placeholder`."""
-    done: dict[int, tuple[Any, Any]] = {}
-
-    def visit(value: Any) -> Any:
-        if id(value) in done:
-            return done[id(value)][1]
-        placeholder = factory.placeholder_for(value)
-        done[id(value)] = (value, placeholder or value)
-        if placeholder is None:
-            result = _visit_children(value, visit)
-        else:
-            placeholder.args, placeholder.state = visit(placeholder.args), visit(placeholder.state)
-            _visit_children(placeholder.items, visit)
-            result = placeholder
-            # Arguments that do not fit the type leave a placeholder, like any other unknown object.
-            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
-                result = _rebuild(placeholder)
-        done[id(value)] = (value, result)
-        return result
-
-    return visit(root)
-
-
 def _visit_children(value: Any, visit: Callable[[Any], Any]) -> Any:
     """Visit what `value` holds, in place where possible, so that shared and cyclic references survive."""
     if isinstance(value, dict):
@@ -190,27 +176,28 @@ def _visit_children(value: Any, visit: Callable[[Any], Any]) -> Any:
     return value
 
 
-def _rebuild(value: Placeholder) -> Any:
+def _harmless_value(value: Placeholder) -> Any:
+    """What `value` stands for if its type is one of the few built here, else `value` itself."""
     # NumPy 2 and Python 3.13 moved these classes.
     name = value.name.replace("numpy._core.", "numpy.core.").replace("pathlib._local.", "pathlib.")
     if value.args is None:
         return _TYPES.get(name, value)
     if name in _FROM_ARGUMENTS:
         return _FROM_ARGUMENTS[name](*value.args)
-    if name in _FROM_FIELDS:
-        return _FROM_FIELDS[name](**value.fields)
-    if name in _FROM_ITEMS:
-        return _FROM_ITEMS[name](value.args, value.items or ())
     if _ATTRIBUTE_DICT.fullmatch(name):
         # Only a LightningModule needs the real class, and then Lightning has been imported.
         package = sys.modules.get("lightning.fabric.utilities") or sys.modules["lightning_fabric.utilities"]
         return package.AttributeDict(value.items or {})
-    return _from_numpy(name, value)
-
-
-def _from_numpy(name: str, value: Placeholder) -> Any:
-    """NumPy's own constructors would take raw pointers from a file; `frombuffer` refuses to."""
     match name, value.args, value.state:
+        case "argparse.Namespace", _, _:
+            return argparse.Namespace(**value.fields)
+        case "types.SimpleNamespace", _, _:
+            return types.SimpleNamespace(**value.fields)
+        case "collections.deque", args, _:
+            return deque(value.items or (), *args[1:])
+        case "collections.defaultdict", args, _:
+            return defaultdict(args[0] if args else None, value.items or ())
+        # NumPy's own constructors would take raw pointers from a file; `frombuffer` refuses to.
         case "numpy.dtype", (str(code), *_), (_, byte_order, None, None, None, _, _, _):
             return np.dtype(code).newbyteorder(byte_order)
         case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)), _:

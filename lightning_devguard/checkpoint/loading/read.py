@@ -16,7 +16,7 @@ from lightning_devguard.checkpoint.filesystem import open_file, translate_io_err
 from lightning_devguard.checkpoint.loading import integrity, sharded
 from lightning_devguard.checkpoint.loading.formats import Format, identify, identify_stream
 from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_pickle
-from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory, rebuild_safe_types
+from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
 from lightning_devguard.findings import format_error
 
@@ -113,7 +113,7 @@ def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_onl
         skipping = torch.serialization.skip_data() if metadata_only else contextlib.nullcontext()
         try:
             with torch.serialization.safe_globals([*factory.safe_globals(), _class_in_record]), skipping:
-                return rebuild_safe_types(torch.load(stream, map_location="cpu", weights_only=True), factory)
+                return factory.rebuild(torch.load(stream, map_location="cpu", weights_only=True))
         except (OSError, MemoryError):
             raise
         except Exception as error:
