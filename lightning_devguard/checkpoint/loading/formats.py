@@ -13,13 +13,13 @@ from lightning_devguard.checkpoint.manifest import CheckpointError
 SHARD_INDEX = ".metadata"
 _ZIP = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = 0x1950A86A20F9469CFC6C
-_ANOTHER = "Open it with the framework that wrote it."
-_UNPACK = "Unpack it and pass the checkpoint inside."
+_ANOTHER = "open it with the framework that wrote it."
+_UNPACK = "unpack it and pass the checkpoint inside."
 _SIGNATURES = (
-    (0, (b"version https://git-lfs",), "a Git LFS pointer", "Run `git lfs pull` to get the real file."),
-    (0, (b"/annex/objects/",), "a git-annex pointer", "Run `git annex get` to get the real file."),
+    (0, (b"version https://git-lfs",), "a Git LFS pointer", "run `git lfs pull` to get the real file."),
+    (0, (b"/annex/objects/",), "a git-annex pointer", "run `git annex get` to get the real file."),
     (0, (b"\x89HDF",), "an HDF5 file, as Keras writes", _ANOTHER),
-    (0, (b"\x93NUMPY",), "a NumPy array", "Open it with numpy.load."),
+    (0, (b"\x93NUMPY",), "a NumPy array", "open it with numpy.load."),
     (0, (b"GGUF",), "a GGUF model", _ANOTHER),
     (4, (b"TFL3",), "a TensorFlow Lite model", _ANOTHER),
     (0, (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "a compressed archive", _UNPACK),
@@ -73,8 +73,11 @@ def identify_stream(stream: IO[bytes], path: str) -> Format:
         return Format.PRE_ZIP
     if head[4:9] == b"\0\0\0\0{":
         return Format.SAFETENSORS
-    what, fix = _guess(head)
-    raise CheckpointError(f"{path} is not a PyTorch file: it is {what}.\n  Fix: {fix[0].lower()}{fix[1:]}")
+    raise _not_pytorch(path, *_guess(head))
+
+
+def _not_pytorch(path: str, what: str, fix: str) -> CheckpointError:
+    return CheckpointError(f"{path} is not a PyTorch file: it is {what}.\n  Fix: {fix}")
 
 
 def _is_pre_zip(head: bytes) -> bool:
@@ -95,11 +98,8 @@ def _identify_zip(stream: IO[bytes], path: str) -> Format:
     if "data/0" in names:
         raise DamageError(path, "is damaged: it has tensors, but no data.pkl to name them")
     if names and all(name.endswith(".npy") for name in names):
-        raise CheckpointError(f"{path} is not a PyTorch file: it is a NumPy archive.\n  Fix: open it with numpy.load.")
-    raise CheckpointError(
-        f"{path} is not a PyTorch file: it is a zip archive of {', '.join(names[:3]) or 'nothing'}.\n"
-        "  Fix: unpack it, or open it with the framework that wrote it."
-    )
+        raise _not_pytorch(path, "a NumPy archive", "open it with numpy.load.")
+    raise _not_pytorch(path, f"a zip archive of {', '.join(names[:3]) or 'nothing'}", f"unpack it, or {_ANOTHER}")
 
 
 def _guess(head: bytes) -> tuple[str, str]:
@@ -107,7 +107,7 @@ def _guess(head: bytes) -> tuple[str, str]:
         if head[offset:].startswith(marks):
             return what, fix
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-    download = "The download probably failed: fetch it again from the direct link, logged in if need be."
+    download = "the download probably failed: fetch it again from the direct link, logged in if need be."
     if text.startswith(b"<"):
         return ("an HTML page" if b"html" in text.lower() else "an XML or HTML page"), download
     if text.isascii() and text.decode().translate({9: 32, 10: 32, 13: 32}).isprintable():
@@ -116,4 +116,4 @@ def _guess(head: bytes) -> tuple[str, str]:
         return "a msgpack file, as Flax (JAX) writes", _ANOTHER
     if head[:1] == b"\x08" and head[2:3] in (b"\x12", b"\x3a"):
         return "a protobuf file, as ONNX and TensorFlow write", _ANOTHER
-    return f"of no known format, and starts with bytes {head[:8].hex(' ')}", "Check the path, or copy it again."
+    return f"of no known format, and starts with bytes {head[:8].hex(' ')}", "check the path, or copy it again."

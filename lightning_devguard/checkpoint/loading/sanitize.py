@@ -131,10 +131,6 @@ def _simpler(value: Any) -> tuple[Any, str]:
         return _from_placeholder(value)
     if isinstance(value, (np.ndarray, np.generic)):
         return _from_numpy(value)
-    return _from_object(value)
-
-
-def _from_object(value: Any) -> tuple[Any, str]:
     if isinstance(value, enum.Enum):
         return value.value, f"became its value, {value.value!r}"
     for kinds, convert, result in _CONVERSIONS:
