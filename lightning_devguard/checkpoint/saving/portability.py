@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
-from lightning_devguard.checkpoint.saving.writer import write_archive
+from lightning_devguard.checkpoint.saving.snapshot import take_snapshot, write_archive
 from lightning_devguard.compat.lightning import HYPERPARAMETER_KEYS
 from lightning_devguard.findings import Finding
 from lightning_devguard.state.tree import children

@@ -15,8 +15,7 @@ from lightning_devguard.checkpoint.saving.folder import Fill, default_folder, op
 from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention, start_daemon
-from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot
-from lightning_devguard.checkpoint.saving.writer import write_archive
+from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot, write_archive
 from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 

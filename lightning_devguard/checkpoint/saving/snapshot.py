@@ -1,4 +1,4 @@
-"""A checkpoint taken apart as `torch.save` does it: one pickle, and the storages that it refers to.
+"""`torch.save` in two steps: take a checkpoint apart into a pickle and its storages, and later write the archive.
 
 Pickling is the copy. It fixes every container, array and object as it is now, keeps whatever is shared shared, and
 runs no constructor of the user's. Only tensor data remains to be copied, as plain bytes, whatever the kind of tensor.
@@ -10,11 +10,14 @@ its arguments belong, and `Snapshot.pickled` fills those in later, while trainin
 import functools
 import io
 import pickle
+import sys
+import threading
 import types
 import uuid
 from collections import OrderedDict, defaultdict
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
@@ -22,6 +25,8 @@ from torch import Tensor, TypedStorage, UntypedStorage
 from lightning_devguard.state.memory import available_bytes
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
+_CHUNK = 2**24
+_ALIGNMENT = 64
 _TOLERATED_WASTE = 2**20
 _ARGUMENTS_TO_COME = (object(),)
 # What the pickle says for them. Random, so that no data holds it. A number, since a string would be memoised.
@@ -181,3 +186,46 @@ class _Pickler(pickle.Pickler):
 
 def _end(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+
+
+def write_archive(snapshot: Snapshot, file: IO[bytes], cancelled: threading.Event | None = None) -> None:
+    """Stream `snapshot` to `file`, always with checksums. Storages on a device come to the host one at a time."""
+    sink, pickled = _Sink(file, cancelled), snapshot.pickled()
+    # Torch makes five writes a record. Gathered, they run no Python, which would take the GIL from training.
+    with io.BufferedWriter(sink, 2**20) as buffered:
+        # The writer behind `torch.save`, which itself cannot take a finished pickle.
+        archive: Any = torch._C.PyTorchFileWriter(buffered, True, _ALIGNMENT)
+        try:
+            archive.write_record("data.pkl", pickled, len(pickled))
+            archive.write_record("byteorder", sys.byteorder, len(sys.byteorder))
+            for position, (storage, size) in enumerate(zip(snapshot.storages, snapshot.sizes, strict=False)):
+                if sink.error:
+                    break
+                archive.write_record(f"data/{position}", storage.cpu(), size)
+        finally:
+            archive.write_end_of_file()
+    if sink.error:
+        raise sink.error
+
+
+class _Sink(io.RawIOBase):
+    """Keeps a file's error from torch's writer, which would replace it by "unexpected pos" or abort the process."""
+
+    def __init__(self, file: IO[bytes], cancelled: threading.Event | None) -> None:
+        self.error: Exception | None = None
+        self._file = file
+        self._cancelled = cancelled
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        data = data[:_CHUNK]  # a remote file buffers all that it is given at once
+        try:
+            if self._cancelled and self._cancelled.is_set():
+                raise CancelledError
+            if not self.error:
+                self._file.write(data)
+        except Exception as error:
+            self.error = self.error or error
+        return len(data)
