@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
 import torch
-from fsspec.core import url_to_fs
 
-from lightning_devguard.checkpoint.filesystem import find_files
+from lightning_devguard.checkpoint.filesystem import exists, find_files
 from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
 from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry, refused_entries
@@ -87,10 +86,9 @@ def _downloaded(url: str) -> str:
 
 
 def _require_usable(path: str, is_default_io: bool) -> None:
-    filesystem, inner = url_to_fs(path)
-    if not filesystem.exists(inner):
+    if not exists(path):
         return  # Lightning's FileNotFoundError is clear, and scripts catch it.
-    if is_default_io and filesystem.exists(f"{inner}/{SHARD_INDEX}"):
+    if is_default_io and exists(f"{path}/{SHARD_INDEX}"):
         raise CheckpointError(
             f"{path} is a folder of shards, which this strategy does not read.\n"
             f"  Fix: join them with `lightning-devguard convert {path} joined.ckpt`, and resume from that file."
@@ -169,8 +167,8 @@ def _manifest_if_same(path: str, checkpoint: Mapping[str, Any]) -> Manifest | No
         content = read(path).content
         manifest = Manifest.of(content)
         if manifest and manifest.step == checkpoint["global_step"]:
-            ours, theirs = checkpoint["state_dict"], content["state_dict"]
-            pairs = [(value, ours.get(key)) for key, value in theirs.items() if isinstance(value, torch.Tensor)]
+            saved, resumed = content["state_dict"], checkpoint["state_dict"]
+            pairs = [(value, resumed.get(key)) for key, value in saved.items() if isinstance(value, torch.Tensor)]
             if pairs and all(isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b) for a, b in pairs):
                 return manifest
     return None

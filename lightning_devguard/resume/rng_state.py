@@ -12,6 +12,7 @@ import torch
 from lightning_devguard.checkpoint.loading.keys import COMPILED
 from lightning_devguard.compat.lightning import fit_loaders
 from lightning_devguard.state.rng import GENERATORS
+from lightning_devguard.state.tree import map_plain
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -78,9 +79,7 @@ def _generators(trainer: "Trainer") -> dict[str, Any]:
 
 
 def _without_arrays(state: Any) -> Any:
-    if isinstance(state, Mapping):
-        return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, (np.ndarray, np.generic)) else state
+    return map_plain(lambda value: value.tolist() if isinstance(value, (np.ndarray, np.generic)) else value, state)
 
 
 def _to_text(state: torch.Tensor) -> str:
