@@ -57,6 +57,7 @@ def _refuse_if_impossible() -> None:
 @functools.cache  # also keeps the libraries, and so the kernels, alive
 def _install() -> list[torch.library.Library]:
     module = types.ModuleType(f"torch.{NAME}")
+    stream = types.SimpleNamespace(synchronize=lambda: None)
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
@@ -65,6 +66,9 @@ def _install() -> list[torch.library.Library]:
         current_device=lambda: 0,
         synchronize=lambda device=None: None,
         device=contextlib.nullcontext,
+        # `torch.distributed.checkpoint.save` copies on a stream. On a synchronous device, that does nothing.
+        current_stream=lambda device=None: stream,
+        stream=contextlib.nullcontext,
         get_amp_supported_dtype=lambda: [],
         manual_seed_all=_seed,
         get_rng_state=lambda device=None: STATE.rng.get_state(),

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
@@ -245,6 +246,16 @@ def test_save_and_load_keep_device_and_sharing(tmp_path, dev):
     torch.save(x.cpu(), tmp_path / "cpu.pt")
     assert torch.equal(torch.load(tmp_path / "cpu.pt", map_location=dev), x)
     assert torch.equal(pickle.loads(pickle.dumps(x)), x)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_distributed_checkpoints_save_and_load(dev):
+    # Over a megabyte, at which the writer waits for its stream.
+    saved = {"device": torch.randn(600, 600, device=dev), "host": torch.randn(3)}
+    dcp.save(saved, checkpoint_id="sharded", no_dist=True)
+    loaded = {name: torch.zeros_like(tensor) for name, tensor in saved.items()}
+    dcp.load(loaded, checkpoint_id="sharded", no_dist=True)
+    assert_close(loaded, saved, atol=0, rtol=0)
 
 
 # Rounding
