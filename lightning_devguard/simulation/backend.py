@@ -3,14 +3,13 @@
 import contextlib
 import functools
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.torch_version import TorchVersion
 from torch.utils import backend_registration
 
-from lightning_devguard.simulation.kernels import STATE, register_kernels
+from lightning_devguard.simulation.kernels import RNG, register_kernels
 from lightning_devguard.simulation.storage import NAME, new_storage
 
 _OLDEST_TORCH = "2.11.0.dev0"
@@ -25,19 +24,6 @@ def register() -> torch.device:
     # Autograd has no worker thread for the device if any backward ran before this call.
     torch.autograd.set_multithreading_enabled(False)
     return torch.device(NAME, 0)
-
-
-@contextlib.contextmanager
-def tf32_rounding(enabled: bool = True) -> Iterator[None]:
-    """Round float32 matmul and convolution inputs on the device to 10 mantissa bits, as TF32 does.
-
-    In the fused inference path of Transformer layers, only the weights are rounded.
-    """
-    previous, STATE.tf32 = STATE.tf32, enabled
-    try:
-        yield
-    finally:
-        STATE.tf32 = previous
 
 
 def _refuse_if_impossible() -> None:
@@ -71,8 +57,8 @@ def _install() -> list[torch.library.Library]:
         stream=contextlib.nullcontext,
         get_amp_supported_dtype=lambda: [],
         manual_seed_all=_seed,
-        get_rng_state=lambda device=None: STATE.rng.get_state(),
-        set_rng_state=lambda state, device=None: STATE.rng.set_state(state),
+        get_rng_state=lambda device=None: RNG.get_state(),
+        set_rng_state=lambda state, device=None: RNG.set_state(state),
     )
     _seed(torch.initial_seed())
     getattr(backend_registration, _SET_UP_BACKEND)(NAME, module)
@@ -82,4 +68,4 @@ def _install() -> list[torch.library.Library]:
 
 
 def _seed(seed: int) -> None:
-    STATE.rng.manual_seed(seed ^ 0x5EED)  # as on CUDA, one seed gives other numbers than on the CPU
+    RNG.manual_seed(seed ^ 0x5EED)  # as on CUDA, one seed gives other numbers than on the CPU

@@ -6,7 +6,6 @@ The dispatcher's tables and guards have no public interface, hence the private n
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,87 +24,20 @@ _CPU_OK = {
     "index": {"indices"},
     "_index_put_impl_": {"indices"},
 }
-# Arguments that TF32 rounds.
-_TF32 = {
-    "mm": {"self", "mat2"},
-    "bmm": {"self", "mat2"},
-    "addmm": {"mat1", "mat2"},
-    "baddbmm": {"batch1", "batch2"},
-    "convolution": {"input", "weight"},
-    "convolution_backward": {"grad_output", "input", "weight"},
-    "_native_multi_head_attention": {"qkv_weight", "proj_weight"},
-    "_transformer_encoder_layer_fwd": {"qkv_weight", "proj_weight", "ffn_weight_1", "ffn_weight_2"},
-}
-
-
-@dataclass
-class DeviceState:
-    """What the device remembers between operators."""
-
-    tf32: bool = False
-    rng: torch.Generator = field(default_factory=torch.Generator)
-
-
-STATE = DeviceState()
-
-
-def _tf32_is_on() -> bool:
-    # As on a GPU, whoever turns torch's TF32 switch off gets plain float32.
-    return STATE.tf32 and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-
-
-def _round_tf32(tensor: Tensor) -> Tensor:
-    rounded = ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
-    return torch.where(tensor.isnan(), tensor, rounded)
+RNG = torch.Generator()  # the device's own random stream
 
 
 @contextlib.contextmanager
 def _device_rng() -> Iterator[None]:
     """Use the device's own RNG state, leaving the CPU's untouched."""
     with torch.random.fork_rng(devices=[]):
-        torch.set_rng_state(STATE.rng.get_state())
+        torch.set_rng_state(RNG.get_state())
         yield
-        STATE.rng.set_state(torch.get_rng_state())
+        RNG.set_state(torch.get_rng_state())
 
 
 def _each(func: Callable[..., Any], value: Any, *extra: Any) -> Any:
     return [_each(func, item, *extra) for item in value] if isinstance(value, (list, tuple)) else func(value, *extra)
-
-
-class _Call:
-    """One call of an operator: its arguments go to the host, and its results come back."""
-
-    def __init__(self, kernel: "_Kernel", args: tuple[Any, ...], target: torch.device) -> None:
-        self.kernel, self.args, self.target = kernel, args, target
-        self.mutated: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def to_host(self, value: Any, key: str) -> Any:
-        kernel = self.kernel
-        if isinstance(value, torch.device) and value.type == NAME:
-            if value.index:
-                raise RuntimeError(f"invalid device ordinal: {value}")
-            return torch.device("cpu")
-        if key in kernel.boxed and isinstance(value, (int, float, complex)):  # a number passed for a tensor
-            other = next(arg for arg in self.args if isinstance(arg, Tensor))
-            return torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
-        if not isinstance(value, Tensor):
-            return value
-        on_device = value.device.type == NAME
-        if not on_device and key not in _CPU_OK.get(kernel.name, ()) and (value.dim() or key in kernel.written):
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{NAME}:0 and {value.device}! (when checking argument {key} of {kernel.op})"
-            )
-        host = as_host(value) if on_device else value
-        if key in kernel.written:
-            self.mutated[id(host)] = host, value
-        rounded = _tf32_is_on() and key in _TF32.get(kernel.name, ()) and host.dtype == torch.float32
-        return _round_tf32(host) if rounded else host
-
-    def from_host(self, value: Any) -> Any:
-        if id(value) in self.mutated:
-            return self.mutated[id(value)][1]
-        return as_device(value) if isinstance(value, Tensor) and self.target.type == NAME else value
 
 
 class _Kernel:
@@ -120,7 +52,20 @@ class _Kernel:
         self.random = torch.Tag.nondeterministic_seeded in op.tags
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = _Call(self, args, kwargs.get("device") or torch.device(NAME))
+        target = kwargs.get("device") or torch.device(NAME)
+        mutated: dict[int, tuple[Tensor, Tensor]] = {}  # each written argument, on the host and as it was given
+
+        def send(value: Any, key: str) -> Any:
+            host = self.to_host(value, key, args)
+            if key in self.written and isinstance(value, Tensor):
+                mutated[id(host)] = host, value
+            return host
+
+        def receive(value: Any) -> Any:
+            if id(value) in mutated:
+                return mutated[id(value)][1]
+            return as_device(value) if isinstance(value, Tensor) and target.type == NAME else value
+
         # Like a native kernel, this is invisible to the user's modes, CPU autocast and autograd.
         with (
             _C.DisableTorchFunction(),
@@ -129,12 +74,32 @@ class _Kernel:
             _C._AutoDispatchBelowADInplaceOrView(),
             _device_rng() if self.random else contextlib.nullcontext(),
         ):
-            host_args = [_each(call.to_host, value, key) for key, value in zip(self.keys, args, strict=False)]
-            result = self.op(*host_args, **{key: _each(call.to_host, value, key) for key, value in kwargs.items()})
-            for host, tensor in call.mutated.values():
+            host_args = [_each(send, value, key) for key, value in zip(self.keys, args, strict=False)]
+            result = self.op(*host_args, **{key: _each(send, value, key) for key, value in kwargs.items()})
+            for host, tensor in mutated.values():
                 if host is not tensor:
                     as_device(host, into=tensor)  # the op may have resized it
-            return _each(call.from_host, result)
+            return _each(receive, result)
+
+    def to_host(self, value: Any, key: str, args: tuple[Any, ...]) -> Any:
+        """The argument named `key` as the CPU's kernel takes it. Raises where CUDA would refuse its device."""
+        if isinstance(value, torch.device) and value.type == NAME:
+            if value.index:
+                raise RuntimeError(f"invalid device ordinal: {value}")
+            return torch.device("cpu")
+        if key in self.boxed and isinstance(value, (int, float, complex)):  # a number passed for a tensor
+            other = next(arg for arg in args if isinstance(arg, Tensor))
+            return torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
+        if not isinstance(value, Tensor):
+            return value
+        if value.device.type == NAME:
+            return as_host(value)
+        if key not in _CPU_OK.get(self.name, ()) and (value.dim() or key in self.written):
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{NAME}:0 and {value.device}! (when checking argument {key} of {self.op})"
+            )
+        return value
 
 
 _kernel = functools.cache(_Kernel)

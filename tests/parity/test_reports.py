@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_devguard import DeviceGuard, load_model
 from lightning_devguard.parity import queue
 from lightning_devguard.parity.worker.scalars import affordable_batches
-from lightning_devguard.simulation.backend import tf32_rounding
+from tests.simulation.tf32 import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")
