@@ -17,16 +17,6 @@ _LENGTHS = re.compile(r"(len|size)[^.\[]*$")
 
 
 @dataclass(frozen=True)
-class Mismatch:
-    """A tensor of the batch that is on another device than the model, of another floating dtype, or both."""
-
-    path: str
-    tensor: Tensor
-    wrong_device: bool
-    wrong_dtype: bool
-
-
-@dataclass(frozen=True)
 class BatchRules:
     """The devices and dtypes that a batch may have. `user_moves` means a custom transfer hook: any device is fine."""
 
@@ -52,15 +42,34 @@ class BatchRules:
                 unexpected_dtypes += (position, dtype)
         return unexpected_dtypes
 
-    def mismatches(self, contents: Walk, *, scalars_too: bool = False) -> Iterator[Mismatch]:
-        """The tensors that break the rules. A CPU scalar mixes with any device, so it counts only on request."""
+    def full_check(self, batch: Any, dataloader_name: str) -> Iterator[Finding]:
+        """The findings about a batch that `fast_check` did not pass."""
+        contents = walk_batch(batch)
+        if skipped := [path for path in contents.skipped if not is_ignored(path, self.ignore)]:
+            yield _skipped_note(skipped, dataloader_name)
+        for path, tensor, wrong_device, wrong_dtype in self.mismatches(contents):
+            subject = f"{path} from {dataloader_name}"
+            is_cpu_scalar = tensor.is_cpu and not tensor.dim()  # it mixes with any device
+            if wrong_device and not is_cpu_scalar:
+                message = f"{subject} is {label(tensor.device)}, but the model is {label(self.placement.device)}."
+                fix = f"{MOVE_BATCH}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
+                yield Finding("warning", "batch-device", path, message, fix)
+            if wrong_dtype:
+                # Only a note: sample weights and targets may have another dtype, and autocast handles half precision.
+                message = f"{subject} is {label(tensor.dtype)}, but the model is {label(self.placement.dtype)}."
+                repair = f", {OR_REPAIR}" if tensor.dtype == torch.float64 else ""
+                fix = f"if a layer takes it as input, call .to({self.placement.dtype}) on it in the dataset{repair}."
+                yield Finding("note", "batch-dtype", path, message, fix)
+
+    def mismatches(self, contents: Walk) -> Iterator[tuple[str, Tensor, bool, bool]]:
+        """The tensors that break the rules, as `(path, tensor, wrong_device, wrong_dtype)`."""
         for path, leaf in contents.leaves:
             if isinstance(leaf, Tensor):
-                may_stay = leaf.is_cpu and (_kept_lengths(path, leaf, contents) if leaf.dim() else not scalars_too)
+                may_stay = self.user_moves or (leaf.is_cpu and _kept_lengths(path, leaf, contents))
+                wrong_device = leaf.device not in self.placement.devices and not may_stay
                 wrong_dtype = leaf.is_floating_point() and leaf.dtype not in self.placement.dtypes
-                wrong_device = not (self.user_moves or leaf.device in self.placement.devices or may_stay)
                 if (wrong_device or wrong_dtype) and not is_ignored(path, self.ignore):
-                    yield Mismatch(path, leaf, wrong_device, wrong_dtype)
+                    yield path, leaf, wrong_device, wrong_dtype
 
 
 def walk_batch(batch: Any) -> Walk:
@@ -70,29 +79,12 @@ def walk_batch(batch: Any) -> Walk:
 
 def _kept_lengths(path: str, tensor: Tensor, contents: Walk) -> bool:
     """Whether these are sequence lengths that a container's own `.to` left on the CPU, where packing needs them."""
-    if tensor.dim() > 1 or tensor.is_floating_point() or not _LENGTHS.search(path):
+    if tensor.dim() != 1 or tensor.is_floating_point() or not _LENGTHS.search(path):
         return False
     return any(path.startswith(prefix) and hasattr(type(node), "to") for prefix, node in contents.containers)
 
 
-def device_warning(mismatch: Mismatch, dataloader_name: str, placement: ModelPlacement) -> Finding:
-    """The warning for a tensor that Lightning did not move."""
-    path, device = mismatch.path, mismatch.tensor.device
-    message = f"{path} from {dataloader_name} is {label(device)}, but the model is {label(placement.device)}."
-    fix = f"{MOVE_BATCH}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
-    return Finding("warning", "batch-device", path, message, fix)
-
-
-def dtype_note(mismatch: Mismatch, dataloader_name: str, placement: ModelPlacement) -> Finding:
-    """Only a note: sample weights and targets may have another dtype, and autocast handles half precision."""
-    path, dtype = mismatch.path, mismatch.tensor.dtype
-    message = f"{path} from {dataloader_name} is {label(dtype)}, but the model is {label(placement.dtype)}."
-    repair = f", {OR_REPAIR}" if dtype == torch.float64 else ""
-    fix = f"if a layer takes it as input, call .to({placement.dtype}) on it in the dataset{repair}."
-    return Finding("note", "batch-dtype", path, message, fix)
-
-
-def skipped_note(paths: list[str], dataloader_name: str) -> Finding:
+def _skipped_note(paths: list[str], dataloader_name: str) -> Finding:
     """The note for parts of a batch that were too large or too deeply nested to check."""
     path = paths[0] if len(paths[0]) <= 80 else f"{paths[0][:77]}..."
     more = f" and of {len(paths) - 1} more containers" if len(paths) > 1 else ""

@@ -11,7 +11,7 @@ from torch import nn
 from lightning_devguard.compat.lightning import is_sharded, step_that_fetches, users_transfer_hooks
 from lightning_devguard.compat.patching import wrap_method
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.placement.batch import BatchRules, device_warning, dtype_note, skipped_note, walk_batch
+from lightning_devguard.placement.batch import BatchRules
 from lightning_devguard.placement.cast_loss import cast_loss_warning
 from lightning_devguard.placement.explain.explain import explain_error, name_dataloader
 from lightning_devguard.placement.model import (
@@ -65,7 +65,7 @@ class PlacementChecker:
                 if self._last_cast is not None:
                     self._check_cast(*self._last_cast, count)
                 if (unexpected_dtypes := rules.fast_check(batch)) not in self._already_reported:
-                    self._full_check(batch, rules, name)
+                    self._report(rules.full_check(batch, name), name)
                     if unexpected_dtypes is not None:
                         self._already_reported.add(unexpected_dtypes)
         except Exception:
@@ -132,17 +132,6 @@ class PlacementChecker:
             groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
             optimized = {id(parameter) for group in groups for parameter in group["params"]} or None
             yield from audit_split(self._model, placement, optimized)
-
-    def _full_check(self, batch: Any, rules: BatchRules, name: str) -> None:
-        contents = walk_batch(batch)
-        skipped = [path for path in contents.skipped if not is_ignored(path, self._ignore)]
-        findings = [skipped_note(skipped, name)] if skipped else []
-        for mismatch in rules.mismatches(contents):
-            if mismatch.wrong_device:
-                findings.append(device_warning(mismatch, name, rules.placement))
-            if mismatch.wrong_dtype:
-                findings.append(dtype_note(mismatch, name, rules.placement))
-        self._report(findings, name)
 
     def _check_cast(self, before: Any, after: Any, count: int) -> None:
         self._last_cast, name = None, self._dataloader_name

@@ -45,20 +45,20 @@ def repair_batch(batch: Any, rules: BatchRules, dataloader_name: str, *, cast_al
     With `cast_all`, other floats are cast too, as a "-true" precision does wherever Lightning reaches.
     """
     placement, changes, findings = rules.placement, [], []
-    for mismatch in rules.mismatches(walk_batch(batch), scalars_too=True):
-        path, tensor = mismatch.path, mismatch.tensor
+    for path, original, wrong_device, wrong_dtype in rules.mismatches(walk_batch(batch)):
+        tensor = original
         subject = f"{path} from {dataloader_name}"
-        if mismatch.wrong_dtype and (cast_all or tensor.dtype == torch.float64):
+        if wrong_dtype and (cast_all or tensor.dtype == torch.float64):
             message = f"{subject} is {label(tensor.dtype)}; the guard casts it to {label(placement.dtype)}."
             fix = f"call .to({placement.dtype}) on it in the dataset, or keep its digits with ignore=[{path!r}]."
             findings.append(Finding("warning", "repaired-dtype", path, message, fix))
             tensor = tensor.to(placement.dtype)
-        if mismatch.wrong_device:
+        if wrong_device:
             message = f"{subject} is {label(tensor.device)}; the guard moves it to {placement.device}."
             findings.append(Finding("warning", "repaired-device", path, message, f"{MOVE_BATCH}."))
             tensor = tensor.to(placement.device)
-        if tensor is not mismatch.tensor:
-            changes.append((mismatch.tensor, tensor))
+        if tensor is not original:
+            changes.append((original, tensor))
     return (replace(batch, changes) if changes else batch), findings
 
 
