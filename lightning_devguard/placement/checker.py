@@ -21,7 +21,7 @@ from lightning_devguard.placement.model import (
     placement_of,
     unregistered_values,
 )
-from lightning_devguard.placement.repair import ModelRepair, cast_floats, frozen_parts, frozen_warning, repair_batch
+from lightning_devguard.placement.repair import cast_floats, frozen_parts, frozen_warning, repair_batch, repair_model
 from lightning_devguard.state.tree import is_ignored, tensors
 
 if TYPE_CHECKING:
@@ -48,8 +48,7 @@ class PlacementChecker:
         self._audited = False
         self._buffer_warnings: list[Finding | None] = []
         self._last_cast: tuple[Any, Any] | None = None
-        self._repair = ModelRepair(self._model, self._ignore)
-        self._patches = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
         if self._true_dtype is not None:
             self._wrap(trainer.precision_plugin, "convert_module", self._convert_module)
             self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
@@ -79,13 +78,12 @@ class PlacementChecker:
 
     def close(self) -> None:
         """Undo every patch and repair. Safe to call again."""
-        self._patches.close()
         self._last_cast = None
         with self._log.warn_on_error("moving repaired state back"):
-            self._repair.undo()
+            self._undo.close()
 
     def _wrap(self, owner: Any, name: str, through: Callable[..., Any]) -> None:
-        self._patches.enter_context(wrap_method(owner, name, through))
+        self._undo.enter_context(wrap_method(owner, name, through))
 
     def _stage(self) -> str:
         stage = self._trainer.state.stage
@@ -118,7 +116,7 @@ class PlacementChecker:
         if not self._audited:
             self._audited = True
             if self._mode == "repair":  # only once: a tensor that a step later keeps on the CPU is meant to stay
-                self._report(self._repair.move(placement.device))
+                self._report(repair_model(self._model, placement.device, self._ignore, self._undo))
             with self._log.warn_on_error("auditing the model"):
                 self._report([*self._buffer_warnings, *self._audit(placement)])
         return self._rules

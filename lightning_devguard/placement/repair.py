@@ -1,6 +1,6 @@
 """What `on_mismatch="repair"` does to batches and to the model."""
 
-from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,13 +10,7 @@ from lightning_devguard.findings import Finding
 from lightning_devguard.placement.batch import BatchRules, walk_batch
 from lightning_devguard.placement.explain.diagnose import is_frozen
 from lightning_devguard.placement.explain.messages import MOVE_BATCH
-from lightning_devguard.placement.model import (
-    UnregisteredValue,
-    holds_only_metrics,
-    label,
-    register_advice,
-    unregistered_values,
-)
+from lightning_devguard.placement.model import holds_only_metrics, label, register_advice, unregistered_values
 from lightning_devguard.state.tree import is_ignored, replace
 
 
@@ -62,32 +56,23 @@ def repair_batch(batch: Any, rules: BatchRules, dataloader_name: str, *, cast_al
     return (replace(batch, changes) if changes else batch), findings
 
 
-class ModelRepair:
-    """Moves plain tensors and unregistered metrics to the model's device, and back when the Trainer is done."""
+def repair_model(model: nn.Module, device: torch.device, ignore: tuple[str, ...], undo: ExitStack) -> list[Finding]:
+    """Move plain tensors and unregistered metrics to `device`, until `undo` closes.
 
-    def __init__(self, model: nn.Module, ignore: tuple[str, ...]) -> None:
-        self._model, self._ignore = model, ignore
-        self._came_from: dict[str, torch.device] = {}
-
-    def move(self, device: torch.device) -> Iterator[Finding]:
-        """Move them. Unregistered layers and parameters stay: moving them would hide that they are never trained."""
-        moves = []
-        for item in unregistered_values(self._model):
-            place = _movable_from(item.value)
-            if place is not None and place != device and not is_ignored(item.path, self._ignore):
-                self._came_from.setdefault(item.path, place)
-                moves.append((item, device))
-                fix = "keep it in an nn.ModuleDict" if holds_only_metrics(item.value) else register_advice(item.path)
-                message = f"{item.path} is {label(place)}; the guard moves it to {device}."
-                yield Finding("warning", "repaired-device", item.path, message, f"{fix}.")
-        _apply(moves)
-
-    def undo(self) -> None:
-        """Move everything back, as Lightning does with the rest of the model at the end of a call."""
-        came_from, self._came_from = self._came_from, {}
-        if came_from:
-            moved = [item for item in unregistered_values(self._model) if item.path in came_from]
-            _apply([(item, came_from[item.path]) for item in moved])
+    Unregistered layers and parameters stay: moving them would hide that they are never trained.
+    """
+    came_from, findings = {}, []
+    for item in unregistered_values(model):
+        place = _movable_from(item.value)
+        if place is not None and place != device and not is_ignored(item.path, ignore):
+            came_from[item.path] = place
+            fix = "keep it in an nn.ModuleDict" if holds_only_metrics(item.value) else register_advice(item.path)
+            message = f"{item.path} is {label(place)}; the guard moves it to {device}."
+            findings.append(Finding("warning", "repaired-device", item.path, message, f"{fix}."))
+    if came_from:
+        undo.callback(_move, model, came_from)  # Lightning also moves the rest of the model back at the end of a call
+        _move(model, dict.fromkeys(came_from, device))
+    return findings
 
 
 def _movable_from(value: Any) -> torch.device | None:
@@ -97,8 +82,10 @@ def _movable_from(value: Any) -> torch.device | None:
 
 
 @torch.inference_mode(False)  # a tensor moved during validation must serve training too
-def _apply(moves: list[tuple[UnregisteredValue, torch.device]]) -> None:
-    moved = {id(item.value): (item.value, item.value.to(device)) for item, device in moves}
-    for item in {item.attribute: item for item, _ in moves if isinstance(item.value, Tensor)}.values():
+def _move(model: nn.Module, devices: dict[str, torch.device]) -> None:
+    """Move the unregistered value at each of these paths to its device."""
+    items = [item for item in unregistered_values(model) if item.path in devices]
+    moved = {id(item.value): (item.value, item.value.to(devices[item.path])) for item in items}
+    for item in {item.attribute: item for item in items if isinstance(item.value, Tensor)}.values():
         state = vars(item.owner)
         state[item.name] = replace(state[item.name], moved.values())
