@@ -3,7 +3,7 @@
 import ast
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -54,13 +54,6 @@ class NamedObject:
     source: Source
     path: str
     value: Any
-
-
-def property_of(value: Tensor | np.ndarray, prop: TensorProperty) -> Any:
-    """The device or dtype of a tensor or an array."""
-    if isinstance(value, Tensor):
-        return getattr(value, prop)
-    return ARRAY if prop == "device" else getattr(torch, value.dtype.name, None)
 
 
 def index_objects(model: nn.Module, batch: Any, frames: list[Frame]) -> dict[int, NamedObject]:
@@ -120,7 +113,9 @@ class Tracer:
             if frame.is_framework:  # the user's frames may know more of it, such as a conversion thrown away
                 found = [o for o in self._derived(node, frame) if o.path == found[0].path][:1] or found
         elif not is_tensor and value is not UNKNOWN:
-            found = self.contents(value, text(node))
+            # A container stands for the tensors in it. A module counts only when it is called.
+            leaves = walk(value, text(node), budget=500, opaque=NOT_STATE).leaves
+            found = [self.origin_of(leaf, path) for path, leaf in leaves if isinstance(leaf, (Tensor, np.ndarray))]
             if any(not origin.named for origin in found) and isinstance(node, ast.Name):
                 wanted = {origin.found for origin in found}
                 found = [o for o in self._derived(node, frame) if o.found in wanted and o.named] + found
@@ -134,19 +129,19 @@ class Tracer:
 
     def origin_of(self, value: Tensor | np.ndarray, name: str) -> Origin:
         """The origin of a tensor or array that is still in memory."""
+        if isinstance(value, Tensor):
+            found = getattr(value, self.prop)
+        else:
+            found = ARRAY if self.prop == "device" else getattr(torch, value.dtype.name, None)
         is_lazy = isinstance(value, Tensor) and nn.parameter.is_lazy(value)
-        found, scalar = property_of(value, self.prop), not is_lazy and value.ndim == 0
+        scalar = not is_lazy and value.ndim == 0
         if named := self.objects.get(id(value)):
             return Origin(named.source, named.path, found, scalar)
         return Origin("variable", name, found, scalar, named=False)
 
-    def contents(self, value: Any, name: str) -> list[Origin]:
-        """The tensors in a container. A module counts only when it is called."""
-        leaves = walk(value, name, budget=500, opaque=NOT_STATE).leaves
-        return [self.origin_of(leaf, path) for path, leaf in leaves if isinstance(leaf, (Tensor, np.ndarray))]
-
-    def weights(self, module: nn.Module, name: str) -> list[Origin]:
+    def weights(self, module: nn.Module) -> list[Origin]:
         """The origins of a module's parameters."""
+        name = type(module).__name__
         return [self.origin_of(parameter, f"{name}.{path}") for path, parameter in module.named_parameters()]
 
     def _unexplained(self, own: Origin, node: ast.expr, frame: Frame) -> Origin:
@@ -202,7 +197,7 @@ class Tracer:
         match node:
             case ast.Name(id=name):
                 stores, certain = frame.listing.reaching(name, getattr(node, "col_offset", frame.offset))
-                found = [origin for store in stores for origin in self.origins(store.value, frame)]
+                found = self.each([store.value for store in stores], frame)
                 return found if certain else found + self._earlier_layers(frame) + self._argument(name, frame)
             case ast.Call():
                 return self._result(node, frame)
@@ -212,13 +207,13 @@ class Tracer:
                 return [] if is_known or getattr(node, "attr", "") in torch_ops.METADATA else self.origins(inner, frame)
             case ast.Compare() if self.prop == "dtype":
                 return [Origin("made", text(node), torch.bool, named=False)]
-        found = self._each(operands(node), frame)
+        found = self.each(operands(node), frame)
         if self.prop == "dtype" and isinstance(node, ast.BinOp):
             floats = [origin for origin in found if getattr(origin.found, "is_floating_point", False)]
             return floats if floats or isinstance(node.op, ast.Div) else found
         return found
 
-    def _each(self, nodes: list[ast.expr], frame: Frame) -> list[Origin]:
+    def each(self, nodes: Iterable[ast.expr], frame: Frame) -> list[Origin]:
         return [origin for node in nodes for origin in self.origins(node, frame)]
 
     def _argument(self, name: str, frame: Frame) -> list[Origin]:
@@ -236,10 +231,10 @@ class Tracer:
         if caller is None or call is None or (leaves_block and not frame.is_framework):
             return []
         if not isinstance(call, ast.Call) or unpacks(call):
-            return self._each(operands(call), caller)
+            return self.each(operands(call), caller)
         position = frame.parameters.index(name) - (frame.parameters[0] in ("self", "cls"))
         by_name = [keyword.value for keyword in call.keywords if keyword.arg == name]
-        return self._each(by_name or (call.args[position : position + 1] if position >= 0 else operands(call)), caller)
+        return self.each(by_name or (call.args[position : position + 1] if position >= 0 else operands(call)), caller)
 
     def _earlier_layers(self, frame: Frame) -> list[Origin]:
         """Inside a Sequential, the input of a layer comes from those before it."""
@@ -256,14 +251,14 @@ class Tracer:
         if name in torch_ops.METADATA:
             return []
         if name == "next":  # name a loop's item after the loop variable, not after what its data was built from
-            return [origin for origin in self._each(arguments, frame) if origin.source not in ("variable", "made")]
+            return [origin for origin in self.each(arguments, frame) if origin.source not in ("variable", "made")]
         if found := self._returned(function, call, frame):
             return found
         owner = frame.value(receiver)
         if name in ("pop", "get") and id(owner) in self.objects and arguments and not may_be_tensor(owner):
             return self._field(self.objects[id(owner)], frame.value(arguments[0]), call, frame)
         if isinstance(function, (nn.Module, type)) and name not in torch_ops.FACTORIES:
-            return self._each(arguments, frame)
+            return self.each(arguments, frame)
         return self._operator_result(call, frame)
 
     def _operator_result(self, call: ast.Call, frame: Frame) -> list[Origin]:
@@ -277,15 +272,15 @@ class Tracer:
             return [Origin("made", text(call), ARRAY, named=False)] if self.prop == "device" else []
         default = None if is_method and name in torch_ops.FACTORIES else torch_ops.default_for(name, self.prop)
         if default is None:
-            return self._each([receiver] if is_method else [receiver, *arguments], frame)
-        if name in torch_ops.WRAPPERS and (found := self._each(arguments[:1], frame)):
+            return self.each([receiver] if is_method else [receiver, *arguments], frame)
+        if name in torch_ops.WRAPPERS and (found := self.each(arguments[:1], frame)):
             return [replace(origin, found=default) if origin.found == ARRAY else origin for origin in found]
         return self._made_by(call, frame, default, is_method)
 
     def _made_by(self, call: ast.Call, frame: Frame, found: Any, is_method: bool) -> list[Origin]:
         """Blame the call that chose the device or dtype `found`, or in framework code the operand that it copied."""
         if frame.is_framework:
-            return [origin for origin in self._each(operands(call), frame) if origin.found == found]
+            return [origin for origin in self.each(operands(call), frame) if origin.found == found]
         receiver, made_at = operands(call)[0], frame.quote(call.lineno, call)
         if is_method and torch_ops.name_of(call) in torch_ops.CONVERSIONS:
             path = text(receiver if isinstance(receiver, ast.Name) else call)
@@ -297,7 +292,7 @@ class Tracer:
         holders = [frame.variables.get(store.name) for store in frame.listing.stores if store.value is call]
         path = container.path + text(ast.List([ast.Constant(key)]))
         values = [value for value in holders if isinstance(value, Tensor) and key is not UNKNOWN]
-        return [Origin(container.source, path, property_of(value, self.prop)) for value in values]
+        return [Origin(container.source, path, getattr(value, self.prop)) for value in values]
 
     def _returned(self, function: Any, call: ast.Call | None, frame: Frame) -> list[Origin]:
         """The origins of a finished call's result: from the user's `return` statements, or else the layer's weights."""
@@ -310,8 +305,7 @@ class Tracer:
         if isinstance(plain, types.FunctionType):
             variables = dict.fromkeys(plain.__code__.co_varnames[:1], owner) if owner is not None else {}
             inner = Frame(plain.__code__, variables, plain.__globals__, frame, call)
-            found = [] if inner.is_framework else self._each(inner.listing.returned, inner)
+            found = [] if inner.is_framework else self.each(inner.listing.returned, inner)
         if found or layer is None:
             return found
-        weights = self.weights(layer, type(layer).__name__)
-        return [origin for origin in weights if "bias" not in origin.path][-1:]
+        return [origin for origin in self.weights(layer) if "bias" not in origin.path][-1:]

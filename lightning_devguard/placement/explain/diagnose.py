@@ -108,14 +108,14 @@ def _traced(failure: Failure, frame: Frame, prop: torch_ops.TensorProperty) -> l
         found = [tracer.origin_of(k.value, "") for k in failure.objects.values() if isinstance(k.value, Tensor)]
         variables = {} if frame.is_framework else frame.variables
         names = [ast.Name(name) for name, value in variables.items() if isinstance(value, Tensor) and value.is_leaf]
-        return found + [origin for name in names for origin in tracer.origins(name, frame)]
+        return found + tracer.each(names, frame)
     if frame.is_framework and unpacks(operation):  # a wrapper, whose caller knows the arguments by name
         return []
-    nodes: list[ast.expr] = [ast.Name(name) for name in frame.parameters] if operation is None else operands(operation)
-    found = [origin for node in nodes for origin in tracer.origins(node, frame)]
+    nodes = [ast.Name(name) for name in frame.parameters] if operation is None else operands(operation)
+    found = tracer.each(nodes, frame)
     layer = frame.value(operation.func) if isinstance(operation, ast.Call) else frame.variables.get("self")
     if isinstance(layer, nn.Module) and (operation is None or isinstance(operation, ast.Call)):
-        found += tracer.weights(layer, type(layer).__name__)
+        found += tracer.weights(layer)
     return [origin for origin in found if origin.found is not None]
 
 

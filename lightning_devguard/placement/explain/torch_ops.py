@@ -1,7 +1,6 @@
 """What torch's own calls ask of their arguments, and do to the device and dtype of their result."""
 
 import ast
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
@@ -63,12 +62,7 @@ def requested(call: ast.Call, frame: Frame, prop: TensorProperty) -> Any:
     nodes = [keyword.value for keyword in call.keywords if keyword.arg == prop]
     if is_method and name in ("to", "type", "type_as"):
         nodes += call.args
-    return _first_named(map(frame.value, nodes), prop)
-
-
-def _first_named(values: Iterable[Any], prop: TensorProperty) -> Any:
-    """The device or dtype that the first relevant argument of a call such as `.to(...)` names."""
-    for value in values:
+    for value in map(frame.value, nodes):  # the first relevant argument decides
         if value is UNKNOWN:
             return UNKNOWN
         if isinstance(value, Tensor):
