@@ -90,7 +90,9 @@ def _frozen(failure: Failure) -> PlacementCause | None:
     for frame in reversed(failure.frames):
         for value in frame.variables.values() if is_batch_transfer(frame.module) else ():
             if id(value) in failure.objects and is_frozen(value):
-                culprit = Origin("batch", failure.objects[id(value)].path, type(value).__name__)
+                culprit = Origin(
+                    "batch", failure.objects[id(value)].path, f"a frozen dataclass ({type(value).__name__})"
+                )
                 return PlacementCause("frozen-batch", culprit)
     return None
 

@@ -21,14 +21,15 @@ _REGISTER_LAYER = (
 def finding_for(cause: PlacementCause, frame: Frame | None, dataloader_name: str | None) -> Finding:
     """The finding for `cause`, quoting the user's `frame`. `dataloader_name` is None outside a Trainer."""
     culprit = cause.culprit
-    lines = [f"{_subject(culprit, dataloader_name)} is {_claim(cause, dataloader_name)}."]
+    clash, fix = _clash_and_fix(cause, dataloader_name)
+    lines = [f"{_subject(culprit, dataloader_name)} is {label(culprit.found)}, but {clash}."]
     if frame is not None:
         lines.append(f"  at {frame.quote(frame.line, frame.operation)}")
     if culprit.made_at and culprit.made_at not in lines[-1]:
         lines.append(f"  {'converted' if culprit.source == 'converted' else 'made'} at {culprit.made_at}")
     if culprit.discarded_at:
         lines.append(f"  result thrown away at {culprit.discarded_at}")
-    return Finding("error", cause.kind, culprit.path, "\n".join(lines), _fix(cause, dataloader_name is not None))
+    return Finding("error", cause.kind, culprit.path, "\n".join(lines), fix)
 
 
 def _subject(origin: Origin, dataloader_name: str | None) -> str:
@@ -40,34 +41,28 @@ def _subject(origin: Origin, dataloader_name: str | None) -> str:
     return name
 
 
-def _claim(cause: PlacementCause, dataloader_name: str | None) -> str:
-    found = label(cause.culprit.found)
-    if cause.kind == "frozen-batch":
-        return f"a frozen dataclass ({found}), but Lightning moves and casts a batch by assigning to its fields"
-    if cause.kind == "not-a-tensor":
-        return f"{found}, but this operation needs a tensor"
-    if cause.kind == "needs-cpu":
-        return f"{found}, but {cause.role} needs it on the CPU"
-    if cause.role:
-        return f"{found}, but {cause.role} must be {label(cause.expected)}"
-    other = _subject(cause.other, dataloader_name) if cause.other and cause.other.named else "the model"
-    return f"{found}, but {other} is {label(cause.expected)}"
-
-
-def _fix(cause: PlacementCause, in_trainer: bool) -> str:
+def _clash_and_fix(cause: PlacementCause, dataloader_name: str | None) -> tuple[str, str]:
+    """Why the culprit cannot be as it is, in words that follow "but", and what to do about it."""
     culprit, name = cause.culprit, cause.culprit.alias or cause.culprit.path
     if cause.kind == "frozen-batch":
-        return f"remove frozen=True, use a NamedTuple, {OR_REPAIR}."
-    if cause.kind == "not-a-tensor" and culprit.source == "batch":
-        return "return torch.as_tensor(...) of it from the dataset or collate_fn, so that it is moved with the rest."
+        fix = f"remove frozen=True, use a NamedTuple, {OR_REPAIR}."
+        return "Lightning moves and casts a batch by assigning to its fields", fix
     if cause.kind == "not-a-tensor":
-        return f"use torch.as_tensor({name}, device=...), and register_buffer if the model keeps it."
+        fix = f"use torch.as_tensor({name}, device=...), and register_buffer if the model keeps it."
+        if culprit.source == "batch":
+            fix = "return torch.as_tensor(...) of it from the dataset or collate_fn, so that it is moved with the rest."
+        return "this operation needs a tensor", fix
     if cause.kind == "needs-cpu":
-        return f"use {name}.detach().cpu() here." if cause.role == "NumPy" else f"pass {name}.cpu() to {cause.role}."
+        fix = f"use {name}.detach().cpu() here." if cause.role == "NumPy" else f"pass {name}.cpu() to {cause.role}."
+        return f"{cause.role} needs it on the CPU", fix
+    other = _subject(cause.other, dataloader_name) if cause.other and cause.other.named else "the model"
+    clash = f"{cause.role} must be {label(cause.expected)}" if cause.role else f"{other} is {label(cause.expected)}"
     if culprit.discarded_at:
         call = ".to(device)" if cause.kind == "wrong-device" else _cast(cause.expected)
-        return f"a tensor is not converted in place, so assign the result: {name} = {name}{call}."
-    return _device_fix(culprit, in_trainer) if cause.kind == "wrong-device" else _dtype_fix(cause, in_trainer)
+        return clash, f"a tensor is not converted in place, so assign the result: {name} = {name}{call}."
+    in_trainer = dataloader_name is not None
+    fix = _device_fix(culprit, in_trainer) if cause.kind == "wrong-device" else _dtype_fix(cause, in_trainer)
+    return clash, fix
 
 
 def _cast(dtype: torch.dtype) -> str:
