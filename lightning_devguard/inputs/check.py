@@ -14,7 +14,6 @@ from torch import Tensor
 
 from lightning_devguard.checkpoint.loading.formats import identify
 from lightning_devguard.checkpoint.loading.read import manifest_of, read_metadata
-from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.findings import Finding, dtype_name
 from lightning_devguard.inputs.rules import compare_with_field, match_axes, name_of
 from lightning_devguard.inputs.statistics import Field, fields_of, holds_quantities, is_measurable
@@ -23,7 +22,6 @@ from lightning_devguard.state import tree
 
 @dataclass(frozen=True)
 class _Match:
-    field: Field
     mismatch: int
     findings: list[Finding]
 
@@ -55,7 +53,10 @@ def check_inputs(path: str | os.PathLike[str], inputs: Any) -> list[Finding]:
     manifest = manifest_of(checkpoint, path)
     fields = fields_of(manifest.inputs) if manifest else []
     if not fields:
-        return [_unchecked(path, manifest)]
+        reason = "no validation batch with a tensor came before it" if manifest else "DeviceGuard did not write it"
+        message = f"The inputs were not checked: {path} holds no input statistics, because {reason}."
+        fix = 'fit with DeviceGuard() and a validation loader, and pass a file from its "portable" folder.'
+        return [Finding("warning", "inputs-unchecked", "inputs", message, fix)]
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     table_rows = _table_rows(checkpoint.get("state_dict", {}))
     outcomes = [
@@ -63,15 +64,8 @@ def check_inputs(path: str | os.PathLike[str], inputs: Any) -> list[Finding]:
         for index in dict.fromkeys(field.loader for field in fields)
     ]
     # The inputs need only be like those of one dataloader.
-    closest = min(outcomes, key=lambda matches: (any(map(_warnings, matches)), min(map(_distance, matches))))
+    closest = min(outcomes, key=lambda matches: (any(map(_warns, matches)), min(map(_distance, matches))))
     return [finding for match in closest for finding in match.findings]
-
-
-def _unchecked(path: str, manifest: Manifest | None) -> Finding:
-    reason = "no validation batch with a tensor came before it" if manifest else "DeviceGuard did not write it"
-    message = f"The inputs were not checked: {path} holds no input statistics, because {reason}."
-    fix = 'fit with DeviceGuard() and a validation loader, and pass a file from its "portable" folder.'
-    return Finding("warning", "inputs-unchecked", "inputs", message, fix)
 
 
 def _table_rows(state: Mapping[str, Any]) -> list[int]:
@@ -179,13 +173,13 @@ def _suits(tensor: Tensor, field: Field) -> bool:
 def _compare(path: str, tensor: Tensor, field: Field, forward: Sequence[Field], table_rows: Sequence[int]) -> _Match:
     mismatch = match_axes(tensor, field).mismatch
     if forward and field.layer is None and len(field.shape) == 1 and _suits(tensor, field):
-        return _Match(field, mismatch, [])  # a label, since it is not among forward's arguments
+        return _Match(mismatch, [])  # a label, since it is not among forward's arguments
     findings = compare_with_field(path, tensor, field, table_rows)
     if not findings and field.layer is None and any(_prepared_from(field, argument) for argument in forward):
         message = f"{path} is like {name_of(field)}, but the validation step changed that before calling the model."
         fix = "prepare it as validation_step does before model(x), and pass that tensor to check_inputs."
         findings = [Finding("note", "input-prepared-in-step", path, message, fix)]
-    return _Match(field, mismatch, findings)
+    return _Match(mismatch, findings)
 
 
 def _prepared_from(field: Field, argument: Field) -> bool:
@@ -196,10 +190,10 @@ def _prepared_from(field: Field, argument: Field) -> bool:
     return argument.path == "args[0]" and quantities and same_size and changed
 
 
-def _warnings(match: _Match) -> int:
-    return sum(finding.severity != "note" for finding in match.findings)
+def _warns(match: _Match) -> bool:
+    return any(finding.severity != "note" for finding in match.findings)
 
 
 def _distance(match: _Match) -> tuple[bool, int, bool, int]:
     wrong_dtype = any(finding.kind == "input-dtype" for finding in match.findings)
-    return _warnings(match) > 0, match.mismatch, wrong_dtype, len(match.findings)
+    return _warns(match), match.mismatch, wrong_dtype, len(match.findings)

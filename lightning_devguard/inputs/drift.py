@@ -36,10 +36,9 @@ def unseen_margin(field: Field) -> float:
     return 0.25 + 24 / field.samples
 
 
-def _excess(rows: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """How far each measure lies outside its `(low, high)` pair, in widths of the pair; zero inside."""
-    width = bounds[..., 1] - bounds[..., 0]
-    return np.maximum(np.maximum(bounds[..., 0] - rows, rows - bounds[..., 1]), 0) / np.maximum(width, 1e-30)
+def _excess(values: np.ndarray, low: float, high: float) -> float:
+    """How far the farthest of `values` lies outside `low` to `high`, in widths of that range; zero inside."""
+    return max(low - values.min(), values.max() - high, 0) / max(high - low, 1e-30)
 
 
 def _is_batch(rows: np.ndarray, field: Field) -> bool:
@@ -49,15 +48,15 @@ def _is_batch(rows: np.ndarray, field: Field) -> bool:
 def _channel_differences(rows: np.ndarray, samples: Tensor, field: Field) -> Iterator[Difference]:
     if samples.ndim < 4 or rows.shape[1] - CHANNELS != 3:
         return
-    if _excess(np.median(rows[:, [LOW, HIGH]], 0), np.array([field.low, field.high])).max() > 0.25:
+    if _excess(np.median(rows[:, [LOW, HIGH]], 0), field.low, field.high) > 0.25:
         return  # a swap leaves the range as it was
     tint = np.median(rows[:, TINT])
     batch = _is_batch(rows, field)
-    bounds = np.array((field.usual if batch else field.extremes)[TINT])
+    low, high = (field.usual if batch else field.extremes)[TINT]
     margin = unseen_margin(field)
-    if _excess(tint, bounds) > (0 if batch else margin / 2) and _excess(-tint, bounds) <= margin:
+    if _excess(tint, low, high) > (0 if batch else margin / 2) and _excess(-tint, low, high) <= margin:
         found = f"has a first channel whose mean is {abs(tint):.3g} {'above' if tint > 0 else 'below'} the third's"
-        expected = f"had first minus third within {bounds[0]:.3g} to {bounds[1]:.3g}, which fits with the two swapped"
+        expected = f"had first minus third within {low:.3g} to {high:.3g}, which fits with the two swapped"
         fix = "reverse the channels before normalising: OpenCV reads BGR, where PIL and torchvision read RGB."
         yield Difference("input-channels", found, expected, fix)
 
