@@ -13,13 +13,15 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
+from lightning_devguard.compat.torch import MODULE_ATTRIBUTES
 from lightning_devguard.findings import Finding, dtype_name, format_names
+from lightning_devguard.state.modules import join
 from lightning_devguard.state.tree import walk
 
 # Machinery and data that a model may refer to, but that are not its state.
 NOT_STATE = (Dataset, DataLoader, Sampler, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, logging.Logger)
 _LIGHTNING_MACHINERY = {"Trainer", "LightningDataModule", "Callback", "Logger", "Fabric"}
-_BOOKKEEPING = {*vars(nn.Module()), *RUN_ATTRIBUTES, HPARAMS_ATTRIBUTE}
+_BOOKKEEPING = {*MODULE_ATTRIBUTES, *RUN_ATTRIBUTES, HPARAMS_ATTRIBUTE}
 
 
 @dataclass(frozen=True)
@@ -75,16 +77,13 @@ def unregistered_values(model: nn.Module) -> list[UnregisteredValue]:
     found = []
     for prefix, module in model.named_modules():
         for name, value in _plain_attributes(module):
-            attribute = f"{prefix}.{name}" if prefix else name
+            attribute = join(prefix, name)
             contents = walk(value, attribute, budget=2_000, opaque=NOT_STATE)
             machinery = tuple(f"{path}." for path, node in contents.containers if _is_machinery(node))
-            found += [
-                UnregisteredValue(path, leaf, module, name, attribute)
-                for path, leaf in contents.leaves
-                if isinstance(leaf, (nn.Module, Tensor, np.ndarray))
-                and id(leaf) not in registered
-                and not path.startswith(machinery)
-            ]
+            for path, leaf in contents.leaves:
+                is_state = isinstance(leaf, (nn.Module, Tensor, np.ndarray)) and not path.startswith(machinery)
+                if is_state and id(leaf) not in registered:
+                    found.append(UnregisteredValue(path, leaf, module, name, attribute))
     return found
 
 
