@@ -6,7 +6,8 @@
 
 The pause runs from an epoch's last training step to the next epoch's first, and holds a validation of one batch. Each
 epoch then waits, untimed, until the file is written and checked, as an epoch of ordinary length would. Each row is a
-process of its own on one thread. "Bare" is the row without saving, and extra memory is the trainer's peak less that
+process of its own on one thread, and a model's rows take turns epoch by epoch, so that a machine whose speed varies
+slows them alike. "Bare" is the row without saving, and extra memory is the trainer's peak less that
 row's, without the guard's worker. Linux only.
 """
 
@@ -80,8 +81,8 @@ def wait_for_background(folder, expected):
 class Stopwatch(Callback):
     """Goes before the other callbacks, and `stop` after them, so that all their hooks count."""
 
-    def __init__(self, folder, saves):
-        self.folder, self.saves = Path(folder), saves
+    def __init__(self, folder, saves, turn):
+        self.folder, self.saves, self.turn = Path(folder), saves, turn
         self.pauses, self.extra_device_bytes = [], 0
 
     def on_train_batch_end(self, trainer, module, *_):
@@ -99,6 +100,9 @@ class Stopwatch(Callback):
                 self.extra_device_bytes = max(self.extra_device_bytes, extra)
             self.pauses.append(time.perf_counter() - self.started)
         wait_for_background(self.folder, f"epoch={epoch - 1}-*.ckpt" if epoch and self.saves else None)
+        self.turn.release()
+        time.sleep(0.01)
+        self.turn.acquire()
 
 
 class BareCopy(Callback):
@@ -114,7 +118,7 @@ class BareCopy(Callback):
             buffer.copy_(tensor, non_blocking=True)
 
 
-def measure(name, way, options):
+def measure(name, way, options, turn):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = MODELS[name][0](options)
@@ -127,10 +131,10 @@ def measure(name, way, options):
             ASYNC: lambda: ModelCheckpoint(folder, save_top_k=-1),  # it would delete on the training thread
             GUARD: lambda: DeviceGuard(folder, **guard_options),
         }[way]()
-        watch = Stopwatch(folder, saves=way not in (BARE, COPY))
+        watch = Stopwatch(folder, saves=way not in (BARE, COPY), turn=turn)
         callbacks = [watch, callback, LambdaCallback(on_train_batch_start=watch.stop)]
         plugins = [AsyncCheckpointIO()] if way == ASYNC else []
-        with open(f"{folder}/output", "w") as output, contextlib.redirect_stderr(output):
+        with open(f"{folder}/output", "w") as output, contextlib.redirect_stderr(output), turn:
             fit(model, callbacks, options.epochs + 2, options.accelerator, plugins=plugins, num_sanity_val_steps=0)
     return Row(
         first_s=watch.pauses[0],
@@ -142,10 +146,12 @@ def measure(name, way, options):
     )
 
 
-def in_child(name, way, options):
+def side_by_side(name, options):
     context = multiprocessing.get_context("spawn" if options.accelerator == "cuda" else "fork")
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(measure, name, way, options).result()
+    with context.Manager() as manager, ProcessPoolExecutor(len(WAYS), context) as pool:
+        turn = manager.Lock()
+        futures = {way: pool.submit(measure, name, way, options, turn) for way in WAYS}
+        return {way: future.result() for way, future in futures.items()}
 
 
 def against_targets(name, rows):
@@ -167,7 +173,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--accelerator", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--millions", type=float, default=26, help="of parameters in the large model")
-    parser.add_argument("--epochs", type=int, default=5, help="timed, after the first")
+    parser.add_argument("--epochs", type=int, default=9, help="timed, after the first")
     parser.add_argument("--parity-batches", type=int, help="for the guard, in place of its default")
     options = parser.parse_args()
     on_gpu = options.accelerator == "cuda"
@@ -177,7 +183,7 @@ def main():
     heads = ["first (s)", "median (s)", "x bare", "x guard", "extra MB", *["GPU MB"] * on_gpu]
     print(f"{'':30}", *(f"{head:>10}" for head in heads), flush=True)
     for name in options.models:
-        rows = {way: in_child(name, way, options) for way in WAYS}
+        rows = side_by_side(name, options)
         for way, row in rows.items():
             cells = [f"{seconds:10.3f}" for seconds in (row.first_s, row.median_s)]
             cells += [f"{row.median_s / rows[other].median_s:10.2f}" for other in (BARE, GUARD)]

@@ -161,7 +161,8 @@ class Session:
             return
         if sidecar is not None:
             sidecar.wait()
-        step = sidecar.logger_step if sidecar else max(0, internals.logger_step(self._trainer) - 1)
+        step = self._recorder.validation_step if self._recorder else None
+        step = max(0, internals.logger_step(self._trainer) - 1) if step is None else step
         check = Check(written, manifest.epoch, manifest.step, step, _reloaded_bytes(checkpoint), findings, not sidecar)
         for given_up in self._queue.submit(check):
             if given_up.written.exception() is None:

@@ -33,9 +33,10 @@ def flatten_together(tensors: Sequence[Tensor]) -> Tensor:
 def holds_no_values() -> bool:
     """Whether this thread runs under `torch.func`, a tracer or CUDA graph capture, where tensors cannot be read."""
     return (
-        torch._C._functorch.peek_interpreter_stack() is not None
-        or torch._C._get_tracing_state() is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.compiler._is_compiling_flag  # as in `torch.export`
+        or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
     )
 
 

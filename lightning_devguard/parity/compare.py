@@ -82,13 +82,12 @@ def _reference(model: nn.Module, inputs: Pickled, modes: dict[str, bool], device
     with temporary_clone(model) as clone:
         modules.set_modes(clone, modes)
         step = _call(clone, inputs.load(resolver(clone), device=device)[0], watcher := CallWatcher(clone, device))
-    dtypes = {parameter.dtype for parameter in model.parameters()} or {torch.float32}
     return Reference(
         weights=LiveWeights(saved=checksums, validated=checksums),
         state=LiveState(at_start=state, at_save=state),
         device=str(device),
         dtype=modules.float_dtype(model),
-        precision=live_precision("32-true", dtypes | watcher.autocast_dtypes, device),
+        precision=live_precision("32-true", {modules.float_dtype(model), *watcher.dtypes}, device),
         record=EvalRecord([[step]], modes),
         layers=record_layers(model, [Call("", inputs)], modes, device),
     )

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_devguard.parity.intercept import Arguments
+from lightning_devguard.compat.torch import flatten_together
+from lightning_devguard.parity.intercept import Arguments, is_small
 from lightning_devguard.parity.metric_values import MetricCopy, MetricValue
 from lightning_devguard.parity.predictions import Predictions, predictions
 from lightning_devguard.state.rng import RngState, get_rng_state
-from lightning_devguard.state.sketches import Sketch, Sketcher, dense_tensors
+from lightning_devguard.state.sketches import Sketch, Sketcher, dense_tensors, pieces
 
 # In place of a layer's path: what the step itself returned, and the arguments of its first call.
 RETURNED, INPUTS = "<returned>", "<inputs>"
 MOST_OUTPUTS = 2048
 _SEPARATE_RUNS = 4
+_MOST_LOOPS = 8
 _HELD_ELEMENTS = 1 << 14
 _RNG_BYTES = 24 << 10
 
@@ -29,21 +31,48 @@ class OutputKey(NamedTuple):
 
 
 class OutputCollector:
-    """Sketches what layers return, however many times they are called. `calls` counts that for each layer."""
+    """Sketches what layers return, however many times they are called.
+
+    Attributes:
+        calls: How often each layer has been added.
+        repeats: For layers that are called in a loop, a list to which a `CallWatcher` may add further outputs.
+    """
 
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
-        self.sketcher: Sketcher[OutputKey] = Sketcher(MOST_OUTPUTS)
+        self.repeats: dict[str, list[Tensor]] = {}
+        self._sketcher: Sketcher[OutputKey] = Sketcher(MOST_OUTPUTS)
 
     def add(self, layer: str, output: Any) -> list[tuple[str, Tensor]]:
         """Return the tensors that were found in `output`."""
-        run = self.calls[layer]
-        self.calls[layer] = run + 1
-        group = run if run < _SEPARATE_RUNS else 1 << run.bit_length() - 1
+        self._add_repeats(layer)
         tensors = dense_tensors(output)
-        for path, tensor in tensors:
-            self.sketcher.add(OutputKey(layer, group, path), tensor)
+        self._add(layer, tensors)
+        if self.calls[layer] > _SEPARATE_RUNS and len(self.repeats) < _MOST_LOOPS and is_small(output):
+            self.repeats[layer] = []
         return tensors
+
+    def _add(self, layer: str, tensors: list[tuple[str, Tensor]], calls: int = 1) -> None:
+        run = self.calls[layer]
+        self.calls[layer] += calls
+        for path, tensor in tensors:
+            self._sketcher.add(
+                OutputKey(layer, run if run < _SEPARATE_RUNS else 1 << run.bit_length() - 1, path), tensor
+            )
+
+    def _add_repeats(self, layer: str) -> None:
+        if held := self.repeats.pop(layer, None):
+            self._add(layer, [("<repeats>", flatten_together(held))], len(held))
+
+    def sketches(self) -> dict[OutputKey, Sketch]:
+        for layer in list(self.repeats):
+            self._add_repeats(layer)
+        return self._sketcher.sketches()
+
+    @property
+    def left_out(self) -> list[str]:
+        """The layers whose outputs there was no room for."""
+        return list(dict.fromkeys(key.layer for key in self._sketcher.left_out))
 
 
 @dataclass
@@ -102,8 +131,8 @@ class StepCollector:
         self._scores: Tensor | Predictions | None = None
 
     def add_call(self, layer: str, arguments: Arguments, output: Any) -> None:
-        if INPUTS not in self.outputs.calls:
-            self.outputs.add(INPUTS, arguments)
+        if INPUTS not in self.outputs.calls:  # they only help to name a fault, so a part of each will do
+            self.outputs.add(INPUTS, tuple(next(pieces(tensor)) for _, tensor in dense_tensors(arguments)))
         for _, tensor in self.outputs.add(layer, output):
             if tensor.is_floating_point() and tensor.dim() and (count := tensor.numel()):
                 # Only the last call's scores count, so small ones wait. Holding large ones would cost device memory.
@@ -112,11 +141,11 @@ class StepCollector:
 
     def finish(self, returned: Any) -> StepRecord:
         self.outputs.add(RETURNED, returned)
-        rng, sketcher = get_rng_state(), self.outputs.sketcher
+        rng = get_rng_state()
         return StepRecord(
-            outputs=sketcher.sketches(),
+            outputs=self.outputs.sketches(),
             calls=dict(self.outputs.calls),
-            left_out=list(dict.fromkeys(key.layer for key in sketcher.left_out)),
+            left_out=self.outputs.left_out,
             predictions=predictions(self._scores) if isinstance(self._scores, Tensor) else self._scores,
             rng=None if rng == self._rng else (self._rng, rng),
         )

@@ -4,33 +4,50 @@ A hook on a layer would be carried along by every copy of the model, and would t
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from lightning_devguard.compat.patching import patched, wrap_method
-from lightning_devguard.compat.torch import COMPILED_CALL, add_global_hooks, compiled_module_class, holds_no_values
-from lightning_devguard.state.modules import is_torchmetric, plain_name
+from lightning_devguard.compat.torch import (
+    COMPILED_CALL,
+    PARAMETERS,
+    add_global_hooks,
+    compiled_module_class,
+    holds_no_values,
+)
+from lightning_devguard.state.modules import is_torchmetric, named_layers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # It is given a module, its arguments, its output, and whether it called no other module. It may return another output.
 OutputHook = Callable[[nn.Module, Arguments, Any, bool], Any]
+MOST_REPEATS, _SMALL = 64, 1 << 12
+
+
+def is_small(output: Any) -> bool:
+    """Whether `output` is a small dense tensor that is no scalar, or a tuple of such tensors."""
+    if type(output) is Tensor:
+        return 1 < output.numel() <= _SMALL and output.layout is torch.strided
+    return (
+        type(output) is tuple and 0 < len(output) <= 4 and all(type(one) is Tensor and is_small(one) for one in output)
+    )
 
 
 @contextlib.contextmanager
 def every_output(hook: OutputHook) -> Iterator[None]:
     """Pass what each module returns on this thread to `hook`. This is for models that are not compiled."""
-    thread, entered = threading.get_ident(), list[nn.Module]()
+    thread, entered = get_ident(), list[nn.Module]()
 
     def before(module: nn.Module, args: Any) -> None:
-        if threading.get_ident() == thread:
+        if get_ident() == thread:
             entered[:] = [module]
 
     def after(module: nn.Module, args: Any, *rest: Any) -> Any:
-        if threading.get_ident() != thread or len(rest) != 2:  # after an error, the keyword arguments are left out
+        if get_ident() != thread or len(rest) != 2:  # after an error, the keyword arguments are left out
             return None
         is_leaf, entered[:] = bool(entered) and entered[0] is module, []
         return hook(module, (args, rest[0]), rest[1], is_leaf)
@@ -46,31 +63,39 @@ class CallWatcher:
     """Reports the outermost calls that a step makes to a model or its layers. Calls to metrics are left out.
 
     Attributes:
-        autocast_dtypes: The dtypes of the autocast regions in which any layer was called.
+        dtypes: The dtypes of the layers' weights, and of the autocast regions in which any layer was called.
         raised: The layer whose call last ended in an error, if the step has made no other call since.
     """
 
     def __init__(self, model: nn.Module, device: torch.device, *, wrapped: bool = False) -> None:
         """A `wrapped` model, as under DDP, is first called to run the step itself."""
-        self.autocast_dtypes: set[torch.dtype] = set()
         self.raised: str | None = None
-        named = dict(model.named_modules())
-        self._paths = {id(module): plain_name(name) for name, module in named.items()}
-        self._compiled_in_place = [module for module in named.values() if vars(module).get(COMPILED_CALL)]
-        self._has_compiled = any(type(module) is compiled_module_class() for module in named.values())
+        layers = named_layers(model)
+        self.dtypes = {p.dtype for _, module in layers for p in vars(module)[PARAMETERS].values() if p is not None}
+        self._paths = {id(module): path for path, module in layers}
+        self._compiled_in_place = [module for _, module in layers if vars(module).get(COMPILED_CALL)]
+        self._has_compiled = compiled_module_class() in {type(module) for _, module in layers}
         self._device_types = [kind for kind in {"cpu", device.type} if torch.amp.is_autocast_available(kind)]
         self._first_depth, self._depth, self._thread = -int(wrapped), 0, 0
         self._remove_hooks: Callable[[], None] | None = None
 
     @contextlib.contextmanager
     def watching(
-        self, on_output: Callable[[str, Arguments, Any], None], on_input: Callable[[str, Any], None] | None = None
+        self,
+        on_output: Callable[[str, Arguments, Any], None],
+        on_input: Callable[[str, Any], None] | None = None,
+        repeats: Mapping[str, list[Tensor]] | None = None,
     ) -> Iterator[None]:
-        """Call `on_input(layer, args)` before each outermost call of this thread, and `on_output` after it."""
-        self._depth, self._thread, self.raised = self._first_depth, threading.get_ident(), None
+        """Call `on_input(layer, args)` before each outermost call of this thread, and `on_output` after it.
+
+        While a layer has a list with room in `repeats`, its small outputs are only copied there. That keeps a loop
+        over a thousand tokens fast.
+        """
+        self._depth, self._thread, self.raised = self._first_depth, get_ident(), None
         # Inside a compiled function, torch would otherwise compile these as well.
         self._on_output = torch.compiler.disable(on_output)
         self._on_input = on_input and torch.compiler.disable(on_input)
+        self._repeats = {} if repeats is None else repeats
         with contextlib.ExitStack() as stack:
             self._step_around_compiled_modules(stack)
             stack.callback(vars(self).update, _on_output=None, _on_input=None)  # they lead back to this watcher
@@ -84,25 +109,31 @@ class CallWatcher:
             remove()
 
     def _before(self, module: nn.Module, args: Any) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
+        if is_dynamo_compiling() or get_ident() != self._thread:
             return
         for kind in self._device_types:
             if torch.is_autocast_enabled(kind):
-                self.autocast_dtypes.add(torch.get_autocast_dtype(kind))
+                self.dtypes.add(torch.get_autocast_dtype(kind))
         if id(module) in self._paths:
             self._depth += 1
-            if self._depth == 1 and self._on_input and not (is_torchmetric(module) or holds_no_values()):
+            if self._on_input and self._depth == 1 and not (is_torchmetric(module) or holds_no_values()):
                 self._on_input(self._paths[id(module)], args)
 
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._thread or id(module) not in self._paths:
+        if is_dynamo_compiling() or get_ident() != self._thread or (path := self._paths.get(id(module))) is None:
             return
         self._depth -= 1
-        if self._depth == 0 and not is_torchmetric(module):
-            failed = len(rest) != 2  # after an error, the keyword arguments are left out
-            self.raised = self._paths[id(module)] if failed else None
-            if not (failed or holds_no_values()):
-                self._on_output(self._paths[id(module)], (args, rest[0]), rest[1])
+        if self._depth or holds_no_values():
+            return
+        if len(rest) != 2:  # after an error, the keyword arguments are left out
+            self.raised = None if is_torchmetric(module) else path
+            return
+        self.raised, (kwargs, output), held = None, rest, self._repeats.get(path)
+        if held is not None and len(held) < MOST_REPEATS and is_small(output):
+            for tensor in output if type(output) is tuple else (output,):
+                held.append((tensor.detach() if tensor.requires_grad else tensor).clone())
+        elif not is_torchmetric(module):
+            self._on_output(path, (args, kwargs), output)
 
     def _step_around_compiled_modules(self, stack: contextlib.ExitStack) -> None:
         """Take the hooks off for each call of a compiled module. Code compiled under them is compiled again later."""
@@ -119,7 +150,7 @@ class CallWatcher:
 
     def _unhooked_call(self, module: nn.Module) -> Callable[..., Any]:
         def call(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or threading.get_ident() != self._thread or self._remove_hooks is None:
+            if is_dynamo_compiling() or get_ident() != self._thread or self._remove_hooks is None:
                 return real(*args, **kwargs)
             self._before(module, args)
             self._unhook()

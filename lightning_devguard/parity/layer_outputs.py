@@ -178,15 +178,14 @@ def _run_twice(
     run: Callable[..., OutputCollector], calls: Sequence[Call], modes: Mapping[str, bool], device: torch.device
 ) -> LayerOutputs:
     rng = get_rng_state(device)
-    first, second = run(calls).sketcher, run(calls, seed=2).sketcher.sketches()
+    first, second = run(calls), run(calls, seed=2).sketches()
     # Rounding may flip an index, so only floating-point outputs are compared.
     outputs = {key: sketch for key, sketch in first.sketches().items() if sketch.is_float}
     steady = {
         key: one for key, one in outputs.items() if key in second and distance(one, second[key]) < _REPEATS_WITHIN
     }
     sampled = list(dict.fromkeys(key.layer for key in outputs if key not in steady))
-    left_out = list(dict.fromkeys(key.layer for key in first.left_out))
-    return LayerOutputs(list(calls), modes, steady, sampled, left_out, draws=get_rng_state(device) != rng)
+    return LayerOutputs(list(calls), modes, steady, sampled, first.left_out, draws=get_rng_state(device) != rng)
 
 
 def record_layers(

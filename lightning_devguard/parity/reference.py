@@ -1,7 +1,6 @@
 """The reference: what the live model was and did. It is stored beside a checkpoint, in the `.parity` sidecar."""
 
 import io
-import shutil
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from lightning_devguard.parity.eval_record import EvalRecord
 from lightning_devguard.parity.layer_outputs import LayerOutputs
+from lightning_devguard.parity.load_spec import LoadSpec
 from lightning_devguard.parity.precision import Precision
 from lightning_devguard.parity.report import Skipped
 from lightning_devguard.parity.serialization import Pickled
@@ -40,6 +40,10 @@ class LiveWeights:
     swapped: dict[str, Tensor] = field(default_factory=dict)
     at_start: dict[str, Tensor | None] = field(default_factory=dict)
     set_aside: bool = False
+
+    @property
+    def were_validated(self) -> bool:
+        return self.saved == self.validated
 
 
 @dataclass(frozen=True)
@@ -114,14 +118,16 @@ def from_bytes(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
 
 
-def write_sidecar(file: IO[bytes], reference: Reference, others: Iterable[tuple[str, bytes]]) -> None:
-    """Write the reference and the other entries, each a name and what `to_bytes` made."""
+def write_sidecar(
+    file: IO[bytes], reference: Reference, spec: LoadSpec | None, batches: Iterable[tuple[str, bytes]]
+) -> None:
+    """`batches` are those that the reference holds by name only, each as `to_bytes` made it."""
     with zipfile.ZipFile(file, "w") as archive:
-        with archive.open(REFERENCE_ENTRY, "w", force_zip64=True) as entry:
-            torch.save(reference, entry)
-        for name, data in others:
+        for name, value in ((REFERENCE_ENTRY, reference), (LOAD_SPEC_ENTRY, spec)):
             with archive.open(name, "w", force_zip64=True) as entry:
-                shutil.copyfileobj(io.BytesIO(data), entry)
+                torch.save(value, entry)
+        for name, data in batches:
+            archive.writestr(name, data)
 
 
 def read_entry(sidecar: str, name: str) -> Any:

@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from lightning_devguard.compat.lightning import NAMESPACES, without_run
 from lightning_devguard.compat.torch import PARAMETERS, restore_parametrized
-from lightning_devguard.state.modules import layers, own_state, plain_name
+from lightning_devguard.state.modules import layers, named_layers, own_state
 
 Resolver = Callable[[Any], Any]
 _DEFINITIONS = (type, types.FunctionType)
@@ -244,8 +244,8 @@ def code_references(definitions: Sequence[Any]) -> dict[int, Hashable]:
 def model_references(model: nn.Module, definitions: Sequence[Any] = ()) -> dict[int, Hashable]:
     """Keys for all that the other process has its own version of: that code, the layers and their parameters."""
     found = code_references(definitions)
-    for name, module in model.named_modules():
-        found[id(module)] = ("layer", path := plain_name(name))
+    for path, module in named_layers(model):
+        found[id(module)] = ("layer", path)
         for key, parameter in vars(module)[PARAMETERS].items():
             found[id(parameter)] = ("tensor", (path, key))
     return found

@@ -1,7 +1,7 @@
 """The hardware, precision and batch settings of a run, read from the Trainer or from a checkpoint."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import torch
 
 from lightning_devguard.compat.lightning import Position, fit_loaders
 from lightning_devguard.findings import dtype_name
+from lightning_devguard.state.modules import stored_tensors
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -35,11 +36,12 @@ class RunConfig:
 
 
 def _main_dtype(weights: Mapping[str, Any]) -> str | None:
-    sizes: Counter[str] = Counter()
+    sizes: dict[torch.dtype, int] = defaultdict(int)
     for value in weights.values():
-        if isinstance(value, torch.Tensor) and value.is_floating_point() and not torch.nn.parameter.is_lazy(value):
-            sizes[dtype_name(value.dtype)] += value.numel()
-    return sizes.most_common(1)[0][0] if sizes else None
+        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+            sizes[value.dtype] += value.numel()
+    floats = [dtype for dtype in sizes if dtype.is_floating_point]
+    return dtype_name(max(floats, key=sizes.__getitem__)) if floats else None
 
 
 def current_config(trainer: "Trainer") -> RunConfig:
@@ -52,7 +54,7 @@ def current_config(trainer: "Trainer") -> RunConfig:
     return RunConfig(
         device=trainer.strategy.root_device.type,
         precision=str(trainer.precision),
-        dtype=_main_dtype(dict(model.named_parameters()) | dict(model.named_buffers())),
+        dtype=_main_dtype(stored_tensors(model)),
         processes=trainer.world_size,
         samples_per_batch=int(size * replicas) if isinstance(size, int) else None,
         batches_per_epoch=batches,

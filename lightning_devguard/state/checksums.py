@@ -1,9 +1,9 @@
 """Exact checksums of a model's tensors, and a quick way to see which of them have changed."""
 
 import functools
+import itertools
 import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ _COLUMNS = 509  # a prime, so that moving whole rows of a weight changes the sum
 _SMALL_BYTES = 32 << 10
 _SAMPLED = 256
 _TRANSFER_BYTES = 4 << 20
+_PARTS_PER_TRANSFER = 1024
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -34,11 +36,13 @@ class TensorChecksum(NamedTuple):
         return checksum(tensor) == self
 
 
-def checksum(tensor: Tensor) -> TensorChecksum | None:
-    return WeightSnapshot({"": tensor}, exact=True).checksums().get("")
+def checksum(tensor: Tensor) -> TensorChecksum:
+    return WeightSnapshot({"": tensor}, exact=True).checksums()[""]
 
 
 def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_meta:
+        return torch.empty(0)
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.layout is not torch.strided:
@@ -68,40 +72,70 @@ def _column_sums(tensor: Tensor) -> Iterator[Tensor]:
         yield raw[split:]
 
 
+Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
+
+
+def _kinds(tensors: Iterable[Tensor]) -> tuple[Kind, ...]:
+    return tuple([(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors])
+
+
+@functools.lru_cache(maxsize=8)
+def _transfers(kinds: tuple[Kind, ...]) -> list[tuple[list[int], list[int]]]:
+    """Group tensors by device and dtype into a few megabytes each. A group has their positions and sizes in bytes."""
+    groups: list[tuple[list[int], list[int]]] = []
+    filling: dict[object, tuple[int, int]] = {}
+    for position, (shape, dtype, device, _) in enumerate(kinds):
+        size = shape.numel() * dtype.itemsize
+        group, filled = filling.get((dtype, device), (0, _TRANSFER_BYTES))
+        if filled >= _TRANSFER_BYTES:
+            group, filled = len(groups), 0
+            groups.append(([], []))
+        groups[group][0].append(position)
+        groups[group][1].append(size)
+        filling[dtype, device] = group, filled + size
+    return groups
+
+
+@functools.lru_cache(maxsize=8)
+def _not_copied_whole(kinds: tuple[Kind, ...]) -> list[int]:
+    """The positions of the tensors that are large, or that are no plain array of numbers."""
+    return [
+        position
+        for position, (shape, dtype, device, layout) in enumerate(kinds)
+        if shape.numel() * dtype.itemsize > _SMALL_BYTES
+        or (layout is not torch.strided or device.type == "meta" or dtype.is_complex or dtype in _QUANTIZED)
+    ]
+
+
+def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    whole = len(a) - len(a) % 8  # eight at a time is several times faster
+    return np.array_equal(a[:whole].view(np.int64), b[:whole].view(np.int64)) and np.array_equal(a[whole:], b[whole:])
+
+
 class _HostCopies:
-    """Flat copies of many small tensors, fetched a few megabytes at a time: each transfer waits for the device."""
+    """Flat copies of many small tensors. They are fetched in groups, since each transfer waits for the device."""
 
-    def __init__(self, items: Iterable[tuple[str, Tensor]]) -> None:
-        self.blocks: list[tuple[list[str], list[int], np.ndarray]] = []
-        groups: dict[object, tuple[list[str], list[int], list[Tensor]]] = defaultdict(lambda: ([], [], []))
-        waiting = 0
-        for key, tensor in items:
-            keys, sizes, tensors = groups[tensor.device, tensor.dtype]
-            keys.append(key)
-            sizes.append(size := tensor.nbytes)
-            tensors.append(tensor)
-            if (waiting := waiting + size) > _TRANSFER_BYTES:
-                self._fetch(groups)
-                waiting = 0
-        self._fetch(groups)
-
-    def _fetch(self, groups: dict[object, tuple[list[str], list[int], list[Tensor]]]) -> None:
+    def __init__(self, keys: list[str], tensors: list[Tensor], kinds: tuple[Kind, ...] | None = None) -> None:
+        self._keys, self._groups = keys, _transfers(kinds or _kinds(tensors))
         with torch.no_grad():
-            for keys, sizes, tensors in groups.values():
-                self.blocks.append((keys, sizes, flatten_together(tensors).cpu().view(torch.uint8).numpy()))
-        groups.clear()
+            flat = (flatten_together([tensors[at] for at in positions]) for positions, _ in self._groups)
+            self._blocks = [block.cpu().view(torch.uint8).numpy() for block in flat]
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
-        for keys, sizes, block in self.blocks:
+        for (positions, sizes), block in zip(self._groups, self._blocks, strict=True):
             end = 0
-            for key, size in zip(keys, sizes, strict=True):
-                yield key, block[end : (end := end + size)]
+            for position, size in zip(positions, sizes, strict=True):
+                yield self._keys[position], block[end : (end := end + size)]
 
     def same(self, other: "_HostCopies") -> bool:
-        pairs = zip(self.blocks, other.blocks, strict=False)
-        return len(self.blocks) == len(other.blocks) and all(
-            ours[:2] == theirs[:2] and np.array_equal(ours[2], theirs[2]) for ours, theirs in pairs
-        )
+        alike = self._keys == other._keys and self._groups == other._groups
+        return alike and all(map(_same_bytes, self._blocks, other._blocks))
+
+
+def _sums_on_host(tensors: Mapping[str, Tensor]) -> list[_HostCopies]:
+    parts = ((key, part) for key, tensor in tensors.items() for part in _column_sums(tensor))
+    batches = iter(lambda: list(itertools.islice(parts, _PARTS_PER_TRANSFER)), [])
+    return [_HostCopies([key for key, _ in batch], [part for _, part in batch]) for batch in batches]
 
 
 class WeightSnapshot:
@@ -112,53 +146,51 @@ class WeightSnapshot:
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], *, exact: bool = False) -> None:
-        self._kinds = {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items() if not tensor.is_meta}
-        dense = {key: _dense(tensors[key]) for key in self._kinds}
-        large = {key: tensor for key, tensor in dense.items() if tensor.nbytes > _SMALL_BYTES}
-        self._whole = {key for key in dense if key not in large and dense[key] is tensors[key]}
-        self._dtypes = {key: dense[key].dtype for key in self._kinds if key not in self._whole}
-        self._copies = _HostCopies((key, _sample(t) if key in large else t) for key, t in dense.items())
-        parts = ((key, part) for key, tensor in large.items() if exact for part in _column_sums(tensor))
-        self._sums: Future[_HostCopies] = Future()
+        keys, copied, large = list(tensors), list(tensors.values()), {}
+        self.keys, self._kinds = keys, _kinds(copied)
+        self._sampled: dict[str, torch.dtype] = {}
+        for at in _not_copied_whole(self._kinds):
+            dense = _dense(copied[at])
+            if dense.nbytes > _SMALL_BYTES:
+                large[keys[at]], dense = dense, _sample(dense)
+            copied[at], self._sampled[keys[at]] = dense, dense.dtype
+        self._copies = _HostCopies(keys, copied, None if self._sampled else self._kinds)
+        self._sums: Future[list[_HostCopies]] = Future()
         if exact and large and all(tensor.is_cpu for tensor in large.values()):
             thread = ThreadPoolExecutor(1, thread_name_prefix="devguard-checksums")
-            self._sums = thread.submit(_HostCopies, parts)
+            self._sums = thread.submit(_sums_on_host, large)
             thread.shutdown(wait=False)
         else:
-            self._sums.set_result(_HostCopies(parts))
-
-    def __len__(self) -> int:
-        return len(self._kinds)
+            self._sums.set_result(_sums_on_host(large if exact else {}))
 
     def wait(self) -> None:
         self._sums.result()
 
     def checksums(self) -> dict[str, TensorChecksum]:
         """For an `exact` snapshot. This reads only copies, so any thread may call it at any later time."""
-        crcs = dict.fromkeys(self._kinds, 0)
-        for key, data in (*self._copies, *self._sums.result()):
-            crcs[key] = zlib.crc32(data, crcs[key])
-        return {key: TensorChecksum(tuple(shape), dtype, crcs[key]) for key, (shape, dtype) in self._kinds.items()}
+        crcs = dict.fromkeys(self.keys, 0)
+        for key, data in itertools.chain(self._copies, *self._sums.result()):
+            crcs[key] = zlib.crc32(data.data, crcs[key])
+        kinds = zip(self.keys, self._kinds, strict=True)
+        return {key: TensorChecksum(tuple(shape), dtype, crcs[key]) for key, (shape, dtype, _, _) in kinds}
 
     def changed_keys(self, other: "WeightSnapshot") -> list[str]:
         """The tensors that both snapshots have, and whose copies or samples differ."""
         if self._copies.same(other._copies):
             return []
         ours, theirs = dict(self._copies), dict(other._copies)
-        return [key for key in self._kinds if key in theirs and not np.array_equal(ours[key], theirs[key])]
+        return [key for key in self.keys if key in theirs and not np.array_equal(ours[key], theirs[key])]
 
-    def values(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """The copy or the sample of each of these tensors, flat."""
-        copies = dict(self._copies)
+    def values(self, keys: Collection[str], *, whole: bool = False) -> dict[str, Tensor]:
+        """The flat copy or sample of each of these tensors. With `whole`, only the copies, in their own shape."""
+        copies, kinds = dict(self._copies if keys else ()), dict(zip(self.keys, self._kinds, strict=True))
         return {
-            key: torch.tensor(copies[key]).view(self._dtypes.get(key) or self._kinds[key][1])
+            key: torch.tensor(copies[key])
+            .view(self._sampled.get(key, kinds[key][1]))
+            .view(kinds[key][0] if whole else -1)
             for key in keys
-            if len(copies.get(key, ()))
+            if len(copies.get(key, ())) and not (whole and key in self._sampled)
         }
-
-    def whole_tensors(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """Those of these tensors that were small enough to be copied whole."""
-        return {key: flat.view(self._kinds[key][0]) for key, flat in self.values(keys).items() if key in self._whole}
 
 
 def swapped_keys(before: WeightSnapshot, during: WeightSnapshot, after: WeightSnapshot) -> list[str]:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
 from lightning_devguard.compat.lightning import has_compiled_steps
 from lightning_devguard.compat.torch import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS, UNSAVED_BUFFERS, WRAPPER_NAMES
 
 HALF = (torch.float16, torch.bfloat16)
+_PLAIN = (Tensor, nn.Parameter)
 _COMPILED_STEPS = {"forward", "training_step", "validation_step", "test_step", "predict_step"}
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -27,7 +29,8 @@ def is_user_code(code: types.CodeType) -> bool:
 
 
 def is_torchmetric(module: object) -> bool:
-    return issubclass(type(module), (Metric, MetricCollection))
+    bases = type(module).__mro__  # `isinstance` is slow for an abstract class
+    return Metric in bases or MetricCollection in bases
 
 
 def join(*parts: str) -> str:
@@ -41,8 +44,7 @@ def is_under(path: str, parent: str) -> bool:
 
 def plain_name(name: str) -> str:
     """`name` without the parts that `torch.compile` and sharding wrappers add."""
-    parts = name.split(".")
-    return name if WRAPPER_NAMES.isdisjoint(parts) else ".".join(part for part in parts if part not in WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES) if "_mod" in name else name
 
 
 def unwrap_module(module: nn.Module) -> nn.Module:
@@ -50,14 +52,30 @@ def unwrap_module(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrap_module(inner)
 
 
+def named_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_modules` under plain names, several times faster. A wrapper comes before what it wraps, with its path."""
+    found, seen, waiting = [], set(), [("", model)]
+    while waiting:
+        path, module = entry = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            found.append(entry)
+            if children := vars(module)[CHILDREN]:
+                prefix = f"{path}." if path else ""
+                waiting += [(path if name in WRAPPER_NAMES else prefix + name, one) for name, one in children.items()][
+                    ::-1
+                ]
+    return found
+
+
 def module_paths(model: nn.Module) -> dict[int, str]:
-    """The path of each module by its id. A wrapper has the path of what it wraps."""
-    return {id(module): plain_name(name) for name, module in model.named_modules()}
+    """The path of each module by its id."""
+    return {id(module): path for path, module in named_layers(model)}
 
 
 def layers(model: nn.Module) -> dict[str, nn.Module]:
     """Every module by path, the root under "". A wrapper gives way to what it wraps."""
-    return {plain_name(name): module for name, module in model.named_modules()}
+    return dict(named_layers(model))
 
 
 def own_state(module: nn.Module) -> dict[str, Any]:
@@ -74,7 +92,7 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
         unsaved = state.get(UNSAVED_BUFFERS, ())
         for table in (state[PARAMETERS], state[BUFFERS]):
             for name, tensor in table.items():
-                if tensor is not None and name not in unsaved and not nn.parameter.is_lazy(tensor):
+                if tensor is not None and name not in unsaved and (type(tensor) in _PLAIN or not is_lazy(tensor)):
                     found[prefix + name] = tensor
     return found
 

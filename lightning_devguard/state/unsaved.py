@@ -1,13 +1,15 @@
 """Unsaved state: every place outside `state_dict` where a model can keep something that decides its output."""
 
 import enum
+import functools
 import types
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric, MetricCollection
 
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES, has_compiled_steps
 from lightning_devguard.compat.torch import (
@@ -62,45 +64,51 @@ def is_immutable(value: Any) -> bool:
     return type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
 
 
+_key = functools.lru_cache(maxsize=1 << 17)(StateKey)  # a model's keys are made several times in each epoch
+
+
 def _has_no_weights(module: nn.Module) -> bool:
     state = vars(module)
-    saved = [name for name, buffer in state[BUFFERS].items() if buffer is not None]
-    return (
-        all(parameter is None for parameter in state[PARAMETERS].values())
-        and all(name in state.get(UNSAVED_BUFFERS, ()) for name in saved)
-        and all(child is None or _has_no_weights(child) for child in state[CHILDREN].values())
+    for parameter in state[PARAMETERS].values():
+        if parameter is not None:
+            return False
+    saved = (buffer for name, buffer in state[BUFFERS].items() if name not in state.get(UNSAVED_BUFFERS, ()))
+    children = (child for child in state[CHILDREN].values() if child is not None)
+    return all(buffer is None for buffer in saved) and all(map(_has_no_weights, children))
+
+
+@functools.lru_cache(maxsize=1024)
+def _state_names(cls: type, names: tuple[str, ...]) -> list[str]:
+    """Those of a layer's attributes that may be state. Torch's and torchmetrics' private ones are caches."""
+    is_metric = issubclass(cls, (Metric, MetricCollection))
+    private_is_cache = is_metric or modules.is_torch_code(cls)
+    skipped = _BOOKKEEPING | ({"update", "compute", "sync_on_compute"} if is_metric else set())
+    return [name for name in names if name not in skipped and not (private_is_cache and name.startswith("_"))]
+
+
+def _is_state(layer: nn.Module, name: str, value: Any) -> bool:
+    return not (
+        isinstance(value, _NOT_STATE)
+        or (isinstance(layer, Metric) and name in layer.metric_state)  # it starts afresh in each validation
+        or f"{name}_orig" in vars(layer)[PARAMETERS]  # pruning computes this weight before each call
+        or getattr(value, "__func__", MISSING) is getattr(type(layer), name, None)  # DDP leaves the own method behind
     )
 
 
-def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    state, cls = vars(layer), type(layer)
-    metric = modules.is_torchmetric(layer)
-    # Torch's and torchmetrics' private attributes are caches, and a metric's state starts afresh in each validation.
-    private_is_cache = metric or cls.__module__.startswith("torch.")
-    skipped = {*state.get("_defaults", ()), "update", "compute", "sync_on_compute"} if metric else ()
-    for name, value in (modules.own_state(layer) if has_compiled_steps(state) else state).items():
-        if name in _BOOKKEEPING or name in skipped or (private_is_cache and name.startswith("_")):
-            continue
-        if is_immutable(value) or not (
-            isinstance(value, _NOT_STATE)
-            or f"{name}_orig" in state[PARAMETERS]  # pruning computes this weight before each call
-            or getattr(value, "__func__", MISSING) is getattr(cls, name, None)  # DDP leaves the own method behind
-        ):
-            yield name, value
-
-
 def _add_layer_state(found: dict[StateKey, Any], path: str, layer: nn.Module) -> None:
-    state = vars(layer)
-    for name, value in _attributes(layer):
-        found[StateKey("attribute", path, name)] = value
+    state = modules.own_state(layer) if has_compiled_steps(vars(layer)) else vars(layer)
+    cls: Any = type(layer)
+    for name in _state_names(cls, tuple(state)):
+        if is_immutable(value := state[name]) or _is_state(layer, name, value):
+            found[_key("attribute", path, name)] = value
     for name in sorted(state[UNSAVED_BUFFERS]):
-        found[StateKey("buffer", path, name)] = state[BUFFERS].get(name)
+        found[_key("buffer", path, name)] = state[BUFFERS].get(name)
     for name, child in state[CHILDREN].items():
         if child is not None and _has_no_weights(child) and not modules.is_torchmetric(layer):
-            found[StateKey("layer", path, name)] = modules.unwrap_module(child)
+            found[_key("layer", path, name)] = modules.unwrap_module(child)
     for name in FORWARD_HOOKS:
         if state[name] and (hooks := [hook for hook in state[name].values() if not modules.is_torch_code(hook)]):
-            found[StateKey("hook", path, name)] = hooks
+            found[_key("hook", path, name)] = hooks
 
 
 def _shared(layers: Mapping[str, nn.Module]) -> dict[StateKey, Variable]:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import mmap
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -15,10 +16,11 @@ from lightning_devguard.checkpoint.saving.snapshot import Snapshot
 from lightning_devguard.state.memory import available_bytes, below_peak_bytes
 
 _ALIGNMENT = 64
+_COPYING_THREADS = 2
 _SLACK = 2**20
 _PORTABLE_PINNING = 1  # cudaHostRegisterPortable
 _CPU = torch.device("cpu")
-# Torch's copy takes longer to begin than this takes to finish a small storage, but it has threads for a large one.
+# Torch's copy takes longer to begin than this takes to finish a small storage.
 # Unlike `ctypes.memmove` this keeps the GIL, which a busy thread would take for 5 ms at every call.
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -71,16 +73,26 @@ class HostBuffer:
                 whole = self._block.untyped_storage()
                 self._slices = [whole[start : start + size] for start, size in zip(offsets, live.sizes, strict=False)]
                 self._sizes = live.sizes
-            for target, storage, size, device in zip(self._slices, live.storages, live.sizes, devices, strict=True):
-                if size < _SMALL and device == _CPU and (source := storage.data_ptr()):
-                    _memmove(target.data_ptr(), source, size)
-                elif size:
-                    target.copy_(storage, non_blocking=self._pinned and device.type == "cuda")
+            self._copy(live, devices)
         # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
         for device in set(devices):
             if device.type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
         return None if self._block is None else dataclasses.replace(live, storages=self._slices)
+
+    def _copy(self, live: Snapshot, devices: list[torch.device]) -> None:
+        large = []
+        for target, storage, size, device in zip(self._slices, live.storages, live.sizes, devices, strict=True):
+            if device == _CPU and (source := storage.data_ptr()):
+                if size < _SMALL:
+                    _memmove(target.data_ptr(), source, size)
+                else:
+                    large.append((target.data_ptr(), source, size))
+            elif size:
+                target.copy_(storage, non_blocking=self._pinned and device.type == "cuda")
+        # One core cannot use all of the memory's bandwidth. Unlike `_memmove`, this one releases the GIL.
+        with ThreadPoolExecutor(_COPYING_THREADS, thread_name_prefix="devguard-copy") as threads:
+            list(threads.map(lambda move: ctypes.memmove(*move), large))
 
     def pin(self) -> None:
         """Page-lock the block, which takes seconds. If CUDA refuses, copies are slower but just as right.

@@ -103,7 +103,7 @@ def check_layers(
 
     def run(dtype: torch.dtype | None = None, seed: int = 0) -> Outputs:
         hook = (lambda paths: layer_noise(ROUNDING_NOISE, seed)) if seed else None
-        return run_layers(model, live.calls, live.modes, definitions, dtype or strict, hook=hook).sketcher.sketches()
+        return run_layers(model, live.calls, live.modes, definitions, dtype or strict, hook=hook).sketches()
 
     try:
         here = run()

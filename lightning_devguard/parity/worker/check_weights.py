@@ -140,7 +140,7 @@ def check_weights(live: LiveWeights, target: Target) -> WeightsResult:
         "wrong in the file": [key for key in wrong if key in in_file and not _matches(expected, in_file, key)],
         "not loaded": [key for key in wrong if _matches(expected, in_file, key)],
         "only live": [key for key in expected if key not in own],
-        "only reloaded": [key for key in own if key not in expected and not own[key].is_meta],
+        "only reloaded": [key for key in own if key not in expected],
     }
     for fault, (kind, message, fix) in _FAULTS.items():
         if keys[fault]:

@@ -115,7 +115,7 @@ class _Steps:
         with contextlib.ExitStack() as stack:
             stack.enter_context(every_output(self.hook) if self.hook else contextlib.nullcontext())
             self._watch_what_hooks_miss(stack, collector)
-            stack.enter_context(watcher.watching(collector.add_call))
+            stack.enter_context(watcher.watching(collector.add_call, repeats=collector.outputs.repeats))
             try:
                 returned = step(batch, *args)
             except Exception:
