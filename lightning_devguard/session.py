@@ -22,7 +22,6 @@ from lightning_devguard.placement.checker import PlacementChecker
 from lightning_devguard.resume.resumer import Resumer
 from lightning_devguard.schedule import Progress, Schedule
 from lightning_devguard.settings import Settings
-from lightning_devguard.state.modules import state_dict_tensors
 from lightning_devguard.summary import summary
 
 if TYPE_CHECKING:
@@ -38,7 +37,8 @@ def _versions(trainer: "Trainer") -> dict[str, str]:
 
 def _reloaded_bytes(checkpoint: dict[str, Any]) -> int:
     """The model's size once it is reloaded, which is in float32 at least."""
-    return sum(t.numel() * max(4, t.element_size()) for t in state_dict_tensors(checkpoint["state_dict"]).values())
+    tensors = [value for value in checkpoint["state_dict"].values() if type(value) is torch.Tensor]
+    return sum([tensor.numel() for tensor in tensors]) * max(4, tensors[0].element_size() if tensors else 0)
 
 
 class Session:

@@ -6,7 +6,7 @@ Nothing here imports Lightning: the functions serve `lightning.pytorch` and `pyt
 import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -75,15 +75,17 @@ def around_validation_steps(trainer: "Trainer", through: Callable[..., Any]) -> 
     return wrap_method(trainer.strategy, "validation_step", through)
 
 
-def may_change_model_for_validation(trainer: "Trainer") -> bool:
-    """Whether any code but the libraries' bookkeeping runs between a validation's start and its first step."""
+def may_change_model_for_validation(trainer: "Trainer", classes: Iterable[Any]) -> bool:
+    """Whether any code but the libraries' bookkeeping runs between a validation's start and its first step.
+
+    `classes` are those of the model's layers.
+    """
     starts = ("start", "epoch_start", "batch_start", "model_eval", "model_zero_grad")
     owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
     hooks = (getattr(owner, f"on_validation_{name}", None) for owner in owners for name in starts)
     homes = {getattr(hook, "__module__", "") for hook in hooks if hook is not None}
     idle = (f"{name}.{part}" for name in NAMESPACES for part in ("core.", "callbacks.callback", "callbacks.progress."))
     harmless = ("lightning_devguard.", "torch.nn.modules.", *idle)
-    classes = {type(module) for module in trainer.lightning_module.modules()}
     homes |= {getattr(cls, method).__module__ for cls in classes for method in ("train", "eval")}
     return not all(home.startswith(harmless) for home in homes)
 

@@ -22,6 +22,8 @@ PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 # The public view of persistence is `state_dict`, which runs the user's hooks.
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL})
+# Whether this thread runs under `torch.func`, whose tensors are of no use outside it.
+under_function_transform = torch._C._are_functorch_transforms_active
 
 
 def flatten_together(tensors: Sequence[Tensor]) -> Tensor:
@@ -33,7 +35,7 @@ def flatten_together(tensors: Sequence[Tensor]) -> Tensor:
 def holds_no_values() -> bool:
     """Whether this thread runs under `torch.func`, a tracer or CUDA graph capture, where tensors cannot be read."""
     return (
-        torch._C._are_functorch_transforms_active()
+        under_function_transform()
         or torch._C._is_tracing()
         or torch.compiler._is_compiling_flag  # as in `torch.export`
         or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())

@@ -20,7 +20,7 @@ from lightning_devguard.parity.layer_outputs import Call, cpu_copy, no_side_effe
 from lightning_devguard.parity.precision import live_precision
 from lightning_devguard.parity.reference import LiveState, LiveWeights, Reference
 from lightning_devguard.parity.report import ParityReport, unverified
-from lightning_devguard.parity.serialization import Pickled, dumps, model_references, resolver
+from lightning_devguard.parity.serialization import ModelReferences, Pickled, dumps, resolver
 from lightning_devguard.parity.state_copies import StateCopier
 from lightning_devguard.parity.worker.causes import stray_layers, unregistered_layer
 from lightning_devguard.parity.worker.check import check
@@ -49,7 +49,7 @@ def compare(model: nn.Module, *inputs: Any) -> ParityReport:
     if not inputs:
         raise TypeError("compare expected the model's inputs after the model, as in compare(model, batch).")
     device = next((t.device for t in itertools.chain(model.parameters(), model.buffers())), _CPU)
-    pickled = dumps((inputs, {}), model_references(model))
+    pickled = dumps((inputs, {}), ModelReferences(model))
     modes = {path: on and not model.training for path, on in modules.modes(model).items()}
     # The clone has none of the user's forward hooks, which must not run again.
     with (

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lightning_devguard.compat.torch import flatten_together
@@ -17,7 +18,7 @@ from lightning_devguard.state.sketches import Sketch, Sketcher, dense_tensors, p
 RETURNED, INPUTS = "<returned>", "<inputs>"
 MOST_OUTPUTS = 2048
 _SEPARATE_RUNS = 4
-_MOST_LOOPS = 8
+_MOST_LOOPS = 4
 _HELD_ELEMENTS = 1 << 14
 _RNG_BYTES = 24 << 10
 
@@ -62,7 +63,8 @@ class OutputCollector:
 
     def _add_repeats(self, layer: str) -> None:
         if held := self.repeats.pop(layer, None):
-            self._add(layer, [("<repeats>", flatten_together(held))], len(held))
+            with torch.no_grad():
+                self._add(layer, [("<repeats>", flatten_together(held))], len(held))
 
     def sketches(self) -> dict[OutputKey, Sketch]:
         for layer in list(self.repeats):

@@ -19,13 +19,16 @@ from lightning_devguard.compat.torch import (
     add_global_hooks,
     compiled_module_class,
     holds_no_values,
+    under_function_transform,
 )
 from lightning_devguard.state.modules import is_torchmetric, named_layers
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # It is given a module, its arguments, its output, and whether it called no other module. It may return another output.
 OutputHook = Callable[[nn.Module, Arguments, Any, bool], Any]
-MOST_REPEATS, _SMALL = 64, 1 << 12
+_MOST_REPEATS, _SMALL = 128, 1 << 12
+# Their outputs need no copy, since they are never views that would keep a larger tensor alive.
+_RETURN_NEW_TENSORS = frozenset({nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.Linear, nn.Embedding})
 
 
 def is_small(output: Any) -> bool:
@@ -88,7 +91,7 @@ class CallWatcher:
     ) -> Iterator[None]:
         """Call `on_input(layer, args)` before each outermost call of this thread, and `on_output` after it.
 
-        While a layer has a list with room in `repeats`, its small outputs are only copied there. That keeps a loop
+        While a layer has a list with room in `repeats`, its small outputs are only put there. That keeps a loop
         over a thousand tokens fast.
         """
         self._depth, self._thread, self.raised = self._first_depth, get_ident(), None
@@ -123,16 +126,16 @@ class CallWatcher:
         if is_dynamo_compiling() or get_ident() != self._thread or (path := self._paths.get(id(module))) is None:
             return
         self._depth -= 1
-        if self._depth or holds_no_values():
+        if self._depth:
             return
         if len(rest) != 2:  # after an error, the keyword arguments are left out
             self.raised = None if is_torchmetric(module) else path
             return
         self.raised, (kwargs, output), held = None, rest, self._repeats.get(path)
-        if held is not None and len(held) < MOST_REPEATS and is_small(output):
-            for tensor in output if type(output) is tuple else (output,):
-                held.append((tensor.detach() if tensor.requires_grad else tensor).clone())
-        elif not is_torchmetric(module):
+        if held is not None and len(held) < _MOST_REPEATS and is_small(output) and not under_function_transform():
+            tensors = output if type(output) is tuple else (output,)
+            held += tensors if type(module) in _RETURN_NEW_TENSORS else [tensor.clone() for tensor in tensors]
+        elif not (is_torchmetric(module) or holds_no_values()):
             self._on_output(path, (args, kwargs), output)
 
     def _step_around_compiled_modules(self, stack: contextlib.ExitStack) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_devguard.compat.lightning import logged_by_validation_step
-from lightning_devguard.parity.serialization import Pickled, Resolver, TooLargeError, dumps, model_references
+from lightning_devguard.parity.serialization import ModelReferences, Pickled, Resolver, TooLargeError, dumps
 from lightning_devguard.state import modules
 
 if TYPE_CHECKING:
@@ -75,8 +75,7 @@ class MetricCopier:
     def copy(self, limit: float) -> list[MetricCopy]:
         if not (updated := [one[:3] for one in self._metrics if _updates(one[2]) != one[3]]):
             return []
-        known = model_references(self._trainer.lightning_module, self._definitions)
-        references = {key: reference for key, reference in known.items() if reference[0] != "layer"}  # type: ignore[index]
+        references = ModelReferences(self._trainer.lightning_module, self._definitions, with_layers=False)
         logged, copies = logged_by_validation_step(self._trainer), []
         for path, metric, leader in updated:
             pickled = None

@@ -107,7 +107,8 @@ class Recorder:
             return
         with self._giving_up_on_error():
             self._latest = None  # frees the last one's batches before the new ones are copied
-            may_swap = bool(self._limit) and internals.may_change_model_for_validation(self._trainer)
+            classes = {type(layer) for _, layer in modules.named_layers(self._model)}
+            may_swap = bool(self._limit) and internals.may_change_model_for_validation(self._trainer, classes)
             self._weights.before_validation(may_swap=may_swap)
             state = unsaved_state(self._model) if may_swap else {}
             self._state_before = {key: value for key, value in state.items() if is_immutable(value)}

@@ -14,7 +14,7 @@ from lightning_devguard.parity.call_recorder import CallRecorder
 from lightning_devguard.parity.eval_record import EvalRecord, StepCollector, StepRecord
 from lightning_devguard.parity.intercept import Arguments, CallWatcher
 from lightning_devguard.parity.metric_values import MetricCopier, logged_values
-from lightning_devguard.parity.serialization import TooLargeError, dumps, model_references, unimportable_by_value
+from lightning_devguard.parity.serialization import ModelReferences, TooLargeError, dumps, unimportable_by_value
 from lightning_devguard.parity.spool import BatchSpool
 from lightning_devguard.state import modules
 
@@ -45,7 +45,7 @@ class Recording:
         self.whole = True
         self.error: Exception | None = None
         self.watcher = CallWatcher(model, device, wrapped=trainer.model is not model)
-        self._references = model_references(model, definitions)
+        self._references = ModelReferences(model, definitions)
         self.calls = CallRecorder(model, self._references)
         self._trainer, self._limit, self._metrics = trainer, limit, MetricCopier(trainer, definitions)
         # Of the dataloader that is being run: its index, the steps so far, the bytes left and its last recorded step.

@@ -137,6 +137,8 @@ class _Pickler(cloudpickle.Pickler):
         self.lossy = False
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, (nn.Module, nn.Parameter)) and isinstance(self.references, ModelReferences):
+            self.references.add_model()
         if id(value) in self.references:
             return _placeholder, ("reference", self.references[id(value)])
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
@@ -223,7 +225,7 @@ def dumps(
         TooLargeError: The copy would take more than `limit` bytes.
     """
     copies = {} if copies is None else copies
-    pickler = _pickle(value, references or {}, limit, copies)
+    pickler = _pickle(value, {} if references is None else references, limit, copies)
     for tensor in pickler.tensors:
         if tensor not in copies:
             copies[tensor] = _like(tensor, tensor.detach().to("cpu", copy=True))
@@ -241,18 +243,28 @@ def code_references(definitions: Sequence[Any]) -> dict[int, Hashable]:
     return {id(item): ("definition", index) for index, item in enumerate(definitions)}
 
 
-def model_references(model: nn.Module, definitions: Sequence[Any] = ()) -> dict[int, Hashable]:
-    """Keys for all that the other process has its own version of: that code, the layers and their parameters."""
-    found = code_references(definitions)
-    for path, module in named_layers(model):
-        found[id(module)] = ("layer", path)
-        for key, parameter in vars(module)[PARAMETERS].items():
-            found[id(parameter)] = ("tensor", (path, key))
-    return found
+class ModelReferences(dict[int, Hashable]):
+    """Keys for all that the other process has its own version of: that code, the layers and their parameters.
+
+    Most values hold no layer or parameter, so the model is walked only once a pickle meets one.
+    """
+
+    def __init__(self, model: nn.Module, definitions: Sequence[Any] = (), *, with_layers: bool = True) -> None:
+        super().__init__(code_references(definitions))
+        self._model: nn.Module | None = model
+        self._with_layers = with_layers
+
+    def add_model(self) -> None:
+        model, self._model = self._model, None
+        for path, module in named_layers(model) if model is not None else ():
+            if self._with_layers:
+                self[id(module)] = ("layer", path)
+            for key, parameter in vars(module)[PARAMETERS].items():
+                self[id(parameter)] = ("tensor", (path, key))
 
 
 def resolver(model: nn.Module, definitions: Sequence[Any] = ()) -> Resolver:
-    """Looks up the keys of `model_references` in another model."""
+    """Looks up the keys of `ModelReferences` in another model."""
     by_path = layers(model)
 
     def resolve(reference: tuple[str, Any]) -> Any:
@@ -265,6 +277,8 @@ def resolver(model: nn.Module, definitions: Sequence[Any] = ()) -> Resolver:
 
 
 def _must_go_by_value(module: types.ModuleType) -> bool:
+    if module.__name__ in sys.builtin_module_names or module.__name__.partition(".")[0] == "torch":
+        return False  # the commonest batches, for which asking the import system costs more than the copy
     spec = getattr(module, "__spec__", None)
     if getattr(spec, "_initializing", False):  # importlib's only sign that importing it again would train again
         return True

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.parity.serialization import Pickled, code_references, dumps, model_references
+from lightning_devguard.parity.serialization import ModelReferences, Pickled, code_references, dumps
 from lightning_devguard.state import modules, tree
 from lightning_devguard.state.sketches import Sketch, Sketcher, dense_tensors
 from lightning_devguard.state.unsaved import SHARED_PLACES, StateKey, is_immutable, unsaved_state
@@ -81,7 +81,7 @@ class StateCopier:
         state = unsaved_state(self._model)
         mutable = {key: value for key, value in state.items() if not is_immutable(value)}
         copies = {key: self._layer(key, mutable.pop(key)) for key in list(mutable) if key.place == "layer"}
-        references = model_references(self._model, self._definitions) if mutable else {}
+        references = ModelReferences(self._model, self._definitions)
         by_id: dict[int, Pickled] = {}
         for most in (_SMALL_BYTES, limit):  # small values first, so that one large value cannot crowd them out
             for key, value in mutable.items():

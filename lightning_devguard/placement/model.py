@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import DataLoader, Dataset, Sampler
 from torchmetrics import Metric
 
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
-from lightning_devguard.compat.torch import MODULE_ATTRIBUTES
+from lightning_devguard.compat.torch import MODULE_ATTRIBUTES, PARAMETERS
 from lightning_devguard.findings import Finding, dtype_name, format_names
-from lightning_devguard.state.modules import join
+from lightning_devguard.state.modules import join, named_layers
 from lightning_devguard.state.tree import walk
 
 # Machinery and data that a model may refer to, but that are not its state.
@@ -51,7 +52,9 @@ def placement_of(model: nn.Module, root_device: torch.device | None = None) -> M
     dtypes: Counter[torch.dtype] = Counter()
     sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
     for tensor in _parameters(model) or model.buffers():
-        sizes[tensor.device, tensor.dtype] += 1 if nn.parameter.is_lazy(tensor) else tensor.numel()
+        sizes[tensor.device, tensor.dtype] += (
+            tensor.numel() if type(tensor) is nn.Parameter or not is_lazy(tensor) else 1
+        )
     for (device, dtype), size in sizes.items():
         devices[device] += size
         if dtype.is_floating_point:
@@ -68,7 +71,9 @@ def _parameters(model: nn.Module) -> Collection[Tensor]:
     """What `model.parameters()` yields, read from torch's private table because the public way is much slower."""
     if any(getattr(type(model), name) is not getattr(nn.Module, name) for name in ("parameters", "named_parameters")):
         return list(model.parameters())
-    return {id(p): p for module in model.modules() for p in module._parameters.values() if p is not None}.values()
+    return {
+        id(p): p for _, layer in named_layers(model) for p in vars(layer)[PARAMETERS].values() if p is not None
+    }.values()
 
 
 def unregistered_values(model: nn.Module) -> list[UnregisteredValue]:

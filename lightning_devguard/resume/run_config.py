@@ -38,7 +38,7 @@ class RunConfig:
 def _main_dtype(weights: Mapping[str, Any]) -> str | None:
     sizes: dict[torch.dtype, int] = defaultdict(int)
     for value in weights.values():
-        if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+        if isinstance(value, torch.Tensor):
             sizes[value.dtype] += value.numel()
     floats = [dtype for dtype in sizes if dtype.is_floating_point]
     return dtype_name(max(floats, key=sizes.__getitem__)) if floats else None

@@ -54,18 +54,18 @@ def unwrap_module(module: nn.Module) -> nn.Module:
 
 def named_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """`named_modules` under plain names, several times faster. A wrapper comes before what it wraps, with its path."""
-    found, seen, waiting = [], set(), [("", model)]
-    while waiting:
-        path, module = entry = waiting.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            found.append(entry)
-            if children := vars(module)[CHILDREN]:
-                prefix = f"{path}." if path else ""
-                waiting += [(path if name in WRAPPER_NAMES else prefix + name, one) for name, one in children.items()][
-                    ::-1
-                ]
-    return found
+    found = {id(model): ("", model)}
+    _add_children(found, "", vars(model)[CHILDREN])
+    return list(found.values())
+
+
+def _add_children(found: dict[int, tuple[str, nn.Module]], path: str, children: Mapping[str, Any]) -> None:
+    prefix = f"{path}." if path else ""
+    for name, child in children.items():
+        if child is not None and id(child) not in found:
+            found[id(child)] = entry = (path if name in WRAPPER_NAMES else prefix + name, child)
+            if inner := vars(child)[CHILDREN]:
+                _add_children(found, entry[0], inner)
 
 
 def module_paths(model: nn.Module) -> dict[int, str]:
