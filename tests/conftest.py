@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from benchmarks.parity.runner import shared_worker
 from lightning_devguard import rehearsal
 from lightning_devguard.checkpoint.saving import saver
+from tests.shared_worker import shared_worker
 
 torch.set_num_threads(1)
 

@@ -26,9 +26,10 @@ import torch
 from benchmarks.parity.controls import CONTROLS
 from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import BODIES, X, Y
-from benchmarks.parity.runner import is_named, run_case, shared_worker
+from benchmarks.parity.runner import is_named, run_case
 from lightning_devguard import rehearsal
 from lightning_devguard.parity.worker.check_layers import OUTPUT_LIMIT
+from tests.shared_worker import shared_worker
 
 CASES = FAULTS | CONTROLS
 

@@ -27,8 +27,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # It is given a module, its arguments, its output, and whether it called no other module. It may return another output.
 OutputHook = Callable[[nn.Module, Arguments, Any, bool], Any]
 _MOST_REPEATS, _SMALL = 128, 1 << 12
-# Their outputs need no copy, since they are never views that would keep a larger tensor alive.
-_RETURN_NEW_TENSORS = frozenset({nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.Linear, nn.Embedding})
+# These call no other layer, and return no view that would keep a larger tensor alive. So they are cheaper to watch.
+_SIMPLE_LAYERS = frozenset({nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.Linear, nn.Embedding})
 
 
 def is_small(output: Any) -> bool:
@@ -74,8 +74,9 @@ class CallWatcher:
         """A `wrapped` model, as under DDP, is first called to run the step itself."""
         self.raised: str | None = None
         layers = named_layers(model)
-        self.dtypes = {p.dtype for _, module in layers for p in vars(module)[PARAMETERS].values() if p is not None}
+        self.dtypes = {p.dtype for _, module in layers for p in getattr(module, PARAMETERS).values() if p is not None}
         self._paths = {id(module): path for path, module in layers}
+        self._simple = {id(module) for _, module in layers if type(module) in _SIMPLE_LAYERS}
         self._compiled_in_place = [module for _, module in layers if vars(module).get(COMPILED_CALL)]
         self._has_compiled = compiled_module_class() in {type(module) for _, module in layers}
         self._device_types = [kind for kind in {"cpu", device.type} if torch.amp.is_autocast_available(kind)]
@@ -98,6 +99,7 @@ class CallWatcher:
         # Inside a compiled function, torch would otherwise compile these as well.
         self._on_output = torch.compiler.disable(on_output)
         self._on_input = on_input and torch.compiler.disable(on_input)
+        self._uncounted = set() if on_input else self._simple  # their calls do not count towards the depth
         self._repeats = {} if repeats is None else repeats
         with contextlib.ExitStack() as stack:
             self._step_around_compiled_modules(stack)
@@ -112,31 +114,31 @@ class CallWatcher:
             remove()
 
     def _before(self, module: nn.Module, args: Any) -> None:
-        if is_dynamo_compiling() or get_ident() != self._thread:
+        if id(module) in self._uncounted or is_dynamo_compiling() or get_ident() != self._thread:
             return
-        for kind in self._device_types:
-            if torch.is_autocast_enabled(kind):
-                self.dtypes.add(torch.get_autocast_dtype(kind))
         if id(module) in self._paths:
             self._depth += 1
             if self._on_input and self._depth == 1 and not (is_torchmetric(module) or holds_no_values()):
                 self._on_input(self._paths[id(module)], args)
 
     def _after(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        if is_dynamo_compiling() or get_ident() != self._thread or (path := self._paths.get(id(module))) is None:
+        """`rest` is the keyword arguments and the output; after an error, the keyword arguments are left out."""
+        if is_dynamo_compiling() or get_ident() != self._thread:
             return
-        self._depth -= 1
-        if self._depth:
+        if (path := self._paths.get(id(module))) is not None and id(module) not in self._uncounted:
+            self._depth -= 1
+        held = None if self._depth else self._repeats.get(path)  # type: ignore[arg-type]
+        if held is not None and len(held) < _MOST_REPEATS and is_small(rest[-1]) and not under_function_transform():
+            tensors = rest[-1] if type(rest[-1]) is tuple else rest[-1:]
+            held += tensors if type(module) in _SIMPLE_LAYERS else [tensor.clone() for tensor in tensors]
             return
-        if len(rest) != 2:  # after an error, the keyword arguments are left out
-            self.raised = None if is_torchmetric(module) else path
-            return
-        self.raised, (kwargs, output), held = None, rest, self._repeats.get(path)
-        if held is not None and len(held) < _MOST_REPEATS and is_small(output) and not under_function_transform():
-            tensors = output if type(output) is tuple else (output,)
-            held += tensors if type(module) in _RETURN_NEW_TENSORS else [tensor.clone() for tensor in tensors]
-        elif not (is_torchmetric(module) or holds_no_values()):
-            self._on_output(path, (args, kwargs), output)
+        for kind in self._device_types:
+            if torch.is_autocast_enabled(kind):
+                self.dtypes.add(torch.get_autocast_dtype(kind))
+        if path is not None and not self._depth and not is_torchmetric(module):
+            self.raised = path if len(rest) == 1 else None
+            if self.raised is None and not holds_no_values():
+                self._on_output(path, (args, rest[0]), rest[1])
 
     def _step_around_compiled_modules(self, stack: contextlib.ExitStack) -> None:
         """Take the hooks off for each call of a compiled module. Code compiled under them is compiled again later."""

@@ -259,7 +259,7 @@ class ModelReferences(dict[int, Hashable]):
         for path, module in named_layers(model) if model is not None else ():
             if self._with_layers:
                 self[id(module)] = ("layer", path)
-            for key, parameter in vars(module)[PARAMETERS].items():
+            for key, parameter in getattr(module, PARAMETERS).items():
                 self[id(parameter)] = ("tensor", (path, key))
 
 

@@ -72,7 +72,7 @@ def _parameters(model: nn.Module) -> Collection[Tensor]:
     if any(getattr(type(model), name) is not getattr(nn.Module, name) for name in ("parameters", "named_parameters")):
         return list(model.parameters())
     return {
-        id(p): p for _, layer in named_layers(model) for p in vars(layer)[PARAMETERS].values() if p is not None
+        id(p): p for _, layer in named_layers(model) for p in getattr(layer, PARAMETERS).values() if p is not None
     }.values()
 
 

@@ -48,14 +48,14 @@ def plain_name(name: str) -> str:
 
 
 def unwrap_module(module: nn.Module) -> nn.Module:
-    inner = next((child for name, child in vars(module)[CHILDREN].items() if name in WRAPPER_NAMES), None)
+    inner = next((child for name, child in getattr(module, CHILDREN).items() if name in WRAPPER_NAMES), None)
     return module if inner is None else unwrap_module(inner)
 
 
 def named_layers(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """`named_modules` under plain names, several times faster. A wrapper comes before what it wraps, with its path."""
     found = {id(model): ("", model)}
-    _add_children(found, "", vars(model)[CHILDREN])
+    _add_children(found, "", getattr(model, CHILDREN))
     return list(found.values())
 
 
@@ -64,7 +64,7 @@ def _add_children(found: dict[int, tuple[str, nn.Module]], path: str, children: 
     for name, child in children.items():
         if child is not None and id(child) not in found:
             found[id(child)] = entry = (path if name in WRAPPER_NAMES else prefix + name, child)
-            if inner := vars(child)[CHILDREN]:
+            if inner := getattr(child, CHILDREN):
                 _add_children(found, entry[0], inner)
 
 
@@ -88,9 +88,8 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The parameters and persistent buffers themselves, whatever an overridden `state_dict` would leave out."""
     found: dict[str, Tensor] = {}
     for path, layer in layers(model).items():
-        state, prefix = vars(layer), f"{path}." if path else ""
-        unsaved = state.get(UNSAVED_BUFFERS, ())
-        for table in (state[PARAMETERS], state[BUFFERS]):
+        unsaved, prefix = getattr(layer, UNSAVED_BUFFERS, ()), f"{path}." if path else ""
+        for table in (getattr(layer, PARAMETERS), getattr(layer, BUFFERS)):
             for name, tensor in table.items():
                 if tensor is not None and name not in unsaved and (type(tensor) in _PLAIN or not is_lazy(tensor)):
                     found[prefix + name] = tensor

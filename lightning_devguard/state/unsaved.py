@@ -68,12 +68,12 @@ _key = functools.lru_cache(maxsize=1 << 17)(StateKey)  # a model's keys are made
 
 
 def _has_no_weights(module: nn.Module) -> bool:
-    state = vars(module)
-    for parameter in state[PARAMETERS].values():
+    for parameter in getattr(module, PARAMETERS).values():
         if parameter is not None:
             return False
-    saved = (buffer for name, buffer in state[BUFFERS].items() if name not in state.get(UNSAVED_BUFFERS, ()))
-    children = (child for child in state[CHILDREN].values() if child is not None)
+    unsaved = getattr(module, UNSAVED_BUFFERS, ())
+    saved = (buffer for name, buffer in getattr(module, BUFFERS).items() if name not in unsaved)
+    children = (child for child in getattr(module, CHILDREN).values() if child is not None)
     return all(buffer is None for buffer in saved) and all(map(_has_no_weights, children))
 
 
@@ -90,7 +90,7 @@ def _is_state(layer: nn.Module, name: str, value: Any) -> bool:
     return not (
         isinstance(value, _NOT_STATE)
         or (isinstance(layer, Metric) and name in layer.metric_state)  # it starts afresh in each validation
-        or f"{name}_orig" in vars(layer)[PARAMETERS]  # pruning computes this weight before each call
+        or f"{name}_orig" in getattr(layer, PARAMETERS)  # pruning computes this weight before each call
         or getattr(value, "__func__", MISSING) is getattr(type(layer), name, None)  # DDP leaves the own method behind
     )
 

@@ -23,16 +23,18 @@ def test_a_crash_and_a_hang_are_unverified_and_the_next_check_works():
             time.sleep(600)
         return Classifier.load_from_checkpoint(path)
 
-    guard, before = DeviceGuard(load_fn=load, timeout_s=10), set(psutil.Process().children(recursive=True))
-    # A failure makes the queue skip to its newest file, so let each check end before the next save.
-    waiting = LambdaCallback(
-        on_train_epoch_start=lambda *args: wait_until(lambda: not guard._fit._monitor._checks.wait(0))
-    )
-    trainer = make_trainer(guard, waiting, max_epochs=3)
+    def wait_for_the_last_check(trainer, model):
+        """A failure makes the queue skip to its newest file, so each check must end before the next save."""
+        wait_until(
+            lambda: guard.on_train_batch_end(trainer, model, None, None, 0) or len(guard.reports) == model.current_epoch
+        )
+
+    guard, before = DeviceGuard(load_fn=load, timeout_s=20), set(psutil.Process().children(recursive=True))
+    trainer = make_trainer(guard, LambdaCallback(on_train_epoch_start=wait_for_the_last_check), max_epochs=3)
     trainer.fit(Classifier(), loader(), loader())
     assert [report.verdict for report in guard.reports] == ["unverified", "unverified", "pass"]
     assert "killed by signal 9" in str(guard.reports[0])
-    assert "timed out after 10 s" in str(guard.reports[1])
+    assert "timed out after 20 s" in str(guard.reports[1])
     assert trainer.global_step == 12
     assert set(psutil.Process().children(recursive=True)) <= before
 

@@ -7,9 +7,9 @@ from torch.testing import assert_close
 
 from benchmarks.parity import controls, faults
 from benchmarks.parity.models import BODIES, Scale, X
-from lightning_devguard import compare
+from lightning_devguard import DeviceGuard, compare
 from lightning_devguard.parity.precision import strict_precision
-from tests.toys import problems
+from tests.toys import Classifier, loader, make_trainer, problems
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
@@ -120,3 +120,35 @@ def test_strict_precision_turns_every_switch_off_and_back(setter):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert backends.cudnn.allow_tf32
+
+
+@pytest.mark.usefixtures("_one_worker")
+def test_a_lightning_module_after_a_fit():
+    model = Classifier()
+    make_trainer(DeviceGuard()).fit(model, loader(), loader())
+    assert compare(model.eval(), torch.randn(4, 16)).verdict == "pass"
+    assert model.trainer.global_step == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "wrap", [lambda model: model, lambda model: nn.Sequential(model, nn.Tanh())], ids=["whole", "part"]
+)
+@pytest.mark.parametrize(
+    "convert", [lambda model: torch.jit.trace(model, X[0]), torch.jit.script], ids=["trace", "script"]
+)
+def test_a_torchscript_module(convert, wrap):
+    model = wrap(convert(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval())).eval()
+    state = copy.deepcopy(model.state_dict())
+    report = compare(model, X[0])
+    assert (report.verdict, report.findings, report.metrics["parity/output_error"]) == ("pass", [], 0)
+    assert_close(model.state_dict(), state, atol=0, rtol=0)
+
+
+def test_a_model_that_samples_passes_and_uses_up_no_random_numbers(device):
+    model, x = nn.Sequential(nn.Linear(8, 8), controls.Noise()).to(device).eval(), X[0].to(device)
+    torch.manual_seed(0)
+    report, after = compare(model, x), torch.rand(2, device=device).cpu()
+    torch.manual_seed(0)
+    assert (report.verdict, problems(report.findings)) == ("pass", []), report
+    assert torch.equal(after, torch.rand(2, device=device).cpu())

@@ -173,12 +173,19 @@ class Fails(Classifier):
 
 
 def test_every_patch_is_undone_after_an_exception_in_a_recorded_step():
-    call, guard = nn.Module.__call__, DeviceGuard()
+    def patches():
+        owners = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.val_loop, trainer.strategy
+        wrapped = [name for owner in owners for name, value in vars(owner).items() if hasattr(type(owner), name)]
+        return {name for name in wrapped if not name.startswith("_")}, bool(nn.modules.module._has_any_global_hook())
+
+    guard, model = DeviceGuard(), Fails()
     trainer = make_trainer(guard, max_epochs=2)
+    before, during = patches(), []
+    model.head.register_forward_hook(lambda *args: during.append(patches()))
     with pytest.raises(KeyError, match="the user's own"):
-        trainer.fit(Fails(), loader(), loader())
-    assert nn.Module.__call__ is call
-    assert "increment_completed" not in vars(trainer.fit_loop.epoch_progress)
+        trainer.fit(model, loader(), loader())
+    assert (len(during[-1][0] - before[0]), during[-1][1]) == (3, True)
+    assert patches() == before
     assert problems(guard.findings) == []
 
 

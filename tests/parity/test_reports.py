@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lightning_devguard import DeviceGuard, load_model
 from lightning_devguard.parity import queue
 from lightning_devguard.parity.worker.scalars import affordable_batches
+from tests.end_to_end.processes import wait_until
 from tests.simulation.tf32 import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
@@ -328,13 +329,16 @@ def test_a_backlog_drops_the_oldest_waiting_checks_but_never_the_last(monkeypatc
 
     class Releases(Classifier):
         def on_train_end(self):
-            self.on_disk = len(list((tmp_path / "p").glob("*.ckpt")))
-            (tmp_path / "go").touch()
+            try:  # the file that is being checked, and the two that wait
+                wait_until(
+                    lambda: sorted(path.name[6] for path in (tmp_path / "p").glob("*.ckpt")) == ["0", "6", "7"], 60
+                )
+            finally:
+                (tmp_path / "go").touch()
 
     monkeypatch.setattr(queue, "MOST_WAITING", 2)
-    guard = fit(model := Releases(), DeviceGuard(tmp_path / "p", load_fn=slow_load, keep_last=1), max_epochs=8)
+    guard = fit(Releases(), DeviceGuard(tmp_path / "p", load_fn=slow_load, keep_last=1), max_epochs=8)
     assert [report.verdict for report in guard.reports] == ["pass", *["unverified"] * 5, "pass", "pass"]
-    assert model.on_disk <= 4
     assert problems(guard.findings) == []
 
 

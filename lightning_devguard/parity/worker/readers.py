@@ -54,11 +54,18 @@ def _names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(reads), frozenset(writes)
 
 
-def _methods(cls: type, names: Collection[str]) -> Iterator[object]:
+def _methods(cls: type, names: Collection[str]) -> Iterator[types.FunctionType]:
+    """The class's methods and properties of these names, with the overridden ones that they call."""
+    wanted = set(names)
     for base in (base for base in cls.__mro__ if not base.__module__.startswith(_FRAMEWORKS)):
-        for name, member in vars(base).items():
-            if name in names:
-                yield getattr(member, "fget", None) or getattr(member, "__func__", member)
+        for name in wanted & vars(base).keys():
+            member = vars(base)[name]
+            function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+            function = inspect.unwrap(function) if inspect.isfunction(function) else None
+            if inspect.isfunction(function):
+                yield function
+            if not inspect.isfunction(function) or name not in function.__code__.co_names:
+                wanted.remove(name)
 
 
 def _reachable(cls: type, names: Collection[str]) -> list[types.FunctionType]:
@@ -66,9 +73,7 @@ def _reachable(cls: type, names: Collection[str]) -> list[types.FunctionType]:
     found: list[types.FunctionType] = []
     waiting = list(_methods(cls, names))
     while waiting:
-        function = waiting.pop()
-        function = inspect.unwrap(function) if isinstance(function, types.FunctionType) else function
-        if isinstance(function, types.FunctionType) and function not in found:
+        if (function := waiting.pop()) not in found:
             found.append(function)
             code = function.__code__
             helpers = (function.__globals__.get(name) for name in code.co_names)
