@@ -186,12 +186,11 @@ def test_after_each_epoch_follows_hooks_and_plateau_schedulers(pl, model):
     trainer, seen = make_trainer(pl, max_epochs=3, max_steps=6), []
 
     def record():
-        cut = internals.epoch_was_cut_short(trainer)
-        seen.append((trainer.current_epoch, model.events[-1], plateau_steps(trainer), cut))
+        seen.append((trainer.current_epoch, model.events[-1], plateau_steps(trainer)))
 
     with internals.after_each_epoch(trainer, record):
         trainer.fit(model)
-    assert seen == [(0, "end 0", 1, False), (1, "end 1", 1, True)]
+    assert seen == [(0, "end 0", 1), (1, "end 1", 1)]
 
 
 def test_around_each_validation_surrounds_the_first_and_last_hooks(pl, model):
@@ -203,15 +202,6 @@ def test_around_each_validation_surrounds_the_first_and_last_hooks(pl, model):
     with internals.around_each_validation(trainer, marking(events, "val")):
         trainer.fit(model)
     assert events == ["<val", "on_validation_start", "on_validation_end", "val>"] * 2
-
-
-@pytest.mark.parametrize(("hook", "expected"), [("on_train_batch_end", True), ("on_validation_end", False)])
-def test_epoch_was_cut_short_by_should_stop(pl, model, hook, expected):
-    hooks = {hook: lambda trainer: setattr(trainer, "should_stop", True)}
-    trainer, seen = make_trainer(pl, hooks, max_epochs=2, num_sanity_val_steps=0), []
-    with internals.after_each_epoch(trainer, lambda: seen.append(internals.epoch_was_cut_short(trainer))):
-        trainer.fit(model)
-    assert seen == [expected]
 
 
 def test_logger_step_is_the_step_that_loggers_get(pl, model):
@@ -285,100 +275,3 @@ def test_forget_run_lets_a_copy_log_its_own_metric(pl, model):
         make_trainer(pl).validate(copies[0], verbose=False)
     internals.forget_run(copies[1])
     assert make_trainer(pl).validate(copies[1], verbose=False)[0]["mean/dataloader_idx_0"] == 2
-
-
-def test_the_surrounded_stretches_of_a_resume(pl, model):
-    last_checkpoint(pl, model)
-    events = model.events
-    names = ("on_load_checkpoint", "on_sanity_check_start", "on_sanity_check_end")
-    trainer = make_trainer(pl, {name: lambda _, name=name: events.append(name) for name in names}, max_epochs=2)
-    with (
-        internals.around_restore(trainer, marking(events, "restore")),
-        internals.around_sanity_check(trainer, marking(events, "sanity")),
-        internals.around_next_epoch_start(trainer, marking(events, "epoch")),
-    ):
-        trainer.fit(model, ckpt_path="last.ckpt")
-    assert events[:13] == [
-        *("<restore", "on_load_checkpoint", "restore>"),
-        *("<sanity", "on_sanity_check_start", "on_sanity_check_end", "sanity>"),
-        *("train_dataloader", "train_start", "<epoch", "start 1", "epoch>", 0),
-    ]
-
-
-def test_the_tuner_restores_its_file_outside_around_restore(pl, model):
-    events = []
-    trainer = make_trainer(pl, {"on_load_checkpoint": lambda _: events.append("load")})
-    with internals.around_restore(trainer, marking(events, "restore")):
-        pl.tuner.Tuner(trainer).lr_find(model, num_training=2, update_attr=False)
-    assert events == ["<restore", "restore>", "load"]
-
-
-def test_saved_position(pl, model):
-    checkpoint = last_checkpoint(pl, model, max_epochs=2, accumulate_grad_batches=2)
-    assert internals.saved_position(checkpoint) == internals.Position(1, 4, 2, 4, 2, True, True, False, [])
-    internals.mark_epoch_finished(checkpoint)
-    assert internals.saved_position(checkpoint) == internals.Position(1, 0, 0, 8, 4, False, True, True, [])
-    assert internals.saved_position({"state_dict": {}}) is None
-
-
-def test_saved_position_holds_the_state_of_loaders(pl, model):
-    stateful = loader()
-    stateful.state_dict, stateful.load_state_dict = lambda: {"index": 7}, print
-    model.train_dataloader = lambda: {"only": stateful}
-    position = internals.saved_position(last_checkpoint(pl, model, max_steps=3))
-    assert (position.loader_states, position.between_epochs) == ([{"index": 7}], False)
-
-
-def test_mark_epoch_finished_resumes_with_the_next_epoch_under_max_steps(pl, model):
-    last_checkpoint(pl, model, internals.mark_epoch_finished)
-    make_trainer(pl, max_epochs=None, max_steps=8).fit(model, ckpt_path="last.ckpt")
-    assert model.events[2:] == ["start 1", 0, 1, 2, 3, "end 1"]
-
-
-@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
-def test_mark_epoch_unfinished_resumes_with_the_rest_of_the_epoch(pl, model):
-    last_checkpoint(pl, model, internals.mark_epoch_unfinished, max_steps=2)
-    make_trainer(pl, max_epochs=2).fit(model, ckpt_path="last.ckpt")
-    assert model.events[2:7] == [2, 3, "end 0", "start 1", 0]
-
-
-@pytest.mark.parametrize("new_iterator", [True, False])
-def test_forget_restart(pl, model, new_iterator):
-    class Counting(list):
-        def __iter__(self):
-            model.events.append("iter")
-            return super().__iter__()
-
-    last_checkpoint(pl, model, internals.mark_epoch_finished)
-    model.train_dataloader = lambda: {"only": Counting(loader())}
-    hooks = {"on_train_start": lambda trainer: internals.forget_restart(trainer, new_iterator=new_iterator)}
-    trainer = make_trainer(pl, hooks, max_epochs=None, max_steps=8)
-    trainer.fit(model, ckpt_path="last.ckpt")
-    assert model.events[model.events.index("start 1") + 1] == ("iter" if new_iterator else 0)
-    assert (plateau_steps(trainer), internals.logger_step(trainer)) == (2, 8)
-
-
-def test_fit_loaders_are_flat_and_can_be_requested_early(pl, model):
-    def on_train_start(trainer):
-        seen.append(list(internals.fit_loaders(trainer)))
-        internals.request_val_loaders(trainer)
-        seen.append({hook: list(map(len, found)) for hook, found in internals.fit_loaders(trainer).items()})
-        assert trainer.training
-
-    seen = []
-    make_trainer(pl, {"on_train_start": on_train_start}, num_sanity_val_steps=0, check_val_every_n_epoch=2).fit(model)
-    assert seen == [["train_dataloader"], {"train_dataloader": [4], "val_dataloader": [2, 2]}]
-
-
-def test_reload_epochs_decide_the_next_reload(pl, model):
-    hooks = {"on_train_start": lambda trainer: internals.set_reload_epochs(trainer, -2, -1)}
-    trainer = make_trainer(pl, hooks, max_epochs=3, reload_dataloaders_every_n_epochs=3)
-    trainer.fit(model)
-    assert internals.reload_epochs(trainer) == (1, 2)
-    assert model.events[model.events.index("start 1") - 1] == "train_dataloader"
-
-
-def test_latest_metrics_back_callback_metrics(pl):
-    trainer = make_trainer(pl)
-    internals.latest_metrics(trainer)["loss"] = torch.tensor(3.0)
-    assert trainer.callback_metrics == {"loss": 3}

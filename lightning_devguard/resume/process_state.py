@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat import loops
 from lightning_devguard.findings import dtype_name
 from lightning_devguard.resume.rng_state import capture_rng_state, restore_rng_state
 
@@ -45,11 +45,11 @@ def _workers_running(dataloader: Any) -> bool:
 
 
 def capture_process(trainer: "Trainer") -> ProcessState:
-    metrics = internals.latest_metrics(trainer)
+    metrics = loops.latest_metrics(trainer)
     return ProcessState(
         streams=capture_rng_state(trainer),
-        workers={hook: list(map(_workers_running, found)) for hook, found in internals.fit_loaders(trainer).items()},
-        reload_epochs=internals.reload_epochs(trainer),
+        workers={hook: list(map(_workers_running, found)) for hook, found in loops.fit_loaders(trainer).items()},
+        reload_epochs=loops.reload_epochs(trainer),
         metrics={
             str(name): (value.item(), dtype_name(value.dtype))
             for name, value in metrics.items()
@@ -65,7 +65,7 @@ def _restart_workers(trainer: "Trainer", state: ProcessState) -> None:
     the augmentations of epoch 0 after every restart.
     """
     restore_rng_state(trainer, state.streams)
-    for hook, dataloaders in internals.fit_loaders(trainer).items():
+    for hook, dataloaders in loops.fit_loaders(trainer).items():
         for dataloader, was_running in zip(dataloaders, state.workers.get(hook, ()), strict=False):
             if was_running and has_persistent_workers(dataloader):
                 dataloader._iterator = None
@@ -74,7 +74,7 @@ def _restart_workers(trainer: "Trainer", state: ProcessState) -> None:
 
 def _restore_loaders(trainer: "Trainer", states: Sequence[Any]) -> None:
     """Give stateful dataloaders their state from an epoch's end, which Lightning does only inside an epoch."""
-    dataloaders = list(filter(is_stateful, internals.fit_loaders(trainer)["train_dataloader"]))
+    dataloaders = list(filter(is_stateful, loops.fit_loaders(trainer)["train_dataloader"]))
     if len(dataloaders) == len(states):
         for dataloader, state in zip(dataloaders, states, strict=True):
             # Torch's stateful DataLoader saves its iterator: at an epoch's end, that would make the next epoch empty.
@@ -82,24 +82,24 @@ def _restore_loaders(trainer: "Trainer", states: Sequence[Any]) -> None:
                 dataloader.load_state_dict(copy.deepcopy(state))
 
 
-def restore_process(trainer: "Trainer", state: ProcessState, position: internals.Position) -> None:
+def restore_process(trainer: "Trainer", state: ProcessState, position: loops.Position) -> None:
     """Restore a saved process. The RNG state is set last, because the other steps may draw random numbers."""
-    if "val_dataloader" in state.workers and "val_dataloader" not in internals.fit_loaders(trainer):
-        internals.request_val_loaders(trainer)
+    if "val_dataloader" in state.workers and "val_dataloader" not in loops.fit_loaders(trainer):
+        loops.request_val_loaders(trainer)
     if position.between_epochs:
         _restart_workers(trainer, state)
         _restore_loaders(trainer, position.loader_states)
-        internals.forget_restart(trainer, new_iterator=True)
-    internals.set_reload_epochs(trainer, *state.reload_epochs)
+        loops.forget_restart(trainer, new_iterator=True)
+    loops.set_reload_epochs(trainer, *state.reload_epochs)
     for name, (value, dtype) in state.metrics.items():
         metric = torch.tensor(value, dtype=getattr(torch, dtype))
-        internals.latest_metrics(trainer).setdefault(name, metric)
+        loops.latest_metrics(trainer).setdefault(name, metric)
     restore_rng_state(trainer, state.streams)
 
 
 def prefetched_wrong_epoch(trainer: "Trainer") -> bool:
     """Whether workers have already fetched batches in the order of epoch 0, since `set_epoch` comes after them."""
-    for dataloader in internals.fit_loaders(trainer)["train_dataloader"]:
+    for dataloader in loops.fit_loaders(trainer)["train_dataloader"]:
         owners = (dataloader, getattr(dataloader, "batch_sampler", None))
         samplers = (getattr(owner, "sampler", None) for owner in owners)
         if getattr(dataloader, "num_workers", 0) and any(hasattr(sampler, "set_epoch") for sampler in samplers):

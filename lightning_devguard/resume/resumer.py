@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry
 from lightning_devguard.checkpoint.loading.read import manifest_of
 from lightning_devguard.checkpoint.manifest import Manifest
-from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat import loops
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding, FindingLog, echo
 from lightning_devguard.resume import adapt, process_state, warnings
@@ -39,13 +39,13 @@ class SavedRun:
     """The parts of a checkpoint needed after Lightning has freed it. Only the guard's files have `processes`."""
 
     step: int
-    position: internals.Position | None
+    position: loops.Position | None
     config: RunConfig
     processes: list[process_state.ProcessState]
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any], manifest: Manifest | None, device: str | None) -> "SavedRun":
-        step, position = checkpoint.get("global_step", 0), internals.saved_position(checkpoint)
+        step, position = checkpoint.get("global_step", 0), loops.saved_position(checkpoint)
         if manifest is None or not manifest.resume:
             return cls(step, position, inferred_config(checkpoint, position, device), [])
         processes = [process_state.ProcessState(**state) for state in manifest.resume["processes"]]
@@ -62,7 +62,7 @@ class Resumer:
         self._report: dict[str, list[Finding]] = defaultdict(list)  # by title; gathered over several hooks
         self._dropped: list[RefusedEntry] = []
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(internals.around_restore(trainer, self._around_restore))
+        self._patches.enter_context(loops.around_restore(trainer, self._around_restore))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint is not self._checkpoint or self._saved is None:
@@ -70,7 +70,7 @@ class Resumer:
         with self._log.warn_on_error("preparing the resume"):
             self._report[_DRIFT].extend(warnings.forgotten_best_scores(self._trainer, checkpoint))
             if self._saved.position and self._saved.position.between_epochs:
-                internals.mark_epoch_finished(checkpoint)
+                loops.mark_epoch_finished(checkpoint)
 
     def on_fit_start(self) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -81,7 +81,7 @@ class Resumer:
             self._report[_DRIFT].extend(warnings.schedule_drift(self._trainer, checkpoint))
         if self._saved.processes:
             kept = functools.partial(process_state.restore_buffers_on_exit, self._trainer.lightning_module)
-            self._patches.enter_context(internals.around_sanity_check(self._trainer, kept))
+            self._patches.enter_context(loops.around_sanity_check(self._trainer, kept))
 
     def on_train_start(self) -> None:
         trainer, saved = self._trainer, self._saved
@@ -97,7 +97,7 @@ class Resumer:
                 drift.extend(warnings.unfinished_epoch(trainer, saved.position))
                 drift.extend(warnings.lost_plateau_steps(trainer, saved.position))
             drift.extend(warnings.unsaved_state(trainer) if saved.processes else [warnings.no_random_state()])
-        self._patches.enter_context(internals.around_next_epoch_start(trainer, self._around_first_epoch))
+        self._patches.enter_context(loops.around_next_epoch_start(trainer, self._around_first_epoch))
 
     def on_train_epoch_start(self) -> None:
         """The resume is over, so the random state of every saved process can be freed."""
@@ -118,10 +118,15 @@ class Resumer:
 
     def prepare(self, checkpoint: dict[str, Any]) -> None:
         """Set the loop counters of a checkpoint taken in `after_each_epoch` to where training goes on."""
-        if internals.epoch_was_cut_short(self._trainer):
-            internals.mark_epoch_unfinished(checkpoint)
+        if loops.epoch_was_cut_short(self._trainer):
+            loops.mark_epoch_unfinished(checkpoint)
         else:
-            internals.mark_epoch_finished(checkpoint)
+            loops.mark_epoch_finished(checkpoint)
+
+    def obstacle(self) -> str:
+        """Why a file saved now would not resume exactly, in a few words. Empty if it would."""
+        loaders = loops.fit_loaders(self._trainer).get("train_dataloader", ())
+        return "its loader has persistent workers" if any(map(process_state.has_persistent_workers, loaders)) else ""
 
     def close(self) -> None:
         self._patches.close()
@@ -159,7 +164,7 @@ class Resumer:
     def _borrow_manifest(self, checkpoint: dict[str, Any]) -> Manifest | None:
         match = None
         with self._log.warn_on_error("looking for the run's portable checkpoint"):
-            position = internals.saved_position(checkpoint)
+            position = loops.saved_position(checkpoint)
             if self._trainer.is_global_zero and position and position.between_epochs and "state_dict" in checkpoint:
                 match = find_matching_checkpoint(self._trainer, checkpoint, self._path, self._dirpath)
         # Ranks may see different disks, and must agree.
@@ -187,7 +192,7 @@ class Resumer:
                     process_state.restore_process(trainer, saved.processes[trainer.global_rank], saved.position)
                     restored = True
                 elif saved.position.between_epochs:
-                    internals.forget_restart(trainer, new_iterator=process_state.prefetched_wrong_epoch(trainer))
+                    loops.forget_restart(trainer, new_iterator=process_state.prefetched_wrong_epoch(trainer))
         where = f"resuming {self._path} at epoch {trainer.current_epoch}, step {trainer.global_step}"
         self._publish(f"{where}, with its random state." if restored else f"{where}.")
         yield

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightning_devguard.checkpoint.loading.keys import COMPILED
-from lightning_devguard.compat.lightning import fit_loaders
+from lightning_devguard.compat.loops import fit_loaders
 from lightning_devguard.state.rng import GENERATORS
 from lightning_devguard.state.tree import map_plain
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_devguard.compat.lightning import Position, fit_loaders
+from lightning_devguard.compat.loops import Position, fit_loaders
 from lightning_devguard.findings import dtype_name
 from lightning_devguard.state.modules import stored_tensors
 

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import SequentialSampler
 
 from lightning_devguard.checkpoint.filesystem import exists
-from lightning_devguard.compat.lightning import Position, fit_loaders, lightning_package
+from lightning_devguard.compat.lightning import lightning_package
+from lightning_devguard.compat.loops import Position, fit_loaders
 from lightning_devguard.findings import Finding
 from lightning_devguard.resume.process_state import has_persistent_workers, is_stateful
 from lightning_devguard.resume.run_config import RunConfig

@@ -1,0 +1,119 @@
+"""What a resume assumes of the private names of Lightning's loops and torch's DataLoader."""
+
+import pytest
+import torch
+
+from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat import loops
+from tests import test_compat
+from tests.test_compat import last_checkpoint, make_trainer, plateau_steps
+from tests.test_patching import marking
+from tests.toys import loader
+
+pl, model = test_compat.pl, test_compat.model  # fixtures
+
+
+@pytest.mark.parametrize(("hook", "expected"), [("on_train_batch_end", True), ("on_validation_end", False)])
+def test_epoch_was_cut_short_by_should_stop(pl, model, hook, expected):
+    hooks = {hook: lambda trainer: setattr(trainer, "should_stop", True)}
+    trainer, seen = make_trainer(pl, hooks, max_epochs=2, num_sanity_val_steps=0), []
+    with internals.after_each_epoch(trainer, lambda: seen.append(loops.epoch_was_cut_short(trainer))):
+        trainer.fit(model)
+    assert seen == [expected]
+
+
+def test_the_surrounded_stretches_of_a_resume(pl, model):
+    last_checkpoint(pl, model)
+    events = model.events
+    names = ("on_load_checkpoint", "on_sanity_check_start", "on_sanity_check_end")
+    trainer = make_trainer(pl, {name: lambda _, name=name: events.append(name) for name in names}, max_epochs=2)
+    with (
+        loops.around_restore(trainer, marking(events, "restore")),
+        loops.around_sanity_check(trainer, marking(events, "sanity")),
+        loops.around_next_epoch_start(trainer, marking(events, "epoch")),
+    ):
+        trainer.fit(model, ckpt_path="last.ckpt")
+    assert events[:13] == [
+        *("<restore", "on_load_checkpoint", "restore>"),
+        *("<sanity", "on_sanity_check_start", "on_sanity_check_end", "sanity>"),
+        *("train_dataloader", "train_start", "<epoch", "start 1", "epoch>", 0),
+    ]
+
+
+def test_the_tuner_restores_its_file_outside_around_restore(pl, model):
+    events = []
+    trainer = make_trainer(pl, {"on_load_checkpoint": lambda _: events.append("load")})
+    with loops.around_restore(trainer, marking(events, "restore")):
+        pl.tuner.Tuner(trainer).lr_find(model, num_training=2, update_attr=False)
+    assert events == ["<restore", "restore>", "load"]
+
+
+def test_saved_position(pl, model):
+    checkpoint = last_checkpoint(pl, model, max_epochs=2, accumulate_grad_batches=2)
+    assert loops.saved_position(checkpoint) == loops.Position(1, 4, 2, 4, 2, True, True, False, [])
+    loops.mark_epoch_finished(checkpoint)
+    assert loops.saved_position(checkpoint) == loops.Position(1, 0, 0, 8, 4, False, True, True, [])
+    assert loops.saved_position({"state_dict": {}}) is None
+
+
+def test_saved_position_holds_the_state_of_loaders(pl, model):
+    stateful = loader()
+    stateful.state_dict, stateful.load_state_dict = lambda: {"index": 7}, print
+    model.train_dataloader = lambda: {"only": stateful}
+    position = loops.saved_position(last_checkpoint(pl, model, max_steps=3))
+    assert (position.loader_states, position.between_epochs) == ([{"index": 7}], False)
+
+
+def test_mark_epoch_finished_resumes_with_the_next_epoch_under_max_steps(pl, model):
+    last_checkpoint(pl, model, loops.mark_epoch_finished)
+    make_trainer(pl, max_epochs=None, max_steps=8).fit(model, ckpt_path="last.ckpt")
+    assert model.events[2:] == ["start 1", 0, 1, 2, 3, "end 1"]
+
+
+@pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+def test_mark_epoch_unfinished_resumes_with_the_rest_of_the_epoch(pl, model):
+    last_checkpoint(pl, model, loops.mark_epoch_unfinished, max_steps=2)
+    make_trainer(pl, max_epochs=2).fit(model, ckpt_path="last.ckpt")
+    assert model.events[2:7] == [2, 3, "end 0", "start 1", 0]
+
+
+@pytest.mark.parametrize("new_iterator", [True, False])
+def test_forget_restart(pl, model, new_iterator):
+    class Counting(list):
+        def __iter__(self):
+            model.events.append("iter")
+            return super().__iter__()
+
+    last_checkpoint(pl, model, loops.mark_epoch_finished)
+    model.train_dataloader = lambda: {"only": Counting(loader())}
+    hooks = {"on_train_start": lambda trainer: loops.forget_restart(trainer, new_iterator=new_iterator)}
+    trainer = make_trainer(pl, hooks, max_epochs=None, max_steps=8)
+    trainer.fit(model, ckpt_path="last.ckpt")
+    assert model.events[model.events.index("start 1") + 1] == ("iter" if new_iterator else 0)
+    assert (plateau_steps(trainer), internals.logger_step(trainer)) == (2, 8)
+
+
+def test_fit_loaders_are_flat_and_can_be_requested_early(pl, model):
+    def on_train_start(trainer):
+        seen.append(list(loops.fit_loaders(trainer)))
+        loops.request_val_loaders(trainer)
+        seen.append({hook: list(map(len, found)) for hook, found in loops.fit_loaders(trainer).items()})
+        assert trainer.training
+
+    seen = []
+    make_trainer(pl, {"on_train_start": on_train_start}, num_sanity_val_steps=0, check_val_every_n_epoch=2).fit(model)
+    assert seen == [["train_dataloader"], {"train_dataloader": [4], "val_dataloader": [2, 2]}]
+
+
+def test_reload_epochs_decide_the_next_reload(pl, model):
+    hooks = {"on_train_start": lambda trainer: loops.set_reload_epochs(trainer, -2, -1)}
+    trainer = make_trainer(pl, hooks, max_epochs=3, reload_dataloaders_every_n_epochs=3)
+    trainer.fit(model)
+    assert loops.reload_epochs(trainer) == (1, 2)
+    assert model.events[model.events.index("start 1") - 1] == "train_dataloader"
+
+
+def test_latest_metrics_back_callback_metrics(pl):
+    trainer = make_trainer(pl)
+    loops.latest_metrics(trainer)["loss"] = torch.tensor(3.0)
+    assert trainer.callback_metrics == {"loss": 3}
