@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_devguard.distributed import Results
 from lightning_devguard.findings import Finding
 from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.parity.verdicts import Verdicts
 from lightning_devguard.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,12 +25,13 @@ class DeviceGuard(Callback):
             "checkpoints" folder.
         on_mismatch: What to do about a tensor on the wrong device or of the wrong dtype: "warn", "raise" or "repair".
         on_divergence: What to do when a reloaded checkpoint is not the validated model: "warn" or "raise".
+        on_unverified: What to do when the newest file could not be checked: "warn" or "raise", which is for CI.
         every_n_epochs: How often to save. The last epoch is saved too. With 0, only placement is checked.
         keep_last: How many files to keep, or -1 for all. The newest file that passed its check is kept as well.
         parity_batches: How many batches of each validation loader to replay: "auto", "all" or a count. With 0, files
             are saved without a check.
-        load_fn: Turns a checkpoint's path into a model, the way you will load it. By default, the class's
-            load_from_checkpoint.
+        load_fn: Turns a checkpoint's path into a model, the way you will load it, or into any callable, such as an
+            export. By default, the class's load_from_checkpoint.
         rebuild_data: Also rebuild the DataModule in the new process, and compare its batches.
         timeout_s: How many seconds one check may take before it is "unverified".
         ignore: Globs of batch or attribute paths to leave alone.
@@ -43,6 +45,7 @@ class DeviceGuard(Callback):
         *,
         on_mismatch: Literal["warn", "raise", "repair"] = "warn",
         on_divergence: Literal["warn", "raise"] = "warn",
+        on_unverified: Literal["warn", "raise"] = "warn",
         every_n_epochs: int = 1,
         keep_last: int = 2,
         parity_batches: Literal["auto", "all"] | int = "auto",
@@ -56,6 +59,7 @@ class DeviceGuard(Callback):
             dirpath=dirpath,
             on_mismatch=on_mismatch,
             on_divergence=on_divergence,
+            on_unverified=on_unverified,
             every_n_epochs=every_n_epochs,
             keep_last=keep_last,
             parity_batches=parity_batches,
@@ -64,7 +68,7 @@ class DeviceGuard(Callback):
             timeout_s=timeout_s,
             ignore=tuple(ignore) if isinstance(ignore, (list, set, frozenset)) else ignore,  # type: ignore[arg-type]
         )
-        self._results = Results([], [])
+        self._results = Results([], Verdicts())
 
     @property
     def findings(self) -> list[Finding]:
@@ -73,8 +77,12 @@ class DeviceGuard(Callback):
 
     @property
     def reports(self) -> list[ParityReport]:
-        """One report for each saved file, oldest first. The list is complete when `fit` returns."""
-        return self._results.reports
+        """One report for each portable file, and for each new `ckpt_path` of `validate` or `test`, oldest first."""
+        return self._results.verdicts.reports
+
+    def report_for(self, path: str | os.PathLike) -> ParityReport | None:
+        """The report on a portable file or on one of yours. None if it was not checked, or has changed since."""
+        return self._results.verdicts.report_for(os.fspath(path), self._settings.dirpath)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the settings and results, and no part in a running call."""
@@ -101,7 +109,7 @@ class DeviceGuard(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._session:
-            self._session.resumer.on_load_checkpoint(checkpoint)
+            self._session.on_load_checkpoint(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session:
@@ -117,13 +125,7 @@ class DeviceGuard(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session:
-            self._session.placement.check_batch(batch, "train", 0)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if self._session:
-            self._session.on_train_batch_end(batch_idx)
+            self._session.on_train_batch_start(batch)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -133,13 +135,17 @@ class DeviceGuard(Callback):
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session:
-            self._session.on_validation_epoch_end()
+            self._session.on_evaluation_epoch_end()
 
     def on_test_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._session:
             self._session.placement.check_batch(batch, "test", dataloader_idx)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session:
+            self._session.on_evaluation_epoch_end()
 
     def on_predict_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_devguard.checkpoint.loading.formats import DamageError
+from lightning_devguard.checkpoint.loading.formats import DamageError, Format
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.findings import format_error
 
@@ -26,8 +26,11 @@ def _demo(options: argparse.Namespace) -> tuple[Any, int]:
 
 def _inspect(options: argparse.Namespace) -> tuple[Any, int]:
     from lightning_devguard.checkpoint.loading.inspect import inspect_file
+    from lightning_devguard.parity.stored import find_report
 
     result = inspect_file(options.file)
+    if result.format != Format.SHARDED.value and (stored := find_report(options.file, options.dir)):
+        result = dataclasses.replace(result, report=stored.report)
     return result, FINE if result.loads_anywhere else FAULT
 
 
@@ -41,7 +44,7 @@ def _verify(options: argparse.Namespace) -> tuple[Any, int]:
     print(f"verify {_RUNS_CODE}.", file=sys.stderr)
     from lightning_devguard.parity.verify import verify
 
-    report = verify(options.file)
+    report = verify(options.file, options.dir)
     return report, {"pass": FINE, "fail": FAULT, "unverified": UNCHECKED}[report.verdict]
 
 
@@ -68,8 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("dst", metavar="DST", help="the file to write; a .safetensors file gets the weights alone")
     convert.add_argument("--force", action="store_true", help="overwrite DST if it exists")
     convert.add_argument("--trust", action="store_true", help="load with weights_only=False, which lets SRC run code")
-    verify = command("verify", _verify, f"repeat a portable checkpoint's parity check here; it {_RUNS_CODE}")
-    verify.add_argument("file", metavar="FILE", help="a portable checkpoint")
+    verify = command("verify", _verify, f"repeat a checkpoint's parity check here; it {_RUNS_CODE}")
+    verify.add_argument("file", metavar="FILE", help="a portable checkpoint, or one of yours that a guard has checked")
+    for reader in (inspect, verify):
+        reader.add_argument("--dir", action="append", default=[], help="a guard's folder to look for FILE's report in")
     return parser
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed
 
 from lightning_devguard.findings import Finding, FindingLog
-from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.parity.verdicts import Verdicts
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -28,13 +28,13 @@ def share_findings(trainer: "Trainer", log: FindingLog) -> None:
 class Results:
     """A guard's findings and reports. Its copy in a spawned or forked rank can send its own back."""
 
-    def __init__(self, findings: list[Finding], reports: list[ParityReport], origin: int | None = None) -> None:
-        self.findings, self.reports = findings, reports
+    def __init__(self, findings: list[Finding], verdicts: Verdicts, origin: int | None = None) -> None:
+        self.findings, self.verdicts = findings, verdicts
         self._origin, self._pid = origin or id(self), os.getpid()
         _INSTANCES[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Results, (self.findings, self.reports, id(self))
+        return Results, (self.findings, self.verdicts, id(self))
 
     def return_to_main_process(self, trainer: "Trainer") -> None:
         """Add these results to what rank 0 sends to the main process when the Trainer's call ends."""
@@ -49,12 +49,13 @@ class _ResultCarrier:
     """Delivers the results as a side effect of being unpickled, since no callback hook runs in the main process."""
 
     def __init__(self, origin: int, results: Results) -> None:
-        self._arguments = (origin, results.findings, results.reports)
+        self._arguments = (origin, results.findings, results.verdicts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _deliver, self._arguments
 
 
-def _deliver(origin: int, findings: list[Finding], reports: list[ParityReport]) -> None:
+def _deliver(origin: int, findings: list[Finding], verdicts: Verdicts) -> None:
     if (results := _INSTANCES.get(origin)) is not None:
-        results.findings[:], results.reports[:] = findings, reports
+        results.findings[:], results.verdicts.reports[:] = findings, verdicts.reports
+        results.verdicts.by_fingerprint.update(verdicts.by_fingerprint)

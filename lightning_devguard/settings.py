@@ -15,6 +15,7 @@ class Settings:
     dirpath: str | os.PathLike[str] | None
     on_mismatch: Literal["warn", "raise", "repair"]
     on_divergence: Literal["warn", "raise"]
+    on_unverified: Literal["warn", "raise"]
     every_n_epochs: int
     keep_last: int
     parity_batches: Literal["auto", "all"] | int
@@ -27,6 +28,7 @@ class Settings:
         self._expect("dirpath", "a path, an fsspec URL or None", (str, os.PathLike, type(None)), lambda v: v != "")
         self._expect("on_mismatch", '"warn", "raise" or "repair"', str, lambda v: v in ("warn", "raise", "repair"))
         self._expect("on_divergence", '"warn" or "raise"', str, lambda v: v in ("warn", "raise"))
+        self._expect("on_unverified", '"warn" or "raise"', str, lambda v: v in ("warn", "raise"))
         self._expect("every_n_epochs", "a whole number, 0 (save nothing) or more", int, lambda v: v >= 0)
         self._expect("keep_last", "a whole number from 1, or -1 (keep all)", int, lambda v: v >= 1 or v == -1)
         self._expect(
@@ -41,6 +43,13 @@ class Settings:
         self._expect(
             "ignore", 'a list of globs, such as ["batch.meta*"]', tuple, lambda v: all(isinstance(g, str) for g in v)
         )
+        if self.on_unverified == "raise" and not (self.saves and self.parity_batches):
+            raise ValueError('DeviceGuard(on_unverified="raise") cannot go with every_n_epochs=0 or parity_batches=0.')
+
+    @property
+    def saves(self) -> bool:
+        """False if only placement is to be checked."""
+        return bool(self.every_n_epochs)
 
     def __getstate__(self) -> dict[str, Any]:
         # `load_fn` is often a lambda, which plain pickle refuses.

@@ -169,7 +169,7 @@ def test_is_batch_transfer_finds_the_frame_with_a_frozen_batch(pl):
 
 
 @pytest.mark.parametrize("sized", [True, False])
-def test_is_last_validation_batch_only_at_the_end_of_the_last_loader(pl, model, sized):
+def test_is_last_evaluation_batch_only_at_the_end_of_the_last_loader(pl, model, sized):
     class Unsized:
         def __iter__(self):
             return iter(loader(batch_size=96))
@@ -177,7 +177,7 @@ def test_is_last_validation_batch_only_at_the_end_of_the_last_loader(pl, model, 
     if not sized:
         model.val_dataloader = lambda: [Unsized(), Unsized()]
     seen = []
-    hooks = {"on_validation_batch_end": lambda trainer: seen.append(internals.is_last_validation_batch(trainer))}
+    hooks = {"on_validation_batch_end": lambda trainer: seen.append(internals.is_last_evaluation_batch(trainer))}
     make_trainer(pl, hooks, max_epochs=2, num_sanity_val_steps=0).fit(model)
     assert seen == [False, False, False, True] * 2
 
@@ -193,13 +193,13 @@ def test_after_each_epoch_follows_hooks_and_plateau_schedulers(pl, model):
     assert seen == [(0, "end 0", 1), (1, "end 1", 1)]
 
 
-def test_around_each_validation_surrounds_the_first_and_last_hooks(pl, model):
+def test_around_evaluation_surrounds_the_first_and_last_hooks(pl, model):
     events = []
     hooks = {
         name: lambda trainer, name=name: events.append(name) for name in ("on_validation_start", "on_validation_end")
     }
     trainer = make_trainer(pl, hooks, max_epochs=1, num_sanity_val_steps=1)
-    with internals.around_each_validation(trainer, marking(events, "val")):
+    with internals.around_evaluation(trainer, marking(events, "val")):
         trainer.fit(model)
     assert events == ["<val", "on_validation_start", "on_validation_end", "val>"] * 2
 
@@ -235,9 +235,9 @@ def test_consolidated_checkpoints_equals_the_constructors_choice(pl, strategy, o
     assert settings(trainer.strategy) == settings(build(sharded)) != settings(build(whole))
 
 
-def test_logged_by_validation_step_gives_running_values(pl, model):
+def test_logged_by_steps_gives_running_values(pl, model):
     seen = []
-    hooks = {"on_validation_batch_end": lambda trainer: seen.append(internals.logged_by_validation_step(trainer))}
+    hooks = {"on_validation_batch_end": lambda trainer: seen.append(internals.logged_by_steps(trainer))}
     make_trainer(pl, hooks, num_sanity_val_steps=0).fit(model)
     first, second = ({entry.name: entry for entry in seen[batch]} for batch in (0, 1))
     assert set(second) == {"index/dataloader_idx_0", "mean/dataloader_idx_0"}

@@ -9,6 +9,8 @@ MANIFEST_KEY = "lightning_devguard"
 FORMAT_VERSION = 1
 # The sidecar file, with validation samples and the live model's results, has the checkpoint's name plus this suffix.
 SIDECAR_SUFFIX = ".parity"
+# So has the stored report on a portable checkpoint.
+REPORT_SUFFIX = ".json"
 # Where checkpoints go, beside Lightning's "checkpoints", when the user names no folder.
 DEFAULT_FOLDER = "portable"
 
@@ -19,7 +21,10 @@ class CheckpointError(ValueError):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Who wrote a portable checkpoint, when and on what. Every value is one that `weights_only=True` accepts."""
+    """Who wrote a portable checkpoint, when and on what. Every value is one that `weights_only=True` accepts.
+
+    `buffers` are the weights' keys that may hold NaN or infinity on purpose. It is None in a file that does not say.
+    """
 
     run_id: str
     created_ns: int
@@ -33,6 +38,7 @@ class Manifest:
     resume: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+    buffers: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -50,6 +56,7 @@ class Manifest:
                 f"({FORMAT_VERSION}). Upgrade lightning-devguard."
             )
         try:
+            data = {"buffers": None, **data}
             return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls)})
         except KeyError as error:
             raise CheckpointError(f"The checkpoint's manifest is damaged: it has no {error}.") from None

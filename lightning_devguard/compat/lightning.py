@@ -60,29 +60,36 @@ def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextl
     return wrap_method(trainer.fit_loop.epoch_progress, "increment_completed", act_first)
 
 
-def around_each_validation(trainer: "Trainer", around: ContextFactory) -> contextlib.AbstractContextManager[None]:
-    """Surround each validation of a fit. A callback's own hooks come before or after those of other callbacks."""
+def evaluation_loop(trainer: "Trainer") -> Any:
+    """The loop that runs a fit's validations, or that of a call to `validate` or `test`."""
+    return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._evaluation_loop
+
+
+def around_evaluation(trainer: "Trainer", around: ContextFactory) -> contextlib.AbstractContextManager[None]:
+    """Surround each run of that loop. A callback's own hooks come before or after those of other callbacks."""
 
     def surround(run: Callable[[], Any]) -> Any:
         with around():
             return run()
 
-    return wrap_method(trainer.fit_loop.epoch_loop.val_loop, "run", surround)
+    return wrap_method(evaluation_loop(trainer), "run", surround)
 
 
-def around_validation_steps(trainer: "Trainer", through: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Send each validation step to `through(step, batch, ...)`, after every hook that may still change its batch."""
-    return wrap_method(trainer.strategy, "validation_step", through)
+def around_steps(
+    trainer: "Trainer", stage: str, through: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Send each "validation" or "test" step to `through(step, batch, ...)`, once the hooks have edited its batch."""
+    return wrap_method(trainer.strategy, f"{stage}_step", through)
 
 
-def may_change_model_for_validation(trainer: "Trainer", classes: Iterable[Any]) -> bool:
-    """Whether any code but the libraries' bookkeeping runs between a validation's start and its first step.
+def may_change_model(trainer: "Trainer", stage: str, classes: Iterable[Any]) -> bool:
+    """Whether any code but the libraries' bookkeeping runs between an evaluation's start and its first step.
 
     `classes` are those of the model's layers.
     """
     starts = ("start", "epoch_start", "batch_start", "model_eval", "model_zero_grad")
     owners = [trainer.lightning_module, *trainer.callbacks]  # type: ignore[attr-defined]
-    hooks = (getattr(owner, f"on_validation_{name}", None) for owner in owners for name in starts)
+    hooks = (getattr(owner, f"on_{stage}_{name}", None) for owner in owners for name in starts)
     homes = {getattr(hook, "__module__", "") for hook in hooks if hook is not None}
     idle = (f"{name}.{part}" for name in NAMESPACES for part in ("core.", "callbacks.callback", "callbacks.progress."))
     harmless = ("lightning_devguard.", "torch.nn.modules.", *idle)
@@ -119,35 +126,49 @@ def consolidated_checkpoints(trainer: "Trainer") -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Logged:
-    """What `validation_step` has logged under one name so far: a number or a torchmetric, and a mean's count."""
+    """What a step has logged under one name so far: a number or a torchmetric, and a mean's count."""
 
     name: str
     value: Any
     count: float
+    on_epoch: bool
 
 
-def logged_by_validation_step(trainer: "Trainer") -> list[Logged]:
-    """This process's running values in the middle of a validation. Public metrics come only at its end, synced."""
+def _logged_name(meta: Any, name: str) -> str:
+    has_index = meta.add_dataloader_idx and meta.dataloader_idx is not None
+    return f"{name}/dataloader_idx_{meta.dataloader_idx}" if has_index else name
+
+
+def logged_by_steps(trainer: "Trainer") -> list[Logged]:
+    """This process's running values in the middle of an evaluation. Public metrics come only at its end, synced."""
     found = []
     results: Any = trainer._results
     for result in results.values():
         meta = result.meta
         hook = meta.fx.partition(".")[0]  # With several loaders, the loader's index follows.
-        if hook != "validation_step" or result.has_reset or (trainer.world_size > 1 and not meta.on_epoch):
+        if not hook.endswith("_step") or result.has_reset or (trainer.world_size > 1 and not meta.on_epoch):
             continue
-        name, value, count = meta.name, result.value, 0.0
-        if meta.add_dataloader_idx and meta.dataloader_idx is not None:
-            name += f"/dataloader_idx_{meta.dataloader_idx}"
+        value, count = result.value, 0.0
         if result.is_tensor and meta.on_epoch and meta.is_mean_reduction:
             count = float(result.cumulated_batch_size)
             value = value / result.cumulated_batch_size
-        found.append(Logged(name, value, count))
+        found.append(Logged(_logged_name(meta, meta.name), value, count, meta.on_epoch))
     return found
 
 
-def is_last_validation_batch(trainer: "Trainer") -> bool:
+def logged_by_evaluation(trainer: "Trainer") -> dict[str, tuple[str, Any]]:
+    """The hook behind each name that only evaluation logs, and its latest value. This computes and syncs nothing."""
+    training = {result.meta.name for result in trainer.fit_loop._results.values()}
+    values, found = trainer._logger_connector._callback_metrics, {}
+    for meta in (result.meta for result in evaluation_loop(trainer)._results.values()):
+        for name in {meta.name, meta.forked_name(on_step=False)} if meta.name not in training else ():
+            found[_logged_name(meta, name)] = meta.fx.partition(".")[0], values.get(_logged_name(meta, name))
+    return found
+
+
+def is_last_evaluation_batch(trainer: "Trainer") -> bool:
     """`trainer.is_last_batch` is about training, and an unsized loader has no count to go by."""
-    return trainer.fit_loop.epoch_loop.val_loop.batch_progress.is_last_batch
+    return evaluation_loop(trainer).batch_progress.is_last_batch
 
 
 def batch_in_frames(frames: Sequence[tuple[str, Mapping[str, Any]]]) -> tuple[Any, int]:
@@ -226,6 +247,15 @@ def step_that_fetches(model: "LightningModule", stage: str) -> str | None:
     """The name of the stage's step if it takes `dataloader_iter`. Lightning then neither moves nor shows its batch."""
     step = _STEPS[stage]
     return step if "dataloader_iter" in inspect.signature(getattr(model, step)).parameters else None
+
+
+def saves_shards(trainer: "Trainer") -> bool:
+    """Whether the strategy writes a checkpoint as a folder with a part from each process."""
+    strategy = trainer.strategy
+    return (
+        getattr(strategy, "_save_distributed_checkpoint", False)
+        or getattr(strategy, "_state_dict_type", "") == "sharded"
+    )
 
 
 def is_sharded(trainer: "Trainer") -> bool:

@@ -30,6 +30,11 @@ def parameters(cls: type) -> list[inspect.Parameter]:
     return [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 
+def needs_unsaved_argument(cls: type, saved: Collection[str]) -> bool:
+    """Whether `load_from_checkpoint` cannot call the constructor."""
+    return any(parameter.default is parameter.empty and parameter.name not in saved for parameter in parameters(cls))
+
+
 def takes_no_arguments(cls: type) -> bool:
     return len(inspect.signature(cls.__init__).parameters) == 1  # type: ignore[misc]
 

@@ -41,12 +41,14 @@ class LoadSpec:
     Attributes:
         code: A `Code`, and the list of the classes and functions that had to be pickled by value.
         untrained_model: The model before training, without its saved tensors.
+        layer_classes: The name of each layer's class before training, by the layer's path.
         data_state: The DataModule's attributes, without the large ones.
     """
 
     code: Pickled
     untrained_model: Pickled | None
     constructor: Constructor
+    layer_classes: dict[str, str]
     data_state: dict[str, Pickled]
     data_arguments: Pickled | None
     ignore: tuple[str, ...]
@@ -131,6 +133,7 @@ def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings) -> tup
         code=pickled_code,
         untrained_model=untrained_model,
         constructor=read_constructor(type(model), getattr(model, "hparams", {})),
+        layer_classes={path: type(layer).__name__ for path, layer in modules.layers(model).items()},
         data_state=data_state,
         data_arguments=data_arguments,
         ignore=settings.ignore,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_devguard.compat.lightning import logged_by_validation_step
+from lightning_devguard.compat.lightning import logged_by_steps
 from lightning_devguard.parity.serialization import ModelReferences, Pickled, Resolver, TooLargeError, dumps
 from lightning_devguard.state import modules
 
@@ -40,8 +40,8 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
 
 
 def logged_values(trainer: "Trainer") -> dict[str, MetricValue]:
-    """The running values of the numbers that `validation_step` has logged so far."""
-    logged = (entry for entry in logged_by_validation_step(trainer) if isinstance(entry.value, Tensor))
+    """The running values of the numbers that the steps have logged so far."""
+    logged = (entry for entry in logged_by_steps(trainer) if isinstance(entry.value, Tensor))
     return {name: MetricValue(value, one.count) for one in logged for name, value in _scalars(one.name, one.value)}
 
 
@@ -72,11 +72,15 @@ class MetricCopier:
         self._trainer, self._definitions = trainer, definitions
         self._metrics = [(*one, _updates(one[2])) for one in _torchmetrics(trainer.lightning_module)]
 
+    def not_reset(self) -> list[tuple[str, Metric, int]]:
+        """The path of each metric that the steps have added to earlier updates, itself, and the number of those."""
+        return [(path, metric, first) for path, metric, leader, first in self._metrics if _updates(leader) > first > 0]
+
     def copy(self, limit: float) -> list[MetricCopy]:
         if not (updated := [one[:3] for one in self._metrics if _updates(one[2]) != one[3]]):
             return []
         references = ModelReferences(self._trainer.lightning_module, self._definitions, with_layers=False)
-        logged, copies = logged_by_validation_step(self._trainer), []
+        logged, copies = logged_by_steps(self._trainer), []
         for path, metric, leader in updated:
             pickled = None
             with contextlib.suppress(TooLargeError):

@@ -18,6 +18,9 @@ class CheckRequest:
         load_spec: The whole `LoadSpec`, where the sidecar may hold only a part of it.
         batches: How many batches an earlier check found time for.
         project: The user's folder, if it is not the one that training ran in.
+        passed_in: The file with the weights that were passed to the constructor, and that the checkpoint lacks.
+        is_portable: Whether the checkpoint's manifest must name the sidecar's run.
+        checked: The digests of files that have been checked. A file with one of them is not replayed.
     """
 
     checkpoint: str
@@ -25,17 +28,24 @@ class CheckRequest:
     load_spec: str | None = None
     batches: int | None = None
     project: str | None = None
+    passed_in: str | None = None
+    is_portable: bool = True
+    checked: list[str] = field(default_factory=list)
 
 
 @dataclass
 class CheckResult:
-    """`batches` of each loader were replayed, which is the `whole` validation set or its beginning."""
+    """`batches` of each loader were replayed, which is the `whole` validation set or its beginning.
+
+    Two files with the same `digest` load as the same model.
+    """
 
     findings: list[Finding] = field(default_factory=list)
     scalars: dict[str, float] = field(default_factory=dict)
     batches: int = 0
     whole: bool = False
     layer_error: float | None = None
+    digest: str = ""
 
 
 def encode(message: CheckRequest | CheckResult) -> str:

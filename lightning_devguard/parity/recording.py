@@ -41,13 +41,14 @@ class Recording:
     ) -> None:
         model, device = trainer.lightning_module, trainer.strategy.root_device
         self.record, self.spool, self.statistics = EvalRecord(modes=modules.modes(model)), BatchSpool(), statistics
-        self.lengths = list(trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches)
+        lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        self.lengths = list(trainer.num_sanity_val_batches if trainer.sanity_checking else lengths)
         self.whole = True
         self.error: Exception | None = None
         self.watcher = CallWatcher(model, device, wrapped=trainer.model is not model)
         self._references = ModelReferences(model, definitions)
         self.calls = CallRecorder(model, self._references)
-        self._trainer, self._limit, self._metrics = trainer, limit, MetricCopier(trainer, definitions)
+        self._trainer, self._limit, self.metrics = trainer, limit, MetricCopier(trainer, definitions)
         # Of the dataloader that is being run: its index, the steps so far, the bytes left and its last recorded step.
         self._index, self._position, self._room = -1, 0, 0.0
         self._share = budget / max(1, len(self.lengths))
@@ -124,7 +125,7 @@ class Recording:
             self._copy_torchmetrics(step)
 
     def _copy_torchmetrics(self, step: StepRecord) -> None:
-        step.torchmetrics = self._metrics.copy(min(_METRIC_BYTES, max(self._room, _LEAST_METRIC_BYTES)))
+        step.torchmetrics = self.metrics.copy(min(_METRIC_BYTES, max(self._room, _LEAST_METRIC_BYTES)))
         self._room -= sum(copy.pickled.nbytes for copy in step.torchmetrics if copy.pickled)
 
     def finish(self) -> None:

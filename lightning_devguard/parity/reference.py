@@ -1,6 +1,8 @@
 """The reference: what the live model was and did. It is stored beside a checkpoint, in the `.parity` sidecar."""
 
+import contextlib
 import io
+import posixpath
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from lightning_devguard.checkpoint.filesystem import exists
 from lightning_devguard.parity.eval_record import EvalRecord
 from lightning_devguard.parity.layer_outputs import LayerOutputs
 from lightning_devguard.parity.load_spec import LoadSpec
@@ -21,6 +24,8 @@ from lightning_devguard.state.unsaved import StateKey
 # What a sidecar may hold beside the first batch of each dataloader, unless the user asks for more batches.
 SIDECAR_BYTES = 64_000_000
 LOAD_SPEC_ENTRY, REFERENCE_ENTRY = "load_spec", "reference"
+# The weights that were passed to the constructor, and that no checkpoint holds, lie in one file for the whole run.
+PASSED_IN_SUFFIX = ".passed-in"
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class LiveWeights:
         swapped: A sample of each tensor that had other values for the length of a validation, with those values.
         at_start: The tensors that the validation steps changed, as the first step found them. None if too large.
         set_aside: Whether the checkpoint holds other weights on purpose, such as an average, and the live ones apart.
+        passed_in: The keys that the checkpoint lacks, and that still have the values that the constructor was given.
+        from_file: Whether the live model had loaded the checkpoint, which may have cast the weights.
     """
 
     saved: dict[str, TensorChecksum]
@@ -40,6 +47,8 @@ class LiveWeights:
     swapped: dict[str, Tensor] = field(default_factory=dict)
     at_start: dict[str, Tensor | None] = field(default_factory=dict)
     set_aside: bool = False
+    passed_in: frozenset[str] = frozenset()
+    from_file: bool = False
 
     @property
     def were_validated(self) -> bool:
@@ -54,11 +63,13 @@ class LiveState:
         at_start: As the first validation step found it.
         at_save: As it was when the checkpoint was taken, after the end hooks.
         toggled: The keys that had another value for the length of the validation only.
+        at_layers: As it was when the layers' outputs were recorded, if that is not `at_save`.
     """
 
     at_start: dict[StateKey, Any]
     at_save: dict[StateKey, Any]
     toggled: frozenset[StateKey] = frozenset()
+    at_layers: dict[StateKey, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +103,8 @@ class Reference:
         lengths: The number of batches in each dataloader; `whole` if all of them were recorded.
         by_time: Whether the worker may replay fewer batches than were recorded.
         layers: None unless training was over, and the layers had to be run on the live model's device.
+        stage: Whose steps were recorded: "validation" or "test".
+        is_example: Whether the one batch is `example_input_array`, on which the live model ran no step.
     """
 
     weights: LiveWeights
@@ -106,6 +119,16 @@ class Reference:
     by_time: bool = False
     layers: LayerOutputs | Skipped | None = None
     run: RunInfo | None = None
+    stage: str = "validation"
+    is_example: bool = False
+
+    @property
+    def step_name(self) -> str:
+        return "forward" if self.is_example else f"{self.stage}_step"
+
+    @property
+    def dataloader_name(self) -> str:
+        return "test_dataloader" if self.stage == "test" else "val_dataloader"
 
 
 def to_bytes(value: Any) -> bytes:
@@ -123,11 +146,20 @@ def write_sidecar(
 ) -> None:
     """`batches` are those that the reference holds by name only, each as `to_bytes` made it."""
     with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = reference.run.id.encode() if reference.run else b""
         for name, value in ((REFERENCE_ENTRY, reference), (LOAD_SPEC_ENTRY, spec)):
             with archive.open(name, "w", force_zip64=True) as entry:
                 torch.save(value, entry)
         for name, data in batches:
             archive.writestr(name, data)
+
+
+def passed_in_file(sidecar: str, local_sidecar: str) -> str | None:
+    """The file of passed-in weights that lies beside `sidecar`, if its run wrote one. This unpickles nothing."""
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(local_sidecar) as archive:
+        path = posixpath.join(posixpath.dirname(sidecar), archive.comment.decode() + PASSED_IN_SUFFIX)
+        return path if archive.comment.isalnum() and exists(path) else None
+    return None
 
 
 def read_entry(sidecar: str, name: str) -> Any:

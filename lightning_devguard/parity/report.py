@@ -7,7 +7,7 @@ from typing import Literal
 from lightning_devguard.findings import Finding
 
 Verdict = Literal["pass", "fail", "unverified"]
-UNVERIFIED = "unverified"
+UNVERIFIED, NOT_VALIDATED = "unverified", "not-validated"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ class ParityReport:
         return f"{self.verdict} ({lines[0]})" if lines else self.verdict
 
     def __str__(self) -> str:
-        subject = f"{self.checkpoint} (epoch {self.epoch}, step {self.step})" if self.checkpoint else "Parity"
+        subject = self.checkpoint or "Parity"
+        subject += "" if self.step is None else f" (epoch {self.epoch}, step {self.step})"
         findings = (f"{finding.severity}: {finding}" for finding in self.findings)
         return "\n".join([f"{subject}: {self.verdict}", *(f"  {line}" for line in self.metric_lines()), *findings])
 
@@ -75,6 +76,7 @@ class Skipped:
     reason: str
     expected: bool
     short_of_room: bool = False
+    fix: str = ""
 
 
 def unverified(path: str, reason: str, fix: str = "", *, expected: bool = False) -> Finding:

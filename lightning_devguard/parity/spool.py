@@ -1,6 +1,7 @@
 """Keep the recorded batches: the first in memory, and those beyond the budget on disk."""
 
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,6 +21,7 @@ class BatchSpool:
         self._file: IO[bytes] | None = None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="devguard-spool")  # it starts at the first write
         self._writing: Future[None] | None = None
+        self._reading = threading.Lock()
 
     def add(self, dataloader_idx: int, batch: Pickled) -> None:
         self.batches += [[] for _ in range(dataloader_idx + 1 - len(self.batches))]
@@ -45,7 +47,10 @@ class BatchSpool:
     def entries(self) -> Iterator[tuple[str, bytes]]:
         """The name and the bytes of each batch on disk, one at a time."""
         self._wait()
-        if self._file is not None:
-            self._file.seek(0)
-            for name, size in self._sizes.items():
-                yield name, self._file.read(size)
+        start = 0
+        for name, size in self._sizes.items():
+            assert self._file is not None
+            with self._reading:  # the sidecars of several files may be written at once
+                self._file.seek(start)
+                data, start = self._file.read(size), start + size
+            yield name, data

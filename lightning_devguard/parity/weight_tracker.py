@@ -1,6 +1,7 @@
 """Follow the live weights through a validation and up to the save, to tell which of them were validated."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,11 +29,26 @@ def _set_aside(checkpoint: Mapping[str, Any], live: Mapping[str, Tensor], in_fil
     return any(parameters <= addresses(tensor for _, tensor in tensors) for tensors in held)
 
 
+def _samples(snapshot: WeightSnapshot, keys: Collection[str]) -> dict[str, Tensor]:
+    return {key: values[:_SWAP_SAMPLE].clone() for key, values in snapshot.values(keys).items()}
+
+
+def _unchanged(keys: Iterable[str], first: WeightSnapshot, now: WeightSnapshot) -> frozenset[str]:
+    """Those tensors that have their first values. Of one that has been cast since, only a sample can tell."""
+    before, after = first.checksums(), now.checksums()
+    known = [key for key in keys if key in before]
+    cast = [key for key in known if before[key].dtype != after[key].dtype]
+    old, new = first.values(cast), now.values(cast)
+    alike = {key for key in old if key in new and torch.equal(old[key].to(new[key].dtype), new[key])}
+    return frozenset(key for key in known if before[key] == after[key] or key in alike)
+
+
 class WeightTracker:
     """Its methods are called in the order in which they stand. No process holds a `sharded` model's whole weights."""
 
     def __init__(self, model: nn.Module, *, sharded: bool) -> None:
         self._model, self._sharded = model, sharded
+        self._untrained: WeightSnapshot | None = None
         self._before: WeightSnapshot | None = None
         self._at_start: WeightSnapshot | None = None
         self._changed: WeightSnapshot | None = None  # the tensors that the steps changed, once they have all run
@@ -42,17 +58,25 @@ class WeightTracker:
     def _tensors(self) -> dict[str, Tensor]:
         return {} if self._sharded else modules.saved_tensors(self._model)
 
+    def snapshot(self) -> WeightSnapshot:
+        (snapshot := WeightSnapshot(self._tensors(), exact=True)).wait()
+        return snapshot
+
+    def before_training(self) -> None:
+        """Call this if the constructor is passed weights, which a checkpoint may leave out."""
+        self._untrained = self.snapshot()
+
     def before_validation(self, *, may_swap: bool) -> None:
         self.forget_validation()
-        self._before = WeightSnapshot(self._tensors()) if may_swap else None
+        self._before, self._swapped = WeightSnapshot(self._tensors()) if may_swap else None, {}
 
-    def at_first_step(self, *, will_be_saved: bool) -> int:
+    def at_first_step(self, *, may_be_saved: bool) -> int:
         """Return the number of tensors."""
-        self._at_start = WeightSnapshot(self._tensors(), exact=will_be_saved)
+        self._at_start = WeightSnapshot(self._tensors(), exact=may_be_saved)
         return len(self._at_start.keys)
 
-    def after_last_step(self, *, will_be_saved: bool) -> None:
-        if self._at_start is None or not will_be_saved:
+    def after_last_step(self, *, may_be_saved: bool) -> None:
+        if self._at_start is None or not may_be_saved:
             return
         self._at_start.wait()
         tensors = self._tensors() if self._look_after_steps else {}
@@ -61,32 +85,48 @@ class WeightTracker:
         self._changed.wait()
 
     def after_validation(self) -> None:
-        before, during, self._before, self._swapped = self._before, self._at_start, None, {}
+        """`_swapped` is filled in place, since a file that an end hook has saved refers to it already."""
+        before, during, self._before = self._before, self._at_start, None
         if before is not None and during is not None and before.changed_keys(during):
-            keys = swapped_keys(before, during, WeightSnapshot(self._tensors()))
-            self._swapped = {key: values[:_SWAP_SAMPLE].clone() for key, values in during.values(keys).items()}
+            self._swapped |= _samples(during, swapped_keys(before, during, WeightSnapshot(self._tensors())))
+
+    def left_out_of(self, keys: Collection[str]) -> dict[str, Tensor]:
+        """The tensors that may have been passed to the constructor, and that are not among a checkpoint's `keys`."""
+        tensors = {} if self._untrained is None else self._tensors()
+        return {key: tensor.detach() for key, tensor in tensors.items() if key not in keys}
+
+    def _passed_in(self, saved: WeightSnapshot, in_file: Collection[str]) -> frozenset[str]:
+        left_out = [key for key in saved.keys if key not in in_file]
+        return _unchanged(left_out, self._untrained, saved) if left_out and self._untrained else frozenset()
 
     def at_save(self, checkpoint: Mapping[str, Any]) -> tuple[WeightSnapshot, Callable[[], LiveWeights]]:
         """The snapshot to wait for before training goes on, and a function that hashes on whichever thread calls it."""
         in_file = modules.state_dict_tensors(checkpoint["state_dict"])
-        live = in_file if self._sharded else self._tensors()
+        live, keys = in_file if self._sharded else self._tensors(), set(in_file)
         saved, set_aside = WeightSnapshot(live, exact=True), _set_aside(checkpoint, live, in_file)
         at_start, changed, swapped, sharded = self._at_start, self._changed, self._swapped, self._sharded
         if at_start is not None and changed is not None:
             # Few validations change weights. One that starts to counts as "not validated" once, and is then followed.
             self._look_after_steps = bool(at_start.changed_keys(saved))
 
+        @functools.cache
         def hashed() -> LiveWeights:
-            checksums = saved.checksums()
+            checksums, passed_in = saved.checksums(), self._passed_in(saved, keys)
             if at_start is None or changed is None:
-                return LiveWeights(checksums, None, swapped, {}, set_aside)
+                return LiveWeights(checksums, None, swapped, {}, set_aside, passed_in)
             copies = at_start.values(changed.keys, whole=True)
             fit = sum(copy.nbytes for copy in copies.values()) <= CHANGED_WEIGHT_BYTES
             first = {key: copies.get(key) if fit else None for key in changed.keys}
             validated = checksums if sharded else at_start.checksums() | changed.checksums()
-            return LiveWeights(checksums, validated, swapped, first, set_aside)
+            return LiveWeights(checksums, validated, swapped, first, set_aside, passed_in)
 
         return saved, hashed
+
+    def as_loaded(self, loaded: WeightSnapshot, in_file: Collection[str]) -> LiveWeights:
+        """In place of `at_save`, for a model that had `loaded` a checkpoint before the evaluation."""
+        during = self._at_start or loaded
+        swapped, passed_in = _samples(during, loaded.changed_keys(during)), self._passed_in(loaded, in_file)
+        return LiveWeights(loaded.checksums(), during.checksums(), swapped, passed_in=passed_in, from_file=True)
 
     def forget_validation(self) -> None:
         self._at_start = self._changed = None

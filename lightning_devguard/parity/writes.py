@@ -34,10 +34,11 @@ def is_harmless(path: Any, scratch: str) -> bool:
     return "__pycache__" in target.parts or any(target.is_relative_to(os.path.realpath(f)) for f in folders)
 
 
-class _WriteRedirector:
+class WriteRedirector:
     """Sends writes into a scratch folder, and reads of what was written there after them."""
 
     def __init__(self, scratch: str, project: str | None) -> None:
+        self.dropped: list[str] = []  # the paths that were to be written
         self.scratch, self.project, self.thread = scratch, project, threading.get_ident()
         self._mkdir = os.mkdir  # as it is before a nested redirector patches it
         self._written: set[str] = set()  # an enclosing redirector sends these elsewhere, so `scratch` lacks them
@@ -61,6 +62,7 @@ class _WriteRedirector:
         if not self.applies(path) or not (writing or target in self._written or os.path.exists(target)):
             return path
         self._written.add(target)
+        self.dropped += [name] * writing
         with contextlib.suppress(FileExistsError):
             self._mkdir(self.scratch, 0o700)
         return target
@@ -86,7 +88,7 @@ class _WriteRedirector:
 
 
 @contextlib.contextmanager
-def redirect_writes(scratch: str | None = None, project: str | None = None) -> Iterator[None]:
+def redirect_writes(scratch: str | None = None, project: str | None = None) -> Iterator[WriteRedirector]:
     """Keep this thread's `open`, `torch.save` and file operations inside `scratch`, by default a temporary folder.
 
     A relative path that is read and is not in `scratch` is looked for in `project`.
@@ -95,7 +97,7 @@ def redirect_writes(scratch: str | None = None, project: str | None = None) -> I
         if scratch is None:  # made at the first write, since most code has none and a killed run would leave it behind
             scratch = os.path.join(tempfile.gettempdir(), f"devguard-{uuid.uuid4().hex}")
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        redirector = _WriteRedirector(scratch, project)
+        redirector = WriteRedirector(scratch, project)
         for owner in (builtins, io):
             stack.enter_context(patched(owner, "open", redirector.wrap_open(owner.open)))
         stack.enter_context(patched(torch, "save", redirector.wrap_save(torch.save)))
@@ -107,4 +109,4 @@ def redirect_writes(scratch: str | None = None, project: str | None = None) -> I
                 stack.enter_context(
                     patched(pathlib._normal_accessor, name, getattr(io if name == "open" else os, name))
                 )
-        yield
+        yield redirector

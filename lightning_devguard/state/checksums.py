@@ -28,10 +28,12 @@ class TensorChecksum(NamedTuple):
     dtype: torch.dtype
     crc: int
 
-    def matches(self, tensor: Tensor) -> bool:
-        """Whether `tensor` holds exactly these values, in this dtype or another one."""
+    def matches(self, tensor: Tensor, *, rounded: bool = False) -> bool:
+        """Whether `tensor` holds exactly these values, in any dtype. With `rounded`, a cast to this one may round."""
         if tensor.dtype != self.dtype:
             cast = tensor.detach().to(self.dtype)
+            if rounded and cast.is_floating_point():
+                return checksum(cast) == self
             return checksum(cast) == self and checksum(cast.to(tensor.dtype)) == checksum(tensor)
         return checksum(tensor) == self
 
@@ -107,6 +109,11 @@ def _not_copied_whole(kinds: tuple[Kind, ...]) -> list[int]:
     ]
 
 
+@functools.lru_cache(maxsize=8)
+def _widened_bytes(kinds: tuple[Kind, ...]) -> int:
+    return sum(shape.numel() * max(4, dtype.itemsize) for shape, dtype, _, layout in kinds if layout is torch.strided)
+
+
 def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
     whole = len(a) - len(a) % 8  # eight at a time is several times faster
     return np.array_equal(a[:whole].view(np.int64), b[:whole].view(np.int64)) and np.array_equal(a[whole:], b[whole:])
@@ -162,6 +169,11 @@ class WeightSnapshot:
             thread.shutdown(wait=False)
         else:
             self._sums.set_result(_sums_on_host(large if exact else {}))
+
+    @property
+    def reloaded_bytes(self) -> int:
+        """The size of the tensors in float32 at least."""
+        return _widened_bytes(self._kinds)
 
     def wait(self) -> None:
         self._sums.result()

@@ -14,6 +14,7 @@ from lightning_devguard.compat.lightning import has_compiled_steps
 from lightning_devguard.compat.torch import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS, UNSAVED_BUFFERS, WRAPPER_NAMES
 
 HALF = (torch.float16, torch.bfloat16)
+RUNNING_STATISTICS = ("running_mean", "running_var")
 _PLAIN = (Tensor, nn.Parameter)
 _COMPILED_STEPS = {"forward", "training_step", "validation_step", "test_step", "predict_step"}
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -104,6 +105,14 @@ def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
             weight = found.pop(f"{key}_orig").detach()
             found[key] = found.pop(f"{key}_mask").to(weight.dtype) * weight
     return found
+
+
+def constant_buffers(model: nn.Module) -> list[str]:
+    """The saved floating-point buffers but for running statistics. A mask or an observer holds infinity on purpose."""
+    buffers = (
+        key for key, t in stored_tensors(model).items() if t.is_floating_point() and not isinstance(t, nn.Parameter)
+    )
+    return [key for key in buffers if not key.endswith(RUNNING_STATISTICS)]
 
 
 def state_dict_tensors(state_dict: Mapping[str, Any]) -> dict[str, Tensor]:

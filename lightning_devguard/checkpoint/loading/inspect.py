@@ -32,7 +32,10 @@ from lightning_devguard.state import tree
 
 @dataclass(frozen=True)
 class Inspection:
-    """`tensors`, `values` and `dtypes` count the weights. A finding of severity "error" stops plain `torch.load`."""
+    """`tensors`, `values` and `dtypes` count the weights. A finding of severity "error" stops plain `torch.load`.
+
+    `report` is the stored report on the file's reload check, if one was found.
+    """
 
     path: str
     kind: str
@@ -49,6 +52,7 @@ class Inspection:
     classes: list[str]
     checksums_verified: bool
     findings: list[Finding]
+    report: Any = None
 
     @property
     def loads_anywhere(self) -> bool:
@@ -67,9 +71,13 @@ class Inspection:
             "Prefixes": ", ".join(self.prefixes) or "none",
             "Classes": f"\n{'':12}".join(self.classes) or "none",
             "Damage": "none: all checksums match" if self.checksums_verified else "none seen, but it has no checksums",
+            "Verdict": self.report and f"{self.report.headline()}, as stored when the file was checked",
         }
+        stored = [
+            one for one in getattr(self.report, "findings", ()) if one.severity != "note" or one.kind == "unverified"
+        ]
         lines = [self.path, *(f"  {label:<10}{value}" for label, value in rows.items() if value is not None), ""]
-        lines += [f"{finding.severity}: {finding}" for finding in self.findings]
+        lines += [f"{finding.severity}: {finding}" for finding in (*self.findings, *stored)]
         if self.loads_anywhere:
             function = "safetensors.torch.load_file" if self.format == Format.SAFETENSORS.value else "Plain torch.load"
             lines.append(f"{function} opens it on any machine.")

@@ -1,23 +1,27 @@
 """Find the checkpoint to resume from."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
+
+import torch
 
 from lightning_devguard.checkpoint.filesystem import find_files, open_file
 from lightning_devguard.checkpoint.loading.formats import Format, identify
 from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
-from lightning_devguard.checkpoint.loading.read import manifest_of
+from lightning_devguard.checkpoint.loading.read import manifest_of, read_weights
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
-from lightning_devguard.findings import echo
+from lightning_devguard.findings import echo, format_names
+from lightning_devguard.state.sketches import pieces
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """The newest undamaged portable checkpoint in or below `folder`, else None: a value for `fit(ckpt_path=...)`.
+    """The newest sound portable checkpoint in or below `folder`, else None: a value for `fit(ckpt_path=...)`.
 
     "Newest" is by the time in the file's manifest, so copying files does not change the answer. Each file that is
-    passed over for damage is named on stderr. Nothing from a file is run.
+    passed over, for damage or for weights that are NaN or infinite, is named on stderr.
+    Nothing from a file is run.
 
     Args:
         folder: A path or an fsspec URL. It need not exist.
@@ -41,9 +45,12 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
             continue
         # Raise for an intact file of a newer format: falling back to an older one would discard training.
         manifest_of({MANIFEST_KEY: manifests[path]}, path)
+        if diverged := _non_finite_weights(path, manifests[path].get("buffers")):
+            faults.append(CheckpointError(f"{path} holds NaN or infinity in {format_names(diverged)}."))
+            continue
         chosen = path
         break
-    outcome = f"Falling back on {chosen}." if chosen else "No undamaged portable checkpoint is left to resume from."
+    outcome = f"Falling back on {chosen}." if chosen else "No sound portable checkpoint is left to resume from."
     for fault in faults:
         echo(f"DeviceGuard warning: {str(fault).splitlines()[0]} latest_checkpoint skipped it.\n  {outcome}")
     return chosen
@@ -56,6 +63,21 @@ def _manifest(path: str) -> Mapping[str, Any] | None:
         content = scan_pickle(stream, Format.ZIP, path).literal
     manifest = content.get(MANIFEST_KEY) if isinstance(content, Mapping) else None
     return manifest if isinstance(manifest, Mapping) else None
+
+
+def _non_finite_weights(path: str, buffers: Collection[str] | None) -> list[str]:
+    """`buffers` may hold anything. In a file that does not list them, infinity may be a mask's, so only NaN counts."""
+    weights = read_weights(path)
+    floats = {
+        key: t for key, t in weights.items() if t.is_floating_point() and t.layout is torch.strided and not t.is_meta
+    }
+    is_sound = (lambda piece: ~piece.isnan()) if buffers is None else torch.isfinite
+    return [
+        key
+        for key, tensor in floats.items()
+        if key not in (buffers or ())
+        and not all(is_sound(piece.float() if piece.itemsize == 1 else piece).all() for piece in pieces(tensor))
+    ]
 
 
 def _created(manifest: Mapping[str, Any]) -> float:

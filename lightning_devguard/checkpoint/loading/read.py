@@ -19,6 +19,7 @@ from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_p
 from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
 from lightning_devguard.findings import format_error
+from lightning_devguard.state.modules import state_dict_tensors
 
 TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
 # Torch keeps one list of allowed classes for the whole process.
@@ -56,6 +57,15 @@ def read(path: str, *, weights_only: bool = True) -> FileContents:
 def read_metadata(path: str, format: Format) -> FileContents:
     """Load all but the tensor data. The tensors have their shapes and dtypes; their values mean nothing."""
     return _read(path, format, weights_only=True, metadata_only=True)
+
+
+def read_weights(path: str) -> dict[str, torch.Tensor]:
+    """The tensors in an intact Lightning checkpoint's `state_dict`. Empty if reading them would run its code."""
+    try:
+        content = _read(path, Format.ZIP, weights_only=True, metadata_only=False).content
+    except NeedsTrustError:
+        return {}
+    return state_dict_tensors(content.get("state_dict", {}))
 
 
 def manifest_of(content: Any, path: str) -> Manifest | None:

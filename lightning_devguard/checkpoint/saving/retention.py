@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
+from lightning_devguard.checkpoint.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX
 from lightning_devguard.checkpoint.saving import messages
 from lightning_devguard.checkpoint.saving.folder import Folder
 from lightning_devguard.findings import FindingLog
@@ -104,8 +104,8 @@ class Retention:
             try:
                 # The user may have moved the file away, and another run may have taken its name since.
                 if self._is_ours(file):
-                    self._folder.remove(file.name + SIDECAR_SUFFIX)
-                    self._folder.remove(file.name)
+                    for suffix in (REPORT_SUFFIX, SIDECAR_SUFFIX, ""):
+                        self._folder.remove(file.name + suffix)
             except Exception as error:
                 with self._lock:
                     self._undeleted.append(file)

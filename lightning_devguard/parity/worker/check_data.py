@@ -38,13 +38,16 @@ def _fields(batches: list[list[Any]]) -> Fields:
     return fields
 
 
-def _rebuild(build: Callable[[], Any], model: Any, counts: list[int], world_size: int) -> tuple[Fields, bool]:
+def _rebuild(build: Callable[[], Any], model: Any, counts: list[int], reference: Reference) -> tuple[Fields, bool]:
     """The leading validation batches of a new DataModule as a step would get them, and whether a loader shuffles."""
-    lightning = lightning_package(model)
+    assert reference.run is not None
+    lightning, world_size = lightning_package(model), reference.run.world_size
     seed_host(secrets.randbits(32))
     datamodule = build()
-    datamodule.trainer.validating = True
-    loaders = lightning.utilities.CombinedLoader(datamodule.val_dataloader(), "sequential").flattened
+    setattr(datamodule.trainer, "testing" if reference.stage == "test" else "validating", True)
+    loaders = lightning.utilities.CombinedLoader(
+        getattr(datamodule, reference.dataloader_name)(), "sequential"
+    ).flattened
     batches = []
     for index, (loader, count) in enumerate(zip(loaders, counts, strict=False)):
         kept = list(itertools.islice(_rank_zero_share(loader, world_size), count))
@@ -52,7 +55,7 @@ def _rebuild(build: Callable[[], Any], model: Any, counts: list[int], world_size
             own = getattr(type(datamodule), name) is not getattr(lightning.LightningDataModule, name)
             kept = [getattr(datamodule if own else model, name)(batch, index) for batch in kept]
         for position, batch in enumerate(kept):  # batches are recorded as this hook leaves them
-            model.on_validation_batch_start(batch, position, *[index] * (len(loaders) > 1))
+            getattr(model, f"on_{reference.stage}_batch_start")(batch, position, *[index] * (len(loaders) > 1))
         batches.append(kept)
     return _fields(batches), any(isinstance(getattr(loader, "sampler", None), RandomSampler) for loader in loaders)
 
@@ -72,7 +75,7 @@ def check_data(loader: ModelLoader, target: CheckpointTarget, reference: Referen
         datamodule = cls(**arguments.load(loader.resolve))
         datamodule.trainer = model.trainer = target.trainer()
         datamodule.prepare_data()
-        datamodule.setup("fit")
+        datamodule.setup("test" if reference.stage == "test" else "validate" if reference.weights.from_file else "fit")
         if (saved_state := loader.checkpoint.get(cls.__qualname__)) is not None:
             datamodule.load_state_dict(saved_state)
         return datamodule
@@ -84,23 +87,23 @@ def check_data(loader: ModelLoader, target: CheckpointTarget, reference: Referen
     counts = [min(_BATCHES, len(steps)) for steps in target.live.steps]
     live = _fields([[target.batch(i, j, as_recorded=True) for j in range(count)] for i, count in enumerate(counts)])
     try:
-        rebuilt, shuffles = _rebuild(build, model, counts, run.world_size)
+        rebuilt, shuffles = _rebuild(build, model, counts, reference)
         wrong = differing(live, rebuilt)
-        unsteady = differing(rebuilt, _rebuild(build, model, counts, run.world_size)[0]) if wrong else []
+        unsteady = differing(rebuilt, _rebuild(build, model, counts, reference)[0]) if wrong else []
     except Exception as error:
         fix = "call self.save_hyperparameters() in the DataModule's __init__."
         return [unverified("rebuild_data", f"the DataModule could not be rebuilt ({format_error(error)})", fix)]
-    return _explain(live, wrong, unsteady, shuffles) if wrong else []
+    return _explain(live, wrong, unsteady, shuffles, reference.dataloader_name) if wrong else []
 
 
 def _explain(
-    live: Fields, wrong: list[tuple[int, str]], unsteady: list[tuple[int, str]], shuffles: bool
+    live: Fields, wrong: list[tuple[int, str]], unsteady: list[tuple[int, str]], shuffles: bool, hook: str
 ) -> list[Finding]:
     """The `wrong` fields differ from the live ones, and the `unsteady` ones also between two rebuilds."""
     steady = [key for key in wrong if key not in unsteady]
     loader, path = (steady or wrong)[0]
     paths = format_names(dict.fromkeys(path for _, path in steady or wrong))
-    subject = f"{paths} from val_dataloader {loader} differs when the DataModule is rebuilt in a new process"
+    subject = f"{paths} from {hook} {loader} differs when the DataModule is rebuilt in a new process"
     if steady:
         fix = (
             "if it is scaled with fitted statistics, return them from the DataModule's state_dict; save its arguments."

@@ -3,10 +3,13 @@
 import dataclasses
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX
+from lightning_devguard.compat.lightning import overrides
 from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.parity.load_spec import LoadSpec
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
@@ -14,12 +17,19 @@ from lightning_devguard.parity.reference import LOAD_SPEC_ENTRY, REFERENCE_ENTRY
 from lightning_devguard.parity.report import unverified
 from lightning_devguard.parity.worker.check import check
 from lightning_devguard.parity.worker.check_data import check_data
+from lightning_devguard.parity.worker.check_export import answers_the_step, check_export, no_place_for
 from lightning_devguard.parity.worker.checkpoint_target import CheckpointTarget
+from lightning_devguard.parity.worker.digest import content_digest
+from lightning_devguard.parity.worker.exports import as_callable, put_export, replaced_layers
 from lightning_devguard.parity.worker.inherited import inherited_unsaved_tensors
-from lightning_devguard.parity.worker.loading import ModelLoader, NotLoadedError
+from lightning_devguard.parity.worker.loading import ModelLoader, NotLoadedError, is_lightning_module
 from lightning_devguard.parity.worker.sandbox import Sandbox
-from lightning_devguard.parity.worker.target import Replay
+from lightning_devguard.parity.worker.target import Override, Replay, changes
+from lightning_devguard.state import modules
 from lightning_devguard.state.tree import is_ignored
+from lightning_devguard.state.unsaved import StateKey
+
+_MOST_TRIED = 64
 
 
 def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
@@ -35,9 +45,10 @@ def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
     return spec, reference
 
 
-def _check_copy(request: CheckRequest, reference: Reference, target: CheckpointTarget, spec: LoadSpec) -> CheckResult:
-    """Check a target that is a copy of the untrained model, because its constructor could not be called."""
-    arguments = target.missing_arguments
+def _check_copy(
+    request: CheckRequest, reference: Reference, target: CheckpointTarget, spec: LoadSpec, arguments: list[str]
+) -> CheckResult:
+    """Check a target that is a copy of the untrained model, because its constructor needs these `arguments`."""
     call = (
         f"{type(target.module).__name__}.load_from_checkpoint(path, {', '.join(f'{name}=...' for name in arguments)})"
     )
@@ -62,28 +73,119 @@ def _check_copy(request: CheckRequest, reference: Reference, target: CheckpointT
     return result
 
 
-def _check(request: CheckRequest, sandbox: Sandbox) -> CheckResult:
-    spec, reference = _read(request)
-    assert reference.run is not None
-    sys.path += [entry for entry in spec.sys_path if entry not in sys.path]
-    sys.argv = list(spec.argv)
-    torch.set_default_dtype(reference.run.default_dtype)
-    with sandbox.loading(spec.cwd):
-        loader = ModelLoader(spec, reference.run, request.checkpoint, sandbox)
-        target = CheckpointTarget(loader, reference, request.sidecar)
-    with sandbox.replaying(spec.cwd):
-        if target.missing_arguments:
-            result = _check_copy(request, reference, target, spec)
-        else:
-            result = check(reference, target, batches=request.batches, ignore=spec.ignore)
-    if spec.data_arguments is not None and result.batches:
+class _FileChecker:
+    """Chooses the check that suits what loading the file gives: the model, a copy of it, or an export."""
+
+    def __init__(self, request: CheckRequest, sandbox: Sandbox) -> None:
+        self._request, self._sandbox = request, sandbox
+        self._spec, self._reference = spec, reference = _read(request)
+        assert reference.run is not None
+        sys.path += [entry for entry in spec.sys_path if entry not in sys.path]
+        sys.argv = list(spec.argv)
+        torch.set_default_dtype(reference.run.default_dtype)
         with sandbox.loading(spec.cwd):
-            result.findings += check_data(loader, target, reference)
-    return result
+            self._loader = ModelLoader(spec, reference, request, sandbox)
+
+    def _target(self, module: nn.Module, loader: ModelLoader) -> CheckpointTarget:
+        with self._sandbox.loading(self._spec.cwd):
+            return CheckpointTarget(module, loader, self._reference, self._request.sidecar)
+
+    def digest(self) -> str:
+        code = self._loader.code
+        users_loading = code.load_fn is not None or overrides(code.model_class, "on_load_checkpoint")
+        return content_digest(self._loader.checkpoint, users_loading=users_loading)
+
+    def check(self) -> CheckResult:
+        spec, reference, loader = self._spec, self._reference, self._loader
+        with self._sandbox.loading(spec.cwd):
+            loaded, missing_arguments = loader.load()
+        with self._sandbox.replaying(spec.cwd):
+            if not is_lightning_module(loaded):
+                target, result = self._check_bare_export(as_callable(loaded))
+            elif loader.code.load_fn is not None:
+                target, result = self._check_users_model(loaded)
+            elif missing_arguments:
+                target = self._target(loaded, loader)
+                result = _check_copy(self._request, reference, target, spec, missing_arguments)
+            else:
+                target = self._target(loaded, loader)
+                result = check(reference, target, batches=self._request.batches, ignore=spec.ignore)
+        if spec.data_arguments is not None and result.batches and not reference.is_example:
+            with self._sandbox.loading(spec.cwd):
+                result.findings += check_data(loader, target, reference)
+        return result
+
+    def _original(self) -> CheckpointTarget:
+        """The file as it loads without `load_fn`, or failing that, the untrained model."""
+        plain = self._loader.without_load_fn()
+        if (model := plain.load_again() or plain.untrained()) is None:
+            reason = "the model whose step is to call the export cannot be built"
+            raise NotLoadedError(unverified("load_fn", reason, "call self.save_hyperparameters() in __init__."))
+        return self._target(model, plain)
+
+    def _check_export(self, export: CheckpointTarget, original: CheckpointTarget, paths: list[str]) -> CheckResult:
+        return check_export(self._reference, export, original, paths, self._request.batches, self._spec.ignore)
+
+    def _check_users_model(self, model: nn.Module) -> tuple[CheckpointTarget, CheckResult]:
+        reference = self._reference
+        exports = replaced_layers(model, self._spec.layer_classes, reference.weights.saved)
+        # What the live model had as well, such as a patched `forward`, is no export.
+        exports = {
+            path: one
+            for path, one in exports.items()
+            if StateKey("attribute", path, "forward") not in reference.state.at_save
+        }
+        for path, export in exports.items():
+            put_export(model, path, export)
+        target = self._target(model, self._loader)
+        if exports:
+            return target, self._check_export(target, self._original(), list(exports))
+        result = check(reference, target, batches=self._request.batches, ignore=self._spec.ignore)
+        errors = {finding.kind for finding in result.findings if finding.severity == "error"}
+        if "key-ignored" in errors and _was_merged_in_place(target):
+            merged = self._check_export(target, self._original(), [])
+            result = result if any(finding.severity != "note" for finding in merged.findings) else merged
+        return target, result
+
+    def _check_bare_export(self, export: Any) -> tuple[CheckpointTarget, CheckResult]:
+        """It stands for `forward` or for the one layer with weights, whichever the step can call it as."""
+        name, step = type(export).__name__, self._reference.step_name
+        if not callable(export):
+            fix = "return the model, or a function that takes and returns what forward does."
+            raise NotLoadedError(unverified("load_fn", f"load_fn returned a {name}, which cannot be called", fix))
+        original, error = self._original(), None
+        if not original.live.batches:
+            return original, self._check_export(original, original, [])
+        first, children = original.run(), dict(original.module.named_children())
+        weighted = [path for path, child in children.items() if list(child.parameters())]
+        for path in ("", *(weighted if len(weighted) == 1 else ())):
+            put_export(host := self._original().module, path, export)
+            replay = (target := self._target(host, self._loader)).run()
+            if answers_the_step(replay, first, path):
+                return target, self._check_export(target, original, [path])
+            error = error or replay.error
+        raise NotLoadedError(no_place_for(name, step, error))
+
+
+def _was_merged_in_place(target: CheckpointTarget) -> bool:
+    """Whether loading has rewritten tensors, each of which changes the results if it gets the file's values back."""
+    own = modules.stored_tensors(target.module)
+    if not target.live.batches or not target.saved.keys() <= own.keys():
+        return False
+    rewritten = [key for key, saved in target.saved.items() if not torch.equal(saved.to(own[key].dtype), own[key])]
+    plain = target.run()
+    restored = ([Override(StateKey("weight", "", key), target.saved[key].clone)] for key in rewritten[:_MOST_TRIED])
+    return bool(rewritten) and all(changes(plain, target.run(override)) for override in restored)
 
 
 def check_file(request: CheckRequest, sandbox: Sandbox) -> CheckResult:
     try:
-        return _check(request, sandbox)
+        checker = _FileChecker(request, sandbox)
     except NotLoadedError as error:
         return CheckResult([error.finding])
+    if (digest := checker.digest()) in request.checked:
+        return CheckResult(digest=digest)
+    try:
+        return dataclasses.replace(checker.check(), digest=digest)
+    except NotLoadedError as error:
+        return CheckResult([error.finding], digest=digest)

@@ -31,8 +31,9 @@ def _is_layer(key: OutputKey | str) -> bool:
     return isinstance(key, OutputKey) and key.layer != RETURNED
 
 
-def _name(key: OutputKey | str) -> str:
-    return key if isinstance(key, str) else {RETURNED: "validation_step", "": "forward"}.get(key.layer, key.layer)
+def _name(key: OutputKey | str, reference: Reference) -> str:
+    names = {RETURNED: reference.step_name, "": "forward", "<forward>": "forward"}
+    return key if isinstance(key, str) else names.get(key.layer, key.layer)
 
 
 class _Judge:
@@ -127,8 +128,9 @@ def _non_finite(reference: Reference, live: EvalRecord, target: Target, state: S
             if step.outputs[key].non_finite:
                 return non_finite_layer(target.module, _first_non_finite(target, state, position[1] + 1) or key.layer)
             if reference.precision.eps:
-                message = f"{_name(key)} returns NaN or infinity under {reference.precision.name}, but not in float32."
-                return Finding("error", "non-finite", _name(key), message, "use bf16, or run that part in float32.")
+                name = _name(key, reference)
+                message = f"{name} returns NaN or infinity under {reference.precision.name}, but not in float32."
+                return Finding("error", "non-finite", name, message, "use bf16, or run that part in float32.")
     return None
 
 
@@ -145,10 +147,12 @@ def _first_non_finite(target: Target, state: StateResult, batches: int) -> str |
     return found[0] if found else None
 
 
-def _describe(place: Place, judge: _Judge, live: EvalRecord, replayed: EvalRecord) -> tuple[str, str]:
+def _describe(place: Place, judge: _Judge, reference: Reference, replayed: EvalRecord) -> tuple[str, str]:
     """The path for the finding, and what differs."""
+    live, step, name = reference.record, reference.step_name, _name(place.key, reference)
+    assert isinstance(live, EvalRecord)
     ours, theirs = (record.steps[place.dataloader_idx][place.batch] for record in (live, replayed))
-    where = f"batch {place.batch} of val_dataloader {place.dataloader_idx}"
+    where = f"batch {place.batch} of {reference.dataloader_name} {place.dataloader_idx}"
     if isinstance(place.key, str):
         values = f"{ours.metrics[place.key].value:.4g} live and {theirs.metrics[place.key].value:.4g} reloaded"
         return place.key, f"{place.key} is {values} after {where}, although no layer's output differs"
@@ -156,19 +160,22 @@ def _describe(place: Place, judge: _Judge, live: EvalRecord, replayed: EvalRecor
         distance(one, theirs.outputs[k]) for k, one in ours.outputs.items() if k.layer == INPUTS and k in theirs.outputs
     ]
     if (error := max(inputs, default=0.0)) > judge.floor(place) and place.key not in judge.sampled:
-        return "validation_step", (
-            f"validation_step feeds the reloaded model other inputs than the live one, from {where} "
-            f"(relative error {error:.2g})"
+        return step, (
+            f"{step} feeds the reloaded model other inputs than the live one, from {where} (relative error {error:.2g})"
         )
     limit = max(judge.floor(place), judge.limit(place))
     figures = f"relative error {judge.open[place].relative:.2g} against a limit of {limit:.2g}"
-    return _name(place.key), f"The output of {_name(place.key)} differs after a reload on {where} ({figures})"
+    if (shapes := [one.outputs[place.key].shape for one in (ours, theirs)])[0] != shapes[1]:
+        figures = f"its shape is {shapes[0]} live and {shapes[1]} reloaded"
+    elif ours.outputs[place.key].non_finite != theirs.outputs[place.key].non_finite:
+        figures = "only one of the two holds NaN or infinity"
+    return name, f"The output of {name} differs after a reload on {where} ({figures})"
 
 
 def _unexplained(place: Place, judge: _Judge, reference: Reference, state: StateResult) -> Finding:
     live, replayed = reference.record, state.with_live_state.record.by_position()
     assert isinstance(live, EvalRecord)
-    path, what = _describe(place, judge, live, state.with_live_state.record)
+    path, what = _describe(place, judge, reference, state.with_live_state.record)
     if state.left_out:
         reason = f"{what}, and {format_names(state.left_out)} was too large to be given its live value"
         return unverified(state.left_out[0], reason, "keep it in a buffer that validation does not change.")
@@ -201,7 +208,7 @@ def _left_out(live: EvalRecord, positions: Iterable[tuple[int, int]]) -> list[Fi
     return findings
 
 
-def _nothing_compared(judge: _Judge, live: EvalRecord, target: Target, state: StateResult) -> str:
+def _nothing_compared(judge: _Judge, live: EvalRecord, target: Target, state: StateResult, step: str) -> str:
     """Why the agreement that was found proves too little, if it does."""
     compared = {place[:2] for place in judge.gaps if _is_layer(place.key)}
     for position in state.with_live_state.record.by_position():
@@ -211,7 +218,7 @@ def _nothing_compared(judge: _Judge, live: EvalRecord, target: Target, state: St
             return f"the replayed step calls other layers than the live one, on batch {position[1]}"
     if compared or {place.key for place in judge.gaps} & results_of_the_model(target, state.as_validated, 1):
         return ""
-    return "validation_step shows no layer's output, and logs or returns nothing that depends on the model"
+    return f"{step} shows no layer's output, and logs or returns nothing that depends on the model"
 
 
 def check_outputs(reference: Reference, target: Target, state: StateResult) -> list[Finding]:
@@ -224,16 +231,20 @@ def check_outputs(reference: Reference, target: Target, state: StateResult) -> l
     if (place := judge.first_unexplained()) is not None:
         return [_unexplained(place, judge, reference, state)]
     findings = _left_out(live, state.with_live_state.record.by_position())
-    if reason := _nothing_compared(judge, live, target, state):
+    if reason := _nothing_compared(judge, live, target, state, reference.step_name):
         return [
             *findings,
-            unverified("validation_step", reason, "call the model as self(x), or log a metric.", expected=True),
+            unverified(reference.step_name, reason, "call the model as self(x), or log a metric.", expected=True),
         ]
     error = max((gap.relative for place, gap in judge.gaps.items() if _is_layer(place.key)), default=0.0)
-    if names := list(dict.fromkeys(_name(place.key) for place in judge.gaps if place.key in judge.sampled))[:1]:
+    if names := list(dict.fromkeys(_name(place.key, reference) for place in judge.gaps if place.key in judge.sampled))[
+        :1
+    ]:
         message = f"{names[0]} changes with the random numbers that validation draws, so the curves may part."
-        findings.append(Finding("note", "sampling", names[0], message))
+        fix = "nothing, if it is meant to sample; else turn that off when self.training is False."
+        findings.append(Finding("note", "sampling", names[0], message, fix))
     elif error > OUTPUT_LIMIT:
         message = f"Only precision: under {judge.rounding} the outputs are {error:.1g} (relative) from the CPU's."
-        findings.append(Finding("note", "precision", judge.precision.name, message))
+        fix = "nothing; the curves may part by as much, and meet if validation runs in float32."
+        findings.append(Finding("note", "precision", judge.precision.name, message, fix))
     return findings

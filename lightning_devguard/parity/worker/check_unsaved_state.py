@@ -31,6 +31,7 @@ class StateResult:
         as_loaded: The replay that a user would get. Only ignored values, and those without which the step's own
             accounting raises, were overridden.
         with_live_state: The replay with the `as_validated` overrides.
+        harmless: Those of them that no finding blames.
         as_saved: The overrides that give the model the state that it had when the file was taken.
         left_out: The state that may differ, but that was too large to be overridden with its live value.
         is_stateful: Tells whether the steps change any state, which later steps may then depend on.
@@ -40,6 +41,7 @@ class StateResult:
     as_loaded: Replay
     with_live_state: Replay
     as_validated: list[Override]
+    harmless: list[Override]
     as_saved: list[Override]
     left_out: list[str]
     is_stateful: Callable[[], bool]
@@ -140,10 +142,11 @@ class _StateCheck:
         bookkeeping = {cause.override.key: cause for cause, _ in causes if cause.override.key not in faults}
         findings = explain_causes(faults.values(), target) + _train_mode(target.module, modes, self._base.record.modes)
         if paths := [key.path for key in bookkeeping]:
-            message = (
-                f"{format_names(paths)} is not saved. It enters the step's own accounting, not the model's output."
-            )
-            findings.append(Finding("note", "unsaved-bookkeeping", paths[0], message))
+            message = f"{format_names(paths)} is not saved. It enters the step's own accounting, not the model's output"
+            parting = [place.key for one in bookkeeping.values() for place in one.effect if isinstance(place.key, str)]
+            message += f", so the curves of {format_names(dict.fromkeys(parting))} part." if parting else "."
+            fix = "keep it in a buffer, if those curves should meet." if parting else ""
+            findings.append(Finding("note", "unsaved-bookkeeping", paths[0], message, fix))
         if not faults:
             unknown = [key for key in at_save.unknown if not self._is_ignored(key)]
             findings += read_elsewhere(lost, unknown, target, self._is_working, bookkeeping)
@@ -152,12 +155,16 @@ class _StateCheck:
         needed = [cause.override for cause in first.causes]
         live = [*self._fixed, *(dataclasses.replace(one, after_hooks=one in needed) for one in first.applied)]
         with_live_state = first.with_all if self._validated else second.with_all
+        at_layers = at_save
+        if reference.state.at_layers is not None:
+            at_layers = find_differences(reference.state.at_layers, reference, target, self._rebuilt)
         return StateResult(
             findings=findings,
             as_loaded=target.run([*self._fixed, *lent], self._batches) if lent else self._base,
             with_live_state=target.run(live, self._batches) if needed and self._validated else with_live_state,
             as_validated=live,
-            as_saved=[one for one in (*at_save.candidates, *at_save.rounded) if one.exact],
+            harmless=[one for one in live if one.key not in faults and one.exact],
+            as_saved=[one for one in (*at_layers.candidates, *at_layers.rounded) if one.exact],
             left_out=self._left_out,
             is_stateful=lambda: bool(reference.weights.at_start) or any(map(self._is_working, self._rebuilt)),
         )

@@ -31,6 +31,11 @@ _FAULTS = {
         "is not in the checkpoint, and the reloaded model has other values there.",
         "stop removing or renaming it in state_dict or on_save_checkpoint, and load with strict=True.",
     ),
+    "trained": (
+        "key-missing",
+        "has changed since the model was built, but is not in the checkpoint.",
+        "save it too, or keep it from changing: freeze it, and keep a frozen norm layer in eval mode.",
+    ),
     "wrong in the file": (
         "key-changed",
         "has other values in the checkpoint than in the live model.",
@@ -68,18 +73,22 @@ class WeightsResult:
     unknown: list[str]
 
 
-def _matches(checksums: Mapping[str, TensorChecksum], tensors: Mapping[str, Tensor], key: str) -> bool:
-    return key in checksums and key in tensors and checksums[key].matches(tensors[key])
+def _matches(
+    checksums: Mapping[str, TensorChecksum], tensors: Mapping[str, Tensor], key: str, live: LiveWeights
+) -> bool:
+    return key in checksums and key in tensors and checksums[key].matches(tensors[key], rounded=live.from_file)
 
 
 def _expected(live: LiveWeights, in_file: Mapping[str, Tensor]) -> tuple[dict[str, TensorChecksum], bool, list[str]]:
     """The checksums that a reload must give, whether those weights were validated, and the keys swapped for that."""
     swapped = [key for key in live.swapped if key in live.saved and key in in_file]
-    saves_others = not all(_matches(live.saved, in_file, key) for key in swapped)
+    saves_others = not all(_matches(live.saved, in_file, key, live) for key in swapped)
     if live.validated is not None:
         changed = [key for key in live.validated | live.saved if live.validated.get(key) != live.saved.get(key)]
-        if all(_matches(live.validated, in_file, key) for key in changed):
+        if all(_matches(live.validated, in_file, key, live) for key in changed):
             return live.validated, True, []
+        if live.from_file:
+            return live.saved, True, swapped
         if swapped and not saves_others:
             return live.saved, set(changed) <= set(swapped), swapped
     if saves_others or live.set_aside:
@@ -104,6 +113,24 @@ def _not_swapped_by_the_model(live: LiveWeights, swapped: list[str], target: Tar
     return [key for key in swapped if key not in during or not reproduced(key)]
 
 
+def changed_again(live: LiveWeights, target: Target) -> list[Finding]:
+    """Name the tensors that the file holds as they were validated, and that `eval()` or a start hook then changes."""
+    if (prepared := target.run(batches=0).weights) is None:
+        return []
+    changed = WeightSnapshot(modules.saved_tensors(target.module)).changed_keys(prepared)
+    if not (keys := [key for key in changed if _matches(live.validated or {}, target.saved, key, live)]):
+        return []
+    message = (
+        f"{format_names(keys)} was saved as eval() or a start hook had left it, such as with an adapter merged in. "
+        "After a reload that change is made a second time, so the outputs are not the validated ones."
+    )
+    fix = (
+        "keep the layer's flag for being merged in a buffer, or undo the change in on_validation_epoch_end, which "
+        "comes before ModelCheckpoint saves."
+    )
+    return [Finding("error", "saved-merged", keys[0], message, fix)]
+
+
 def _restore_float64(target: Target) -> list[Finding]:
     """Loading a float64 file builds a float32 model. Give it the file's values, if rounding is all that it lost."""
     own, in_file = modules.saved_tensors(target.module), target.saved
@@ -121,7 +148,7 @@ def _restore_float64(target: Target) -> list[Finding]:
 
 def _has_diverged(key: str, tensor: Tensor) -> bool:
     """Other tensors may hold an infinity on purpose, as masks and observers do; if that hurts, the output shows it."""
-    learned = tensor.requires_grad or key.endswith(("running_mean", "running_var"))
+    learned = tensor.requires_grad or key.endswith(modules.RUNNING_STATISTICS)
     return learned and tensor.layout is torch.strided and not bool(tensor.isfinite().all())
 
 
@@ -130,15 +157,16 @@ def check_weights(live: LiveWeights, target: Target) -> WeightsResult:
     findings = _restore_float64(target)
     own, in_file = modules.saved_tensors(target.module), target.saved
     expected, validated, swapped = _expected(live, in_file)
-    wrong = [key for key in expected if key in own and not _matches(expected, own, key)]
+    wrong = [key for key in expected if key in own and not _matches(expected, own, key, live)]
     scrambled = {id(tensor) for tensor in target.scrambled}
     unknown = [key for key in wrong if key not in in_file and id(own[key]) in scrambled]
     keys = {
         "not finite": [key for key, tensor in own.items() if key not in wrong and _has_diverged(key, tensor)],
         "swapped": _not_swapped_by_the_model(live, swapped, target, validated),
         "not in the file": [key for key in wrong if key not in in_file and key not in unknown],
-        "wrong in the file": [key for key in wrong if key in in_file and not _matches(expected, in_file, key)],
-        "not loaded": [key for key in wrong if _matches(expected, in_file, key)],
+        "trained": [key for key in unknown if key not in live.passed_in],
+        "wrong in the file": [key for key in wrong if key in in_file and not _matches(expected, in_file, key, live)],
+        "not loaded": [key for key in wrong if _matches(expected, in_file, key, live)],
         "only live": [key for key in expected if key not in own],
         "only reloaded": [key for key in own if key not in expected],
     }

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import patched, wrap_method
@@ -30,8 +30,16 @@ from lightning_devguard.state.unsaved import unsaved_state
 
 # The batches were recorded after the transfer hooks, and the rest would build data or publish results.
 _DATA_HOOKS = ("prepare_data", "setup", "teardown", "on_before_batch_transfer")
-_END_HOOKS = ("on_validation_batch_end", "on_validation_epoch_end", "on_validation_end", "on_validation_model_train")
+_END_HOOKS = [
+    f"on_{stage}_{end}" for stage in ("validation", "test") for end in ("batch_end", "epoch_end", "end", "model_train")
+]
 _MODEL_HOOKS = (*_DATA_HOOKS, *_END_HOOKS, "configure_model", "configure_callbacks")
+_VALIDATION_START_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_batch_start")
+
+
+def _call_forward(model: nn.Module, example: Any, batch_idx: int) -> None:
+    """The step for `example_input_array`, which was recorded as positional and keyword arguments."""
+    model(*example[0], **example[1])
 
 
 class _StartHooksDone(Exception):
@@ -132,9 +140,9 @@ class _Steps:
 class CheckpointTarget:
     """A checkpoint, loaded as its owner will load it, under a Trainer that has the live run's epoch and step."""
 
-    def __init__(self, loader: ModelLoader, reference: Reference, sidecar: str) -> None:
+    def __init__(self, module: nn.Module, loader: ModelLoader, reference: Reference, sidecar: str) -> None:
         assert reference.run is not None
-        self.module, self.missing_arguments = loader.load()
+        self.module = module
         self.saved, self.scrambled = loader.file_tensors, list(loader.scrambled)
         self.constructor, self.definitions = loader.spec.constructor, loader.definitions
         self.reloaded_again, self.untrained = functools.cache(loader.load_again), functools.cache(loader.untrained)
@@ -204,11 +212,12 @@ class CheckpointTarget:
             try:
                 with (
                     self._silenced(trainer),
-                    internals.around_validation_steps(trainer, steps),
+                    internals.around_steps(trainer, self._reference.stage, steps),
                     _noting_autocast(replay),
                 ):
                     seed_host(seed)
-                    trainer.validate(self.module, self._dataloaders(batches), verbose=False)
+                    evaluate = trainer.test if self._reference.stage == "test" else trainer.validate
+                    evaluate(self.module, self._dataloaders(batches), verbose=False)
             except MemoryError:
                 raise
             except Exception as error:
@@ -220,6 +229,9 @@ class CheckpointTarget:
         stack, model = contextlib.ExitStack(), self.module
         internals.forget_run(model)
         _with_default_hooks(stack, model, self._lightning.LightningModule, _MODEL_HOOKS)
+        if self._reference.is_example:
+            stack.enter_context(patched(model, "validation_step", types.MethodType(_call_forward, model)))
+            _with_default_hooks(stack, model, self._lightning.LightningModule, _VALIDATION_START_HOOKS)
         stack.enter_context(patched(trainer.strategy, "batch_to_device", lambda batch, *args, **kwargs: batch))
         stack.enter_context(patched(trainer.precision_plugin, "convert_input", lambda batch: batch))
         stack.enter_context(patched(trainer.precision_plugin, "convert_module", lambda module: module))

@@ -1,10 +1,14 @@
 """Load the checkpoint the way its owner will."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import secrets
 import sys
+import zipfile
+from collections.abc import Callable
+from copy import copy as shallow_copy
 from typing import Any
 from unittest import mock
 
@@ -12,14 +16,20 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX, Manifest
-from lightning_devguard.compat.lightning import forget_run
+from lightning_devguard.compat.lightning import forget_run, lightning_home
 from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.load_spec import Code, LoadSpec, scrambler
-from lightning_devguard.parity.reference import RunInfo
+from lightning_devguard.parity.protocol import CheckRequest
+from lightning_devguard.parity.reference import Reference
 from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.worker.exports import replaced_layers
 from lightning_devguard.parity.worker.sandbox import RefusedError, Sandbox
 from lightning_devguard.state import modules
 from lightning_devguard.state.rng import seed_host
+
+
+def is_lightning_module(value: Any) -> bool:
+    return isinstance(value, nn.Module) and lightning_home(type(modules.unwrap_module(value))) is not None
 
 
 class NotLoadedError(Exception):
@@ -34,8 +44,10 @@ class ModelLoader:
     `scrambled` collects the tensors that were made up in place of saved ones.
     """
 
-    def __init__(self, spec: LoadSpec, run: RunInfo, path: str, sandbox: Sandbox) -> None:
-        self.spec, self._run, self._path, self._sandbox = spec, run, path, sandbox
+    def __init__(self, spec: LoadSpec, reference: Reference, request: CheckRequest, sandbox: Sandbox) -> None:
+        assert reference.run is not None
+        self.spec, self._run, self._path, self._sandbox = spec, (run := reference.run), request.checkpoint, sandbox
+        self._passed_in_file, self._passed_in_keys = request.passed_in, reference.weights.passed_in
         self.scrambled: list[Tensor] = []
         code, self.definitions = spec.code.load(scrambler([], self.scrambled))
         self.code: Code = code
@@ -47,12 +59,18 @@ class ModelLoader:
         self.checkpoint = self._read()
         self.file_tensors = modules.state_dict_tensors(self.checkpoint["state_dict"])
         manifest = Manifest.of(self.checkpoint)
-        if manifest is None or (manifest.run_id, manifest.step) != (run.id, run.step):
+        if request.is_portable and (manifest is None or (manifest.run_id, manifest.step) != (run.id, run.step)):
             reason = "the sidecar beside it belongs to another checkpoint"
             raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, "copy and rename the two files together."))
 
     def _read(self) -> dict[str, Any]:
-        return torch.load(self._path, map_location="cpu", weights_only=False, mmap=True)
+        return torch.load(self._path, map_location="cpu", weights_only=False, mmap=zipfile.is_zipfile(self._path))
+
+    def without_load_fn(self) -> "ModelLoader":
+        """A loader of the model that `load_fn` has made an export of."""
+        plain = shallow_copy(self)
+        plain.code = dataclasses.replace(self.code, load_fn=None)
+        return plain
 
     def detached_datamodule(self) -> Any:
         """The DataModule as it was before its `setup`, without its Trainer and its large attributes."""
@@ -72,8 +90,8 @@ class ModelLoader:
             return self.load()[0]
         return None
 
-    def load(self) -> tuple[nn.Module, list[str]]:
-        """The model, and the arguments for lack of which it is a copy. Raises NotLoadedError, which says why."""
+    def load(self) -> tuple[Any, list[str]]:
+        """The model or export, and the arguments for lack of which it is a copy. Raises NotLoadedError."""
         seed_host(secrets.randbits(32))
         # This run wrote the file. What `weights_only=True` refuses in it is reported when it is saved.
         with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
@@ -83,15 +101,27 @@ class ModelLoader:
                 raise
             except Exception as error:
                 raise NotLoadedError(self._explain(error)) from error
-        if not (isinstance(model, nn.Module) and hasattr(model, "validation_step")):
-            reason = f"load_fn returned {type(model).__name__}, where a LightningModule was expected"
-            raise NotLoadedError(unverified("load_fn", reason, "return the module that has the validation_step."))
-        forget_run(model)
+        if is_lightning_module(model):
+            forget_run(model)
         return model, missing_arguments
+
+    def _call_load_fn(self, load_fn: Callable[[str], Any]) -> Any:
+        """Its writes are dropped, unless it needs them: a runtime reads an exported file past Python's `open`."""
+        try:
+            loaded = load_fn(self._path)
+            is_plain = is_lightning_module(loaded) and not replaced_layers(loaded, self.spec.layer_classes)
+            if is_plain or not self._sandbox.dropped_writes():
+                return loaded
+        except Exception:
+            if not self._sandbox.dropped_writes():
+                raise
+        with self._sandbox.lifted() as scratch:  # a file that it puts beside the checkpoint lands here
+            os.symlink(self._path, link := os.path.join(scratch, os.path.basename(self._path)))
+            return load_fn(link)
 
     def _load(self) -> tuple[Any, list[str]]:
         if self.code.load_fn is not None:
-            return self.code.load_fn(self._path), []
+            return self._call_load_fn(self.code.load_fn), []
         try:
             return self.code.model_class.load_from_checkpoint(self._path), []
         except TypeError as error:
@@ -104,9 +134,21 @@ class ModelLoader:
             reason = f"{needs}, and there is no copy of the untrained model"
             raise NotLoadedError(unverified(arguments[0], reason, "pass DeviceGuard(load_fn=...)."))
         copy.configure_model()
+        self._supply_passed_in(copy)
         copy.on_load_checkpoint(checkpoint := self._read())
         copy.load_state_dict(checkpoint["state_dict"], strict=copy.strict_loading)
         return copy, arguments
+
+    def _supply_passed_in(self, model: nn.Module) -> None:
+        """Give a copy the weights that its owner passes to the constructor, and that training has left alone."""
+        if self._passed_in_file is None:
+            return
+        values, supplied = torch.load(self._passed_in_file, map_location="cpu", mmap=True), set()
+        for key, tensor in modules.stored_tensors(model).items():
+            if key in self._passed_in_keys and key in values and values[key].shape == tensor.shape:
+                tensor.data = values[key].to(tensor.dtype, copy=True)
+                supplied.add(id(tensor))
+        self.scrambled[:] = [tensor for tensor in self.scrambled if id(tensor) not in supplied]
 
     def _explain(self, error: Exception) -> Finding:
         loader = "load_fn" if self.code.load_fn else f"{self.code.model_class.__name__}.load_from_checkpoint"

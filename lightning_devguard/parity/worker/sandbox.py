@@ -3,10 +3,12 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_devguard.parity.writes import is_harmless, redirect_writes
+from lightning_devguard.compat.patching import patched
+from lightning_devguard.parity.writes import WriteRedirector, is_harmless, redirect_writes
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Audit events that change a file, with the positions of the paths that they change.
@@ -26,6 +28,7 @@ class Sandbox:
         """Code runs in `scratch`. Anything under `allowed`, which holds it, may be changed."""
         self._scratch, self._allowed = scratch, allowed
         self._active = self._replaying = False
+        self._redirectors: list[WriteRedirector] = []
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -46,11 +49,26 @@ class Sandbox:
         os.chdir(cwd if os.path.isdir(cwd) else self._scratch)
         self._active, self._replaying = True, replaying
         try:
-            with redirect_writes(self._scratch, project):
+            with redirect_writes(self._scratch, project) as redirector, contextlib.ExitStack() as stack:
+                self._redirectors.append(redirector)
+                stack.callback(self._redirectors.pop)
                 yield
         finally:
             cwd, self._active, self._replaying = before
             os.chdir(cwd)
+
+    def dropped_writes(self) -> list[str]:
+        """The paths whose writes the innermost `loading` or `replaying` has dropped so far."""
+        return self._redirectors[-1].dropped
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[str]:
+        """Let the user's code write where it asks to. Gives a new folder that goes with the worker."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(patched(self, "_active", False))
+            for redirector in self._redirectors:
+                stack.enter_context(patched(redirector, "thread", None))
+            yield tempfile.mkdtemp(dir=self._scratch)
 
     def loading(self, project: str) -> contextlib.AbstractContextManager[None]:
         """For imports and constructors, which read files by relative paths and may ask a model hub."""
