@@ -26,19 +26,31 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 class _WrappedMethod:
     """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
 
-    def __init__(self, through: Callable[..., Any], method: Callable[..., Any]) -> None:
-        self._through, self._method = through, method
+    def __init__(self, through: Callable[..., Any], method: Callable[..., Any], hides_own: bool) -> None:
+        self.through: Callable[..., Any] | None = through
+        self.method, self.hides_own = method, hides_own
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through(self._method, *args, **kwargs)
+        return self.through(self.method, *args, **kwargs) if self.through else self.method(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self._method,)
+        return functools.partial, (self.method,)
 
 
-def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Send the calls of a method to `through(method, *args, **kwargs)`."""
-    return patched(owner, name, _WrappedMethod(through, getattr(owner, name)))
+@contextlib.contextmanager
+def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> Iterator[None]:
+    """Send the calls of a method to `through(method, *args, **kwargs)`. Several wrappers may end in any order."""
+    wrapper = _WrappedMethod(through, getattr(owner, name), name in vars(owner))
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        wrapper.through = None
+        while isinstance(outer := vars(owner).get(name), _WrappedMethod) and outer.through is None:
+            if outer.hides_own:
+                setattr(owner, name, outer.method)
+            else:
+                delattr(owner, name)
 
 
 def around_next_call(owner: Any, name: str, around: ContextFactory) -> contextlib.ExitStack:
