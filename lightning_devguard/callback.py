@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -11,7 +12,7 @@ from lightning_devguard.distributed import Results
 from lightning_devguard.findings import Finding
 from lightning_devguard.parity.report import ParityReport
 from lightning_devguard.parity.verdicts import Verdicts
-from lightning_devguard.settings import Settings
+from lightning_devguard.settings import DEFAULT_INTERVAL, Settings
 
 if TYPE_CHECKING:
     from lightning_devguard.session import Session
@@ -26,7 +27,10 @@ class DeviceGuard(Callback):
         on_mismatch: What to do about a tensor on the wrong device or of the wrong dtype: "warn", "raise" or "repair".
         on_divergence: What to do when a reloaded checkpoint is not the validated model: "warn" or "raise".
         on_unverified: What to do when the newest file could not be checked: "warn" or "raise", which is for CI.
-        every_n_epochs: How often to save. The last epoch is saved too. With 0, only placement is checked.
+        every_n_epochs: How often to save. The last epoch is saved too. With 0 and neither of the next two, only
+            placement is checked.
+        every_n_train_steps: Also save every this many optimizer steps.
+        train_time_interval: Also save when this long has passed without a save. None: never.
         keep_last: How many files to keep, or -1 for all. The newest file that passed its check is kept as well.
         parity_batches: How many batches of each validation loader to replay: "auto", "all" or a count. With 0, files
             are saved without a check.
@@ -47,6 +51,8 @@ class DeviceGuard(Callback):
         on_divergence: Literal["warn", "raise"] = "warn",
         on_unverified: Literal["warn", "raise"] = "warn",
         every_n_epochs: int = 1,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = DEFAULT_INTERVAL,
         keep_last: int = 2,
         parity_batches: Literal["auto", "all"] | int = "auto",
         load_fn: Callable[[str], Any] | None = None,
@@ -55,12 +61,16 @@ class DeviceGuard(Callback):
         ignore: Sequence[str] = (),
     ) -> None:
         _serve_both_namespaces()
+        if every_n_epochs == 0 and every_n_train_steps is None and train_time_interval is DEFAULT_INTERVAL:
+            train_time_interval = None  # only an interval that the user passed turns saving back on
         self._settings = Settings(
             dirpath=dirpath,
             on_mismatch=on_mismatch,
             on_divergence=on_divergence,
             on_unverified=on_unverified,
             every_n_epochs=every_n_epochs,
+            every_n_train_steps=every_n_train_steps,
+            train_time_interval=train_time_interval,
             keep_last=keep_last,
             parity_batches=parity_batches,
             load_fn=load_fn,

@@ -3,23 +3,30 @@
 import contextlib
 import functools
 import importlib.metadata
+import signal
 import time
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_devguard.checkpoint.manifest import Manifest
+from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, Manifest
 from lightning_devguard.checkpoint.saving.capture import capture, unsupported_strategy
 from lightning_devguard.checkpoint.saving.saver import Saver
 from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat import stopping
 from lightning_devguard.distributed import Results, share_findings
 from lightning_devguard.findings import FindingError, FindingLog, echo
 from lightning_devguard.parity.checker import ParityChecker
 from lightning_devguard.placement.checker import PlacementChecker
+from lightning_devguard.preemption.ranks import wait_for_ranks
+from lightning_devguard.preemption.signals import HeldSignals
 from lightning_devguard.resume.resumer import Resumer
-from lightning_devguard.schedule import Progress, Schedule
+from lightning_devguard.resume.training_changes import TrainingChanges
+from lightning_devguard.save_points import SavePoint, SavePoints
+from lightning_devguard.schedule import Schedule
 from lightning_devguard.settings import Settings
 from lightning_devguard.state.modules import constant_buffers
 from lightning_devguard.summary import evaluation_summary, summary
@@ -43,15 +50,17 @@ class Session:
         rank = f" (rank {trainer.global_rank})" if trainer.global_rank else ""
         self._log = FindingLog(results.findings, f"DeviceGuard{rank}")
         self._run_id, self._versions = uuid.uuid4().hex, _versions(trainer) if stage == "fit" else {}
-        self._schedule = Schedule(settings.every_n_epochs)
         self._saver: Saver | None = None
         self._parity: ParityChecker | None = None
-        self._callbacks: list[Any] = []
+        self._points: SavePoints | None = None
         with contextlib.ExitStack() as cleanup:
             self.placement = PlacementChecker(trainer, self._log, settings.on_mismatch, settings.ignore)
             cleanup.callback(self.placement.close)
             self.resumer = Resumer(trainer, self._log, settings.dirpath)
             cleanup.callback(self.resumer.close)
+            self._changes = TrainingChanges(trainer, self._log)
+            if stage == "fit":
+                cleanup.enter_context(self._changes.watching())
             if stage != "predict" and settings.saves and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 if trainer.is_global_zero:
                     self._parity = ParityChecker(trainer, settings, self._log, results.verdicts, self._run_id)
@@ -67,10 +76,22 @@ class Session:
         if unsupported := unsupported_strategy(trainer):
             self._log.add(unsupported, quiet=not trainer.is_global_zero)
             return
-        self._saver = Saver(trainer, settings.dirpath, settings.keep_last, self._log)
-        cleanup.callback(self._saver.close)
+        self._signals = HeldSignals(trainer)
+        self._saver = Saver(trainer, settings.dirpath, settings.keep_last, self._log, self._signals.since)
+        cleanup.callback(self._close_saver)
         if self._parity is not None:
             self._parity.watch_fit()
+        cleanup.enter_context(self._signals.holding())
+        schedule = Schedule(settings.every_n_epochs, settings.every_n_train_steps, settings.train_time_interval)
+        self._points = SavePoints(trainer, schedule, self._signals, self._at_save_point)
+        cleanup.enter_context(self._points.watching())
+        cleanup.enter_context(stopping.after_training(trainer, self._after_training))
+
+    def _close_saver(self) -> None:
+        if self._saver is not None:
+            if self._signals.gave_up:
+                self._saver.drop_pending()
+            self._saver.close()
 
     @contextlib.contextmanager
     def _evaluation(self) -> Iterator[None]:
@@ -83,17 +104,18 @@ class Session:
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.resumer.on_load_checkpoint(checkpoint)
+        self._changes.resume(checkpoint, self.resumer.manifest_of(checkpoint))
         if self._parity is not None:
             self._parity.recall_verdict()
         self._stop_on_verdict()
 
     def on_train_start(self) -> None:
         self.resumer.on_train_start()
-        if self._saver is None:
+        self._changes.on_train_start()
+        if self._saver is None or self._points is None:
             return
-        self._callbacks = list(self._trainer.callbacks)  # type: ignore[attr-defined]
         self._saver.start()
-        self._cleanup.enter_context(internals.after_each_epoch(self._trainer, self._end_epoch))
+        self._points.on_train_start()
         if self._parity is not None:
             self._parity.on_train_start()
 
@@ -108,21 +130,46 @@ class Session:
         if self._parity is not None:
             self._parity.on_evaluation_epoch_end()
 
-    def _end_epoch(self) -> None:
-        trainer = self._trainer
-        if not any(callback in self._callbacks for callback in trainer.callbacks):  # type: ignore[attr-defined]
-            return  # a tuner has set the callbacks aside to run epochs of its own
-        is_last = internals.is_last_epoch(trainer)
-        if self._schedule.due(Progress(trainer.current_epoch + 1, stopping=is_last or trainer.should_stop)):
-            self._save(training_is_over=is_last)
+    def _at_save_point(self, point: SavePoint) -> None:
+        saved = self._save(training_is_over=point.training_is_over) if point.save else None
+        if point.signals:
+            self._pass_on_signals(point, saved)
         self._publish()
         self._stop_on_verdict()
+
+    def _pass_on_signals(self, point: SavePoint, saved: tuple[Manifest, Future[str]] | None) -> None:
+        """Wait for the file, and not for its check. No rank may go first, since launchers then kill the rest."""
+        trainer = self._trainer
+        if saved and self._saver is not None and self._saver.wait() and saved[1].exception() is None:
+            names = " and ".join(signal.Signals(number).name for number in point.signals)
+            echo(f"DeviceGuard: {names} at step {trainer.global_step}. Saved {saved[1].result()}")
+        wait_for_ranks(trainer)
+
+        def make_resumable(checkpoint: dict[str, Any]) -> None:
+            """For the file that Lightning writes before a requeue, and loads by itself at the next start."""
+            if saved and "optimizer_states" in checkpoint:
+                self.resumer.prepare(checkpoint)
+                checkpoint[MANIFEST_KEY] = saved[0].to_dict()
+
+        with stopping.editing_checkpoints(trainer, make_resumable):
+            self._signals.deliver(point.signals)
+        if trainer.received_sigterm and stopping.is_spawned(trainer):
+            self.close()
+            raise self._signals.exit_exception()
+        if trainer.received_sigterm and not point.ends_epoch:  # there Lightning raises, once it has counted the epoch
+            raise self._signals.exit_exception()
+
+    def _after_training(self) -> None:
+        """Lightning is about to remove its handlers. From then on SIGTERM kills at once, also in the last write."""
+        if self._saver is not None and self._points is not None:
+            self._saver.wait()
+            self._points.after_training()
 
     @functools.cached_property
     def _constant_buffers(self) -> list[str]:
         return constant_buffers(self._trainer.lightning_module)
 
-    def _manifest(self, resume_state: dict[str, Any]) -> Manifest:
+    def _manifest(self, resume_state: dict[str, Any], checkpoint: dict[str, Any]) -> Manifest:
         trainer, model_class = self._trainer, type(self._trainer.lightning_module)
         return Manifest(
             run_id=self._run_id,
@@ -137,16 +184,20 @@ class Session:
             resume=resume_state,
             inputs=self._parity.inputs if self._parity else {},
             buffers=self._constant_buffers,
+            training=self._changes.describe(checkpoint),
         )
 
-    def _save(self, *, training_is_over: bool) -> None:
+    def _save(self, *, training_is_over: bool) -> tuple[Manifest, Future[str]] | None:
+        """On rank 0, return the file's manifest and its path to come."""
         resume_state, checkpoint = self.resumer.state(), capture(self._trainer)
         if checkpoint is None or self._saver is None or self._parity is None:
-            return
+            return None
         self.resumer.prepare(checkpoint)
         record = self._parity.record(checkpoint, training_is_over=training_is_over)
-        written = self._saver.save(checkpoint, self._manifest(resume_state), record.write_sidecar)
+        manifest = self._manifest(resume_state, checkpoint)
+        written = self._saver.save(checkpoint, manifest, record.write_sidecar)
         self._parity.submit(record, written)
+        return manifest, written
 
     def _publish(self) -> None:
         """Report the checks that have finished, and let the saver prune their files."""
@@ -180,7 +231,8 @@ class Session:
             files = None if self._saver is None else self._saver.files
             checks, others = (self._parity.checks, self._parity.other_reports) if self._parity else ([], [])
             batches, device = self.placement.batches_checked, str(trainer.strategy.root_device)
-            echo(summary(batches, device, files, checks, others, self._log.findings, resume_obstacle=""))
+            obstacle = self._changes.obstacle(files[-1]) if files else ""
+            echo(summary(batches, device, files, checks, others, self._log.findings, resume_obstacle=obstacle))
         self._stop_every_rank(failure or (self._parity.reason_to_stop(final=True) if self._parity else ""))
 
     def close(self) -> None:

@@ -3,9 +3,12 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, Literal
 
 import cloudpickle
+
+DEFAULT_INTERVAL = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Settings:
     on_divergence: Literal["warn", "raise"]
     on_unverified: Literal["warn", "raise"]
     every_n_epochs: int
+    every_n_train_steps: int | None
+    train_time_interval: timedelta | None
     keep_last: int
     parity_batches: Literal["auto", "all"] | int
     load_fn: Callable[[str], Any] | None
@@ -30,6 +35,15 @@ class Settings:
         self._expect("on_divergence", '"warn" or "raise"', str, lambda v: v in ("warn", "raise"))
         self._expect("on_unverified", '"warn" or "raise"', str, lambda v: v in ("warn", "raise"))
         self._expect("every_n_epochs", "a whole number, 0 (save nothing) or more", int, lambda v: v >= 0)
+        self._expect(
+            "every_n_train_steps", "a whole number from 1, or None", (int, type(None)), lambda v: v is None or v >= 1
+        )
+        self._expect(
+            "train_time_interval",
+            "a datetime.timedelta above zero, or None",
+            (timedelta, type(None)),
+            lambda v: v is None or v > timedelta(0),
+        )
         self._expect("keep_last", "a whole number from 1, or -1 (keep all)", int, lambda v: v >= 1 or v == -1)
         self._expect(
             "parity_batches",
@@ -49,7 +63,7 @@ class Settings:
     @property
     def saves(self) -> bool:
         """False if only placement is to be checked."""
-        return bool(self.every_n_epochs)
+        return bool(self.every_n_epochs or self.every_n_train_steps or self.train_time_interval)
 
     def __getstate__(self) -> dict[str, Any]:
         # `load_fn` is often a lambda, which plain pickle refuses.

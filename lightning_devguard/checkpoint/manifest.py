@@ -24,6 +24,7 @@ class Manifest:
     """Who wrote a portable checkpoint, when and on what. Every value is one that `weights_only=True` accepts.
 
     `buffers` are the weights' keys that may hold NaN or infinity on purpose. It is None in a file that does not say.
+    `training` is what training has changed and Lightning does not save, such as parameter groups.
     """
 
     run_id: str
@@ -39,6 +40,7 @@ class Manifest:
     inputs: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
     buffers: list[str] | None = None
+    training: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -56,7 +58,7 @@ class Manifest:
                 f"({FORMAT_VERSION}). Upgrade lightning-devguard."
             )
         try:
-            data = {"buffers": None, **data}
+            data = {"buffers": None, "training": {}, **data}
             return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls)})
         except KeyError as error:
             raise CheckpointError(f"The checkpoint's manifest is damaged: it has no {error}.") from None

@@ -5,7 +5,7 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data._utils import signal_handling
@@ -123,13 +123,11 @@ def editing_checkpoints(trainer: "Trainer", edit: Callable[[dict[str, Any]], Non
     return wrap_method(trainer._checkpoint_connector, "dump_checkpoint", dump)
 
 
-@contextlib.contextmanager
-def sigterm_handler_in_loader_workers(handler: Callable[..., None]) -> Iterator[None]:
+def sigterm_handler_in_loader_workers(handler: Callable[..., None]) -> Patch:
     """Give `handler` to the DataLoader workers that are forked from now on. Torch sets its own as each one starts."""
 
     def set_handlers(torchs_own: Callable[[], None]) -> None:
         torchs_own()
         signal.signal(signal.SIGTERM, handler)
 
-    with wrap_method(signal_handling, "_set_worker_signal_handlers", set_handlers):
-        yield
+    return wrap_method(signal_handling, "_set_worker_signal_handlers", set_handlers)

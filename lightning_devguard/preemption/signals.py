@@ -1,20 +1,18 @@
 """Hold SIGTERM and SLURM's requeue signal back from their handlers until a checkpoint is on disk."""
 
 import contextlib
-import functools
-import mmap
-import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.compat import stopping
 from lightning_devguard.compat.lightning import lightning_package
+from lightning_devguard.preemption.loader_workers import workers_outlive_sigterm
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -39,12 +37,6 @@ class _Handler:
         self._receive(self, number, frame)
 
 
-def _outlive_signal(fit_is_running: mmap.mmap, parent: int, *_: object) -> None:
-    """A loader's worker must deliver batches until the save, also when the whole job is signalled."""
-    if not fit_is_running[0] or os.getppid() != parent:
-        os._exit(0)
-
-
 class HeldSignals:
     """Notes the signals that arrive in one fit. Their own handlers, the user's and Lightning's, run in `deliver`."""
 
@@ -59,12 +51,22 @@ class HeldSignals:
         self._delivering: int | None = None
         self._last_chance: threading.Timer | None = None
         self._give_up_at, self._closed = 0.0, False
-        self._patches = contextlib.ExitStack()
-        if threading.current_thread() is threading.main_thread():  # Python runs handlers nowhere else
-            self._patches.enter_context(stopping.after_signal_handlers_are_set(trainer, self._intercept))
-            # The user's start hooks may set handlers of their own.
-            self._patches.enter_context(stopping.before_first_batches(trainer, self._intercept))
-            self._protect_loader_workers()
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Afterwards signals pass through, until Lightning's teardown puts back the handlers from before the fit."""
+        with contextlib.ExitStack() as patches:
+            if threading.current_thread() is threading.main_thread():  # Python runs handlers nowhere else
+                patches.enter_context(stopping.after_signal_handlers_are_set(self._trainer, self._intercept))
+                # The user's start hooks may set handlers of their own.
+                patches.enter_context(stopping.before_first_batches(self._trainer, self._intercept))
+                patches.enter_context(workers_outlive_sigterm())
+            yield
+        self._closed = True
+        self._cancel_last_chance()
+        # Not the requeue signal: its handler saves a checkpoint, which a fit that has failed may be unable to do.
+        if signal.SIGTERM in self.pending:
+            self.deliver([signal.SIGTERM])
 
     def since(self) -> float | None:
         """When the oldest undelivered signal arrived."""
@@ -91,15 +93,6 @@ class HeldSignals:
         exception = lightning_package(self._trainer).utilities.exceptions.SIGTERMException
         return exception(128 + signal.SIGTERM) if stopping.is_spawned(self._trainer) else exception()
 
-    def close(self) -> None:
-        """Let signals through again. Lightning's teardown puts back the handlers from before the fit."""
-        self._closed = True
-        self._cancel_last_chance()
-        self._patches.close()
-        # Lightning's requeue handler saves a checkpoint, which a failed fit may not be able to do.
-        if signal.SIGTERM in self.pending:
-            self.deliver([signal.SIGTERM])
-
     def _intercept(self) -> None:
         for number in self.numbers:
             current = signal.getsignal(number)
@@ -109,14 +102,6 @@ class HeldSignals:
         interrupt = signal.getsignal(signal.SIGINT)
         if stopping.is_spawned(self._trainer) and callable(interrupt) and not isinstance(interrupt, _Handler):
             signal.signal(signal.SIGINT, _Handler(self._receive_interrupt, interrupt))
-
-    def _protect_loader_workers(self) -> None:
-        if "fork" in multiprocessing.get_all_start_methods():
-            fit_is_running = mmap.mmap(-1, 1)  # shared with forked processes
-            fit_is_running[0] = 1
-            self._patches.callback(fit_is_running.__setitem__, 0, 0)
-            handler = functools.partial(_outlive_signal, fit_is_running, self._pid)
-            self._patches.enter_context(stopping.sigterm_handler_in_loader_workers(handler))
 
     def _receive(self, handler: _Handler, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()

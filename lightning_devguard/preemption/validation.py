@@ -66,12 +66,10 @@ class ValidationPolls:
     def must_finish(self) -> bool:
         """Whether this validation may end soon anyway, or has changed the weights, as swapping in an average does."""
         trainer = self._trainer
-        if time.monotonic() - self._started < _POLL_S or internals.is_last_validation_batch(trainer):
+        if time.monotonic() - self._started < _POLL_S or internals.is_last_evaluation_batch(trainer):
             return True
         if self._weights is None:
-            return internals.may_change_model_for_validation(
-                trainer, set(map(type, trainer.lightning_module.modules()))
-            )
+            return internals.may_change_model(trainer, "validation", set(map(type, trainer.lightning_module.modules())))
         now = self._snapshot()
         return now.keys != self._weights.keys or bool(now.changed_keys(self._weights))
 

@@ -59,6 +59,7 @@ class Resumer:
         self._trainer, self._log, self._dirpath, self._path = trainer, log, dirpath, ""
         self._checkpoint: dict[str, Any] | None = None
         self._saved: SavedRun | None = None
+        self._manifest: Manifest | None = None
         self._report: dict[str, list[Finding]] = defaultdict(list)  # by title; gathered over several hooks
         self._dropped: list[RefusedEntry] = []
         self._patches = contextlib.ExitStack()
@@ -71,6 +72,10 @@ class Resumer:
             self._report[_DRIFT].extend(warnings.forgotten_best_scores(self._trainer, checkpoint))
             if self._saved.position and self._saved.position.between_epochs:
                 loops.mark_epoch_finished(checkpoint)
+
+    def manifest_of(self, checkpoint: dict[str, Any]) -> Manifest | None:
+        """That of the file which the fit resumes from, or of its portable match. A tuner's own file has none."""
+        return self._manifest if checkpoint is self._checkpoint else None
 
     def on_fit_start(self) -> None:
         checkpoint, self._checkpoint = self._checkpoint, None
@@ -156,7 +161,7 @@ class Resumer:
         self._dropped[:] = dropped
         self._report = defaultdict(list, {_ADAPTED: list(map(dropped_note, dropped))})
         if self._trainer.state.fn == "fit":
-            manifest = manifest or self._borrow_manifest(checkpoint)
+            self._manifest = manifest = manifest or self._borrow_manifest(checkpoint)
             with self._log.warn_on_error("reading the saved run"):
                 self._saved = SavedRun.of(checkpoint, manifest, device)
         return checkpoint

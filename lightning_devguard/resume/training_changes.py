@@ -10,6 +10,7 @@ from torch.optim.swa_utils import SWALR
 from lightning_devguard.checkpoint.loading.formats import Format
 from lightning_devguard.checkpoint.loading.placeholders import refused_entries
 from lightning_devguard.checkpoint.loading.read import read_metadata
+from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.compat import loops, stopping
 from lightning_devguard.compat.lightning import is_sharded, overrides
 from lightning_devguard.findings import Finding, FindingLog, Severity, echo
@@ -44,11 +45,15 @@ class TrainingChanges:
         self._flags: FreezeFlags | None = None
         self._layouts: tuple[object, list[optimizers.Layout]] = (None, [])
         self._patches = contextlib.ExitStack()
-        self._patches.enter_context(stopping.around_training_state_restore(trainer, self._around_restore))
 
-    def resume(self, checkpoint: dict[str, Any], saved: Mapping[str, Any]) -> None:
-        """Take the checkpoint that is being loaded, and what `describe` gave for it, if anything."""
-        self._checkpoint, self._saved = checkpoint, saved
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._patches, stopping.around_training_state_restore(self._trainer, self._around_restore):
+            yield
+
+    def resume(self, checkpoint: dict[str, Any], manifest: Manifest | None) -> None:
+        """Take the checkpoint that is being loaded. Its manifest holds what `describe` gave for it."""
+        self._checkpoint, self._saved = checkpoint, manifest.training if manifest else {}
 
     def on_train_start(self) -> None:
         self._patches.enter_context(loops.around_next_epoch_start(self._trainer, self._around_first_epoch))
@@ -78,10 +83,6 @@ class TrainingChanges:
                 for entry in refused_entries({key: content.get(key) for key in _TRAINING_STATE}):
                     return f"{entry.path} loads only with weights_only=False beside ckpt_path"
         return self._obstacle
-
-    def close(self) -> None:
-        self._patches.close()
-        self._checkpoint = None
 
     def _current_layouts(self) -> list[optimizers.Layout]:
         trainer = self._trainer

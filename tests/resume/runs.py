@@ -88,8 +88,9 @@ def fit(model, folder="run", ckpt_path=None, callbacks=(), weights_only=None, **
 
 
 def portable(epoch, folder="run"):
-    (path,) = Path(folder).rglob(f"*epoch={epoch}-*.ckpt")
-    return str(path)
+    """The epoch's last file."""
+    paths = Path(folder).rglob(f"*epoch={epoch}-*.ckpt")
+    return str(max(paths, key=lambda path: int(path.stem.partition("step=")[2].partition("-")[0])))
 
 
 def stock(model, path="stock.ckpt", **options):

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,6 @@ from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expecte
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention, start_daemon
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot, write_archive
-from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ _SLOW_AFTER_S = 2.0
 _SLOW_BYTES_PER_S = 20e6
 # How long a run that is being stopped waits for its last write.
 _GRACE_S = 30.0
+# How long a write may hold up a signal, beyond what its size takes at the slow rate. Many schedulers kill after 30 s.
+_SIGNAL_GRACE_S = 20.0
 
 
 class UnwritableFolderError(FindingError, OSError):
@@ -34,18 +35,28 @@ class UnwritableFolderError(FindingError, OSError):
 
 
 class Saver:
-    """Saves the checkpoints of one fit. Every rank builds one; only the first touches the folder."""
+    """Saves the checkpoints of one fit. Every rank builds one; only the first touches the folder.
+
+    `signalled_at` gives the time of a signal that is waiting for a save, if there is one. Waits then have a limit.
+    """
 
     def __init__(
-        self, trainer: "Trainer", dirpath: str | os.PathLike[str] | None, keep_last: int, log: FindingLog
+        self,
+        trainer: "Trainer",
+        dirpath: str | os.PathLike[str] | None,
+        keep_last: int,
+        log: FindingLog,
+        signalled_at: Callable[[], float | None] = lambda: None,
     ) -> None:
         self._trainer = trainer
+        self._signalled_at = signalled_at
         self._log = log
         self._versioned = dirpath is None and bool(trainer.loggers)
         self._buffer = HostBuffer(trainer.strategy.root_device)
         self._idle = threading.Event()
         self._idle.set()
-        self._cancelled = threading.Event()
+        self._cancelled = threading.Event()  # of the pending write
+        self._closed = False
         self._slow_at = 0.0
         self._failure: Finding | None = None
         self._examined: frozenset[int] = frozenset()
@@ -73,7 +84,7 @@ class Saver:
     def start(self) -> None:
         """Clear what killed runs left, and get the buffer ready, while the first epoch trains."""
         if self._trainer.is_global_zero:
-            self._wait()
+            self.wait()
             with self._log.warn_on_error("preparing to save"):
                 nbytes = expected_bytes(self._trainer.lightning_module, self._trainer.optimizers)
                 self._in_background(partial(self._prepare, nbytes), nbytes)
@@ -83,10 +94,12 @@ class Saver:
 
         `sidecar` writes a second file beside it, on the writer thread. Such a checkpoint is kept until `release`.
         """
-        self._wait()
         future: Future[str] = Future()
         future.set_running_or_notify_cancel()
         stem = f"epoch={manifest.epoch}-step={manifest.step}"
+        if not self.wait():
+            self._fail(future, self._not_written(stem, CancelledError()))
+            return future
         try:
             checkpoint = with_plain_numbers(checkpoint) | {MANIFEST_KEY: manifest.to_dict()}
             live = take_snapshot(checkpoint)
@@ -94,6 +107,7 @@ class Saver:
             self._examine(checkpoint, live)
             # In a list that the writer empties, so that the sidecar's data is freed as soon as it is written.
             sidecars = [] if sidecar is None else [sidecar]
+            self._cancelled = threading.Event()
             self._in_background(partial(self._write, stem, copy or live, sidecars, future), live.nbytes)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
@@ -101,7 +115,7 @@ class Saver:
             return future
         if copy is None:
             self._log.add(messages.no_room_for_copy(self.folder, live.nbytes))
-            self._wait()
+            self.wait()
         return future
 
     def release(self, path: str, passed: bool) -> None:
@@ -111,38 +125,47 @@ class Saver:
 
     def finish(self) -> None:
         """Wait for the pending write, and raise if the last save failed."""
-        self._wait()
+        self.wait()
         if self._failure:
             raise FindingError(f"Training ended, but its last checkpoint is missing. {self._failure}")
 
+    def wait(self) -> bool:
+        """Wait for the pending write. Return False if it was dropped instead, because it held up a signal too long."""
+        while not self._idle.wait(0.05):
+            now, signalled_at = time.monotonic(), self._signalled_at()
+            if now > self._slow_at:
+                self._log.add(messages.slow_disk(self.folder, _SLOW_BYTES_PER_S))
+            if signalled_at is None:
+                continue
+            if self._cancelled.is_set() or now > max(signalled_at, self._slow_at - _SLOW_AFTER_S) + _SIGNAL_GRACE_S:
+                self.drop_pending()
+                return False
+        return True
+
+    def drop_pending(self) -> None:
+        """Give up the pending write, whole. `close` will not wait for it."""
+        self._cancelled.set()
+
     def close(self) -> None:
         """Give a pending write some time to finish, else drop it. Let pruning end, and free the buffer."""
-        closed = self._cancelled.is_set()
+        closed, self._closed = self._closed, True
         with contextlib.suppress(KeyboardInterrupt):
-            self._idle.wait(0 if closed else _GRACE_S)
-            if self._retention:
-                self._retention.wait()
+            if closed or not self._cancelled.is_set():
+                self._idle.wait(0 if closed else _GRACE_S)
+                if self._retention:
+                    self._retention.wait()
         if closed:
             return
-        self._cancelled.set()
+        self.drop_pending()
         with contextlib.suppress(KeyboardInterrupt, RuntimeError):
             # A thread that is stuck in the filesystem keeps the memory alive through its snapshot.
-            self._idle.wait(_GRACE_S / 10)
+            self._idle.wait(_GRACE_S / 30)
             self._buffer.free()
 
     def _in_background(self, job: Callable[[], None], nbytes: int) -> None:
         guarded = self._log.warn_on_error("work in the checkpoint folder")(job)
         self._idle = start_daemon("devguard-writer", guarded)
         self._slow_at = time.monotonic() + _SLOW_AFTER_S + nbytes / _SLOW_BYTES_PER_S
-
-    def _wait(self) -> None:
-        if self._idle.wait(max(0.0, self._slow_at - time.monotonic())):
-            return
-        self._log.add(messages.slow_disk(self.folder, _SLOW_BYTES_PER_S))
-        while not self._idle.wait(0.1):
-            # Lightning only takes note of SIGTERM, and would act on it after a wait that may never end.
-            if self._trainer.received_sigterm:
-                raise lightning_package(self._trainer).utilities.exceptions.SIGTERMException
 
     def _examine(self, checkpoint: dict[str, Any], snapshot: Snapshot) -> None:
         # The search is too slow for every save, and a new kind of value shows as a new import.
@@ -165,8 +188,7 @@ class Saver:
                 self._write_sidecar(name + SIDECAR_SUFFIX, sidecars.pop())
             self._retention.add(name, held=held)
         except Exception as error:
-            path = self._folder.path(f"{stem}.ckpt")
-            self._fail(future, messages.not_written(path, self._retention.newest(), error))
+            self._fail(future, self._not_written(stem, error))
             return
         self._failure = None
         future.set_result(self._folder.path(name))
@@ -177,6 +199,10 @@ class Saver:
             self._folder.write(name, sidecar)
         except Exception as error:
             self._log.add(messages.sidecar_not_written(self._folder.path(name), error))
+
+    def _not_written(self, stem: str, error: Exception) -> Finding:
+        assert self._retention
+        return messages.not_written(self._folder.path(f"{stem}.ckpt"), self._retention.newest(), error)
 
     def _fail(self, future: "Future[str]", finding: Finding) -> None:
         self._failure = finding

@@ -105,9 +105,8 @@ def raise_error():
     [
         (raise_error, ZeroDivisionError),
         (lambda: signal.raise_signal(signal.SIGINT), SystemExit),
-        (lambda: signal.raise_signal(signal.SIGTERM), SIGTERMException),
     ],
-    ids=["exception", "ctrl-c", "sigterm"],
+    ids=["exception", "ctrl-c"],
 )
 def test_a_stopped_run_finishes_its_pending_write(monkeypatch, stop, raised):
     class Stopped(Classifier):
@@ -120,13 +119,11 @@ def test_a_stopped_run_finishes_its_pending_write(monkeypatch, stop, raised):
     gate, model = Gate(monkeypatch), Stopped()
     open_when_the_saver_closes(gate, monkeypatch)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    terminate = signal.getsignal(signal.SIGTERM)
     try:
         with pytest.raises(raised):
             fit(model, max_epochs=3)
     finally:
         signal.signal(signal.SIGINT, previous)
-        signal.signal(signal.SIGTERM, terminate)
     assert listing() == ["epoch=0-step=4.ckpt"]
     assert torch.load("out/epoch=0-step=4.ckpt")["global_step"] == 4
     assert "save_checkpoint" not in vars(model.trainer.strategy)
@@ -138,7 +135,7 @@ def test_the_pending_write_of_a_stopped_run_keeps_its_sidecar(monkeypatch):
     stop = LambdaCallback(on_train_epoch_start=lambda trainer, model: trainer.current_epoch and raise_error())
     with pytest.raises(ZeroDivisionError):
         make_trainer(guard, stop, max_epochs=2).fit(Classifier(), loader(), loader())
-    assert listing() == ["epoch=0-step=4.ckpt", "epoch=0-step=4.ckpt.parity"]
+    assert listing() == [f"epoch=0-step=4.ckpt{suffix}" for suffix in ("", ".json", ".parity")]
     assert not problems(guard.findings)
 
 
@@ -159,7 +156,7 @@ def test_a_stuck_write_does_not_hang_the_exit_and_is_dropped_whole(monkeypatch):
 def test_sigterm_ends_a_run_that_is_waiting_for_a_dead_disk(monkeypatch):
     gate = Gate(monkeypatch)
     monkeypatch.setattr(saver_module, "_SLOW_AFTER_S", 0)
-    monkeypatch.setattr(saver_module, "_GRACE_S", 0.01)
+    monkeypatch.setattr(saver_module, "_SIGNAL_GRACE_S", 0.01)
     monkeypatch.setattr(saver_module.Saver, "start", lambda self: None)
     trainer = make_trainer(DeviceGuard("out", parity_batches=0), max_epochs=2)
 
