@@ -1,5 +1,6 @@
 """What the guard assumes of Lightning's private names, checked against both of its packages."""
 
+import contextlib
 import copy
 import dataclasses
 import importlib
@@ -204,6 +205,38 @@ def test_around_evaluation_surrounds_the_first_and_last_hooks(pl, model):
     assert events == ["<val", "on_validation_start", "on_validation_end", "val>"] * 2
 
 
+@pytest.mark.parametrize(("call", "stage"), [("validate", "validation"), ("test", "test")])
+def test_an_evaluation_outside_a_fit_is_surrounded_and_its_logged_values_are_known(pl, model, call, stage):
+    events, patches = [], contextlib.ExitStack()
+    setattr(model, f"{stage}_step", lambda batch, index: model.log("by_step", 2.0))
+    setattr(model, f"on_{stage}_epoch_end", lambda: model.log("by_hook", 3.0))
+
+    def setup(trainer):
+        patches.enter_context(internals.around_evaluation(trainer, marking(events, "loop")))
+        patches.enter_context(internals.around_steps(trainer, stage, lambda step, *args: events.append(step(*args))))
+
+    trainer = make_trainer(pl, {"setup": setup})
+    with patches:
+        getattr(trainer, call)(model, loader(batch_size=64), verbose=False)
+    assert events == ["<loop", None, None, "loop>"]
+    assert internals.logged_by_evaluation(trainer) == {
+        "by_step": (f"{stage}_step", 2),
+        "by_hook": (f"on_{stage}_epoch_end", 3),
+    }
+
+
+def test_which_hooks_may_change_the_model(pl, model):
+    def answers(hooks):
+        (trainer := make_trainer(pl, hooks, enable_progress_bar=True)).strategy.connect(model)
+        return internals.may_change_model(trainer, "validation", [nn.Linear]), internals.callbacks_run_between_steps(
+            trainer
+        )
+
+    assert answers({}) == (False, False)
+    assert answers({"on_validation_start": print}) == (True, False)
+    assert answers({"on_validation_batch_end": print}) == (False, True)
+
+
 def test_logger_step_is_the_step_that_loggers_get(pl, model):
     class Steps(pl.loggers.logger.DummyLogger):
         def log_metrics(self, metrics, step):
@@ -230,7 +263,9 @@ def test_consolidated_checkpoints_equals_the_constructors_choice(pl, strategy, o
         return getattr(pl.strategies, strategy)(**{option: value})
 
     trainer = types.SimpleNamespace(strategy=build(sharded))
+    assert internals.saves_shards(trainer)
     with internals.consolidated_checkpoints(trainer):
+        assert not internals.saves_shards(trainer)
         assert settings(trainer.strategy) == settings(build(whole))
     assert settings(trainer.strategy) == settings(build(sharded)) != settings(build(whole))
 

@@ -62,7 +62,9 @@ def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextl
 
 def evaluation_loop(trainer: "Trainer") -> Any:
     """The loop that runs a fit's validations, or that of a call to `validate` or `test`."""
-    return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._evaluation_loop
+    return (
+        trainer._evaluation_loop if trainer.state.fn in ("validate", "test") else trainer.fit_loop.epoch_loop.val_loop
+    )
 
 
 def around_evaluation(trainer: "Trainer", around: ContextFactory) -> contextlib.AbstractContextManager[None]:
@@ -95,6 +97,15 @@ def may_change_model(trainer: "Trainer", stage: str, classes: Iterable[Any]) -> 
     harmless = ("lightning_devguard.", "torch.nn.modules.", *idle)
     homes |= {getattr(cls, method).__module__ for cls in classes for method in ("train", "eval")}
     return not all(home.startswith(harmless) for home in homes)
+
+
+def callbacks_run_between_steps(trainer: "Trainer") -> bool:
+    """Whether a callback that is neither Lightning's nor the guard has a hook at an evaluation batch's start or end."""
+    names = [f"on_{'test' if trainer.testing else 'validation'}_batch_{end}" for end in ("start", "end")]
+    hooks = (getattr(callback, name, None) for callback in trainer.callbacks for name in names)  # type: ignore[attr-defined]
+    return not all(
+        str(getattr(hook, "__module__", "")).startswith(("lightning_devguard.", *NAMESPACES)) for hook in hooks
+    )
 
 
 def dataloader_index(trainer: "Trainer") -> int:

@@ -69,6 +69,19 @@ def restore_parametrized(module: nn.Module, state: dict[str, Any]) -> None:
         parametrize._inject_property(module, name)
 
 
+class EveryResult(TorchDispatchMode):
+    """Passes each new tensor that an operator makes through `change`."""
+
+    def __init__(self, change: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._change = change
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_new = type(result) is Tensor and func._schema.returns[0].alias_info is None
+        return self._change(result) if is_new else result
+
+
 class _NoCollectives(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:

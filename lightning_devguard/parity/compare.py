@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.clone import temporary_clone
 from lightning_devguard.parity.constructor import Constructor, read_constructor, takes_no_arguments
 from lightning_devguard.parity.eval_record import EvalRecord, StepCollector, StepRecord
@@ -48,6 +48,21 @@ def compare(model: nn.Module, *inputs: Any) -> ParityReport:
         raise TypeError(f"compare expected an nn.Module as `model`, but got {type(model).__name__}.")
     if not inputs:
         raise TypeError("compare expected the model's inputs after the model, as in compare(model, batch).")
+    try:
+        return _compare(model, inputs)
+    except _ModelRaised as raised:
+        raise raised.error from None
+    except Exception as error:
+        reason = f"{type(model).__name__} cannot be copied and reloaded ({format_error(error)})"
+        return ParityReport.of([unverified("model", reason, "compare the module that it was made from.")])
+
+
+class _ModelRaised(Exception):
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _compare(model: nn.Module, inputs: tuple[Any, ...]) -> ParityReport:
     device = next((t.device for t in itertools.chain(model.parameters(), model.buffers())), _CPU)
     pickled = dumps((inputs, {}), ModelReferences(model))
     modes = {path: on and not model.training for path, on in modules.modes(model).items()}
@@ -81,7 +96,11 @@ def _reference(model: nn.Module, inputs: Pickled, modes: dict[str, bool], device
     state = StateCopier(model).copy(math.inf)
     with temporary_clone(model) as clone:
         modules.set_modes(clone, modes)
-        step = _call(clone, inputs.load(resolver(clone), device=device)[0], watcher := CallWatcher(clone, device))
+        args, watcher = inputs.load(resolver(clone), device=device)[0], CallWatcher(clone, device)
+        try:
+            step = _call(clone, args, watcher)
+        except Exception as error:
+            raise _ModelRaised(error) from None
     return Reference(
         weights=LiveWeights(saved=checksums, validated=checksums),
         state=LiveState(at_start=state, at_save=state),

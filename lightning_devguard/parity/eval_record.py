@@ -105,10 +105,15 @@ class StepRecord:
 
 @dataclass
 class EvalRecord:
-    """The leading steps of each dataloader, and each layer's mode when the first step began."""
+    """The leading steps of each dataloader, and each layer's mode when the first step began.
+
+    Attributes:
+        set_by_callbacks: The unsaved state that changed between two steps, if a callback's hook runs there.
+    """
 
     steps: list[list[StepRecord]] = field(default_factory=list)
     modes: dict[str, bool] = field(default_factory=dict)
+    set_by_callbacks: list[str] = field(default_factory=list)
 
     @property
     def batches(self) -> int:

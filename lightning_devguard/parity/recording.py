@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from lightning_devguard.compat.lightning import dataloader_index, has_compiled_steps
+from lightning_devguard.compat.lightning import callbacks_run_between_steps, dataloader_index, has_compiled_steps
 from lightning_devguard.inputs.statistics import InputStatistics
 from lightning_devguard.parity.call_recorder import CallRecorder
 from lightning_devguard.parity.eval_record import EvalRecord, StepCollector, StepRecord
@@ -17,6 +17,7 @@ from lightning_devguard.parity.metric_values import MetricCopier, logged_values
 from lightning_devguard.parity.serialization import ModelReferences, TooLargeError, dumps, unimportable_by_value
 from lightning_devguard.parity.spool import BatchSpool
 from lightning_devguard.state import modules
+from lightning_devguard.state.unsaved import MISSING, StateKey, is_immutable, unsaved_state
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -53,6 +54,8 @@ class Recording:
         self._index, self._position, self._room = -1, 0, 0.0
         self._share = budget / max(1, len(self.lengths))
         self._last: StepRecord | None = None
+        self._follows_callbacks = callbacks_run_between_steps(trainer)
+        self._after_step: dict[StateKey, Any] = {}
 
     def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -65,6 +68,8 @@ class Recording:
         """Run one validation step, and record it if there is room."""
         copies = self._safely(self._keep_batch, batch)
         collector = None if copies is None else StepCollector()
+        if collector is not None and self._after_step:
+            self._safely(self._note_changes_since_last_step)
         with contextlib.ExitStack() as stack:
             if (collector or self.statistics) and not has_compiled_steps(vars(self._trainer.lightning_module)):
                 self._safely(stack.enter_context, self._watching(collector, copies if self._position == 1 else None))
@@ -72,6 +77,14 @@ class Recording:
         if collector is not None:
             self._safely(self._keep_step, collector, returned)
         return returned
+
+    def _identities(self) -> dict[StateKey, Any]:
+        state = unsaved_state(self._trainer.lightning_module)
+        return {key: value if is_immutable(value) else id(value) for key, value in state.items() if key.place != "hook"}
+
+    def _note_changes_since_last_step(self) -> None:
+        changed = [key.path for key, value in self._identities().items() if self._after_step.get(key, MISSING) != value]
+        self.record.set_by_callbacks = list(dict.fromkeys([*self.record.set_by_callbacks, *changed]))
 
     def _watching(self, collector: StepCollector | None, batch_copies: dict[Tensor, Tensor] | None) -> Any:
         statistics = self.statistics  # which take the step's first call only
@@ -121,6 +134,7 @@ class Recording:
         step.metrics = logged_values(self._trainer)
         self.record.add(self._index, step)
         self._room -= step.nbytes
+        self._after_step = self._identities() if self._follows_callbacks else {}
         if self._position.bit_count() == 1:  # the worker may have time for only 1, 2, 4... batches
             self._copy_torchmetrics(step)
 

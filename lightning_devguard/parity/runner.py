@@ -100,7 +100,7 @@ class CheckRunner:
     def _result_for_users_file(self, check: FileCheck) -> CheckResult:
         """A file that equals one of the same step gets that one's result, and shares its sidecar if that is kept."""
         assert check.write_sidecar is not None
-        with (sidecar := self._scratch / "users-sidecar").open("wb") as file:
+        with (sidecar := self._scratch / "users_sidecar").open("wb") as file:
             check.write_sidecar(file)
         same_step = {one.result.digest: one for one in self._replayed if one.step == check.step}
         result = self._ask(check, str(sidecar), list(same_step))
@@ -139,13 +139,13 @@ class CheckRunner:
     ) -> contextlib.AbstractContextManager[str | None]:
         """A local path of the weights that every checkpoint of the run lacks. They are written at the first check."""
         if not check.from_this_run and (earlier := passed_in_file(sidecar, local_sidecar)):
-            return local_copy(earlier, self._scratch / "passed-in")
+            return local_copy(earlier, self._scratch / "passed_in")
         if not 0 < sum(tensor.nbytes for tensor in check.left_out.values()) <= PASSED_IN_BYTES:
             return contextlib.nullcontext()
         if not exists(path := self._folder.path(self._passed_in)):
             with self._storing():
                 self._folder.write(self._passed_in, functools.partial(torch.save, check.left_out))
-        return local_copy(path, self._scratch / "passed-in") if exists(path) else contextlib.nullcontext()
+        return local_copy(path, self._scratch / "passed_in") if exists(path) else contextlib.nullcontext()
 
     def _faults_of_other_files(self, check: FileCheck) -> list[Finding]:
         """What the run's other files have shown about the model's code, and this check had no means to see."""

@@ -52,7 +52,7 @@ def verify(path: str, folders: Sequence[str] = ()) -> ParityReport:
         local = stack.enter_context(local_copy(path, scratch / "model.ckpt"))
         local_sidecar = stack.enter_context(local_copy(sidecar, scratch / "sidecar"))
         passed_in = passed_in_file(sidecar, local_sidecar)
-        passed_in = passed_in and stack.enter_context(local_copy(passed_in, scratch / "passed-in"))
+        passed_in = passed_in and stack.enter_context(local_copy(passed_in, scratch / "passed_in"))
         process = worker_process.Worker(scratch)
         stack.callback(process.stop)
         request = CheckRequest(local, local_sidecar, project=os.getcwd(), passed_in=passed_in, is_portable=not stored)

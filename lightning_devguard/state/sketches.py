@@ -18,7 +18,7 @@ WIDTH = 1021  # a prime, so that no column of a tensor always lands in the same 
 PIECE = 1 << 20
 _SMALL = 1 << 14
 _ROWS = PIECE // WIDTH + 1
-_FLOAT16_MIN = torch.finfo(torch.float16).min
+_FLOAT16_MIN, _MASKS_BELOW = torch.finfo(torch.float16).min, -5e3
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -81,6 +81,15 @@ def _row_weights(device: torch.device) -> Tensor:
     return torch.from_numpy(weights.astype(np.float32)).to(device)
 
 
+def _without_masks(piece: Tensor) -> Tensor:
+    """Zero the values that mask a logit, which would drown all else: near -1e4, -1e5 or -1e6, or below -1e7.
+
+    Their neighbours fade out, so that rounding never moves an ordinary value from whole to nothing.
+    """
+    exponent = piece.neg().clamp(-_MASKS_BELOW, 1e7).log10()
+    return piece * ((exponent - exponent.round()).abs() * 20 - 0.1).clamp(0, 1)
+
+
 @dataclass
 class _Sum:
     """A sketch in the making. Small tensors wait in `pending`, so that a loop's many outputs are folded at once."""
@@ -99,10 +108,9 @@ class _Sum:
         piece = torch.view_as_real(piece.resolve_conj()).flatten().float() if piece.is_complex() else piece.float()
         # The `out` argument keeps the user's autocast away from these products.
         square = float(torch.dot(piece, piece, out=piece.new_empty(())))
-        if not square < _FLOAT16_MIN**2:
-            # A mask holds the lowest value of its dtype. That would drown all else, and differs between precisions.
+        if not square < _MASKS_BELOW**2 and not (square < math.inf and float(piece.min()) > _MASKS_BELOW):
             self.non_finite |= not bool(piece.max() < math.inf)
-            piece = torch.where((piece.abs() < 1e30) & (piece != _FLOAT16_MIN), piece, 0)
+            piece = _without_masks(torch.where((piece.abs() < 1e30) & (piece != _FLOAT16_MIN), piece, 0))
             scale = float(piece.abs().max()) or 1.0
             square = (scale * float(torch.linalg.vector_norm(piece / scale))) ** 2
         self.square += square

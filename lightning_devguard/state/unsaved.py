@@ -25,7 +25,8 @@ from lightning_devguard.state.rng import GENERATORS
 from lightning_devguard.state.shared_variables import Variable, shared_variables
 
 SHARED_PLACES = ("global", "class", "closure")
-_SCALARS = frozenset({bool, int, float, str, type(None)})
+_NUMBERS = frozenset({bool, int, float, type(None)})
+_SCALARS, _SHORT = _NUMBERS | {str}, 1024
 _BOOKKEEPING = MODULE_ATTRIBUTES | RUN_ATTRIBUTES
 _NOT_STATE = (*GENERATORS, Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
 
@@ -60,8 +61,12 @@ class StateKey(NamedTuple):
 
 
 def is_immutable(value: Any) -> bool:
-    """Whether `value` is a scalar or a tuple of them, and so is its own copy."""
-    return type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
+    """Whether `value` is a scalar or a short string or tuple, and so is its own copy. A long one needs a budget."""
+    if type(value) in _NUMBERS:
+        return True
+    if type(value) is tuple:
+        return len(value) <= _SHORT and _SCALARS.issuperset(map(type, value))
+    return type(value) is str and len(value) <= _SHORT
 
 
 _key = functools.lru_cache(maxsize=1 << 17)(StateKey)  # a model's keys are made several times in each epoch

@@ -152,3 +152,9 @@ def test_a_model_that_samples_passes_and_uses_up_no_random_numbers(device):
     torch.manual_seed(0)
     assert (report.verdict, problems(report.findings)) == ("pass", []), report
     assert torch.equal(after, torch.rand(2, device=device).cpu())
+
+
+def test_a_model_that_cannot_be_copied_is_unverified():
+    x, plain = torch.randn(4, 8), nn.Sequential(nn.Linear(8, 2)).eval()
+    for model in (torch.jit.freeze(torch.jit.script(plain)), torch.export.export(plain, (x,)).module()):
+        assert compare(model, x).verdict == "unverified"

@@ -448,3 +448,91 @@ def test_the_worker_refuses_what_it_cannot_redirect(action, tmp_path):
 def test_a_model_whose_steps_are_compiled_says_that_its_layers_were_not_compared(accelerator):
     (report,) = fit(torch.compile(Classifier(), backend="eager"), val=loader(X, Y), **accelerator).reports
     assert (report.verdict, [finding.kind for finding in report.findings]) == ("pass", ["layers-not-compared"])
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_a_masked_logit_does_not_drown_a_fault_in_the_others(mask):
+    class Masked(Classifier):
+        fault = 0.05
+
+        def forward(self, x):
+            logits = self.head(x) * (1 + self.fault * in_worker())
+            return torch.cat([logits, logits[:, :1] + mask], 1)
+
+    assert outcome(fit(Masked())) == ("fail", [("error", "unexplained", "forward")])
+    Masked.fault = 0
+    assert outcome(fit(Masked(), precision="bf16-mixed")) == ("pass", [])
+
+
+def test_lost_state_that_a_method_of_the_users_own_serves_with():
+    class Threshold(Classifier):
+        threshold = 0.5
+
+        def on_train_epoch_end(self):
+            self.threshold = 0.7
+
+        def predict_label(self, x):
+            return self(x) > self.threshold
+
+    assert outcome(fit(Threshold())) == ("pass", [("warning", "changed-by-training", "threshold")])
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+def test_arithmetic_that_is_sensitive_to_rounding_is_no_fault(precision):
+    class Fourier(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("frequencies", 10 * torch.randn(16, 16))
+
+        def forward(self, x):
+            return self.head(torch.sin(x @ self.frequencies))
+
+    verdict, found = outcome(fit(Fourier(), precision=precision))
+    assert (verdict != "fail", found) == (True, [])
+
+
+def test_nan_for_a_missing_label_is_healthy():
+    class Masked(Classifier):
+        def __init__(self):
+            super().__init__()
+            self.errors = nn.MSELoss(reduction="none")
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", self.errors(self(batch[0])[:, 0], batch[1]).nanmean())
+
+    assert outcome(fit(Masked(), val=loader(X, Y.float().masked_fill(Y == 3, torch.nan)))) == ("pass", [])
+
+
+class Carries(Classifier):
+    carried = 0.0
+
+    def forward(self, x):
+        output, self.carried = self.head(x) + self.carried, 0.0 if self.training else 1.0
+        return output
+
+
+def test_state_that_the_modules_own_hook_clears_after_each_batch():
+    class Cleared(Carries):
+        def on_validation_batch_end(self, *args):
+            self.carried = 0.0
+
+    assert outcome(fit(Cleared())) == ("pass", [])
+
+
+def test_state_that_a_callback_sets_between_steps_is_unverified():
+    class Clears(pl.Callback):
+        def on_validation_batch_end(self, trainer, module, *args):
+            module.carried = 0.0
+
+    guard = fit(Carries(), Clears())
+    assert outcome(guard) == ("unverified", [])
+    assert "a hook sets carried between the steps" in str(guard.reports[0])
+
+
+def test_weights_that_no_validation_saw_do_not_pass_after_an_unexplained_gap():
+    class Outside(Classifier):
+        def forward(self, x):
+            return self.head(x) * (1 + in_worker())
+
+    guard = fit(Outside(), max_epochs=4, check_val_every_n_epoch=2)
+    assert [report.verdict for report in guard.reports[1:]] == ["fail", "unverified", "fail"]

@@ -184,7 +184,8 @@ def test_every_patch_is_undone_after_an_exception_in_a_recorded_step():
     model.head.register_forward_hook(lambda *args: during.append(patches()))
     with pytest.raises(KeyError, match="the user's own"):
         trainer.fit(model, loader(), loader())
-    assert (len(during[-1][0] - before[0]), during[-1][1]) == (3, True)
+    assert during[-1][0] - before[0] >= {"run", "validation_step", "save_checkpoint"}
+    assert during[-1][1]
     assert patches() == before
     assert problems(guard.findings) == []
 

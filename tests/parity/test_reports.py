@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_devguard import DeviceGuard, load_model
-from lightning_devguard.parity import queue
+from lightning_devguard.parity import queue, runner
 from lightning_devguard.parity.worker.scalars import affordable_batches
 from tests.end_to_end.processes import wait_until
 from tests.simulation.tf32 import tf32_rounding
@@ -97,7 +97,7 @@ def test_the_newest_file_that_passed_outlives_keep_last(tmp_path, capsys):
     guard = fit(BreaksLater(), DeviceGuard(tmp_path / "p", keep_last=1), max_epochs=4)
     assert [report.verdict for report in guard.reports] == ["pass", "fail", "fail", "fail"]
     names = ["epoch=0-step=4.ckpt", "epoch=3-step=16.ckpt"]
-    assert sorted(os.listdir(tmp_path / "p")) == sorted([*names, *(f"{name}.parity" for name in names)])
+    assert sorted(os.listdir(tmp_path / "p")) == [name + end for name in names for end in ("", ".json", ".parity")]
     assert f"Newest good file: {tmp_path / 'p' / names[0]}" in capsys.readouterr().err
 
 
@@ -343,7 +343,7 @@ def test_a_backlog_drops_the_oldest_waiting_checks_but_never_the_last(monkeypatc
 
 
 def test_a_model_that_the_host_cannot_hold_is_unverified(monkeypatch):
-    monkeypatch.setattr(queue, "available_bytes", lambda: 100 << 20)
+    monkeypatch.setattr(runner, "available_bytes", lambda: 100 << 20)
     (report,) = fit(Classifier()).reports
     assert report.verdict == "unverified"
     assert "0.1 GB are free" in str(report)

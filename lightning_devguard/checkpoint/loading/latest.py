@@ -12,6 +12,7 @@ from lightning_devguard.checkpoint.loading.integrity import require_intact
 from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
 from lightning_devguard.checkpoint.loading.read import manifest_of, read_weights
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
+from lightning_devguard.compat.torch import WRAPPER_NAMES
 from lightning_devguard.findings import echo, format_names
 from lightning_devguard.state.sketches import pieces
 
@@ -67,17 +68,17 @@ def _manifest(path: str) -> Mapping[str, Any] | None:
 
 def _non_finite_weights(path: str, buffers: Collection[str] | None) -> list[str]:
     """`buffers` may hold anything. In a file that does not list them, infinity may be a mask's, so only NaN counts."""
-    weights = read_weights(path)
-    floats = {
-        key: t for key, t in weights.items() if t.is_floating_point() and t.layout is torch.strided and not t.is_meta
-    }
-    is_sound = (lambda piece: ~piece.isnan()) if buffers is None else torch.isfinite
-    return [
-        key
-        for key, tensor in floats.items()
-        if key not in (buffers or ())
-        and not all(is_sound(piece.float() if piece.itemsize == 1 else piece).all() for piece in pieces(tensor))
-    ]
+
+    def is_sound(tensor: torch.Tensor) -> bool:
+        if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_meta:
+            return True
+        widened = (piece.float() if piece.itemsize == 1 else piece for piece in pieces(tensor))
+        return not any((piece.isnan() if buffers is None else ~piece.isfinite()).any() for piece in widened)
+
+    def is_buffer(key: str) -> bool:
+        return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES) in (buffers or ())
+
+    return [key for key, tensor in read_weights(path).items() if not (is_sound(tensor) or is_buffer(key))]
 
 
 def _created(manifest: Mapping[str, Any]) -> float:

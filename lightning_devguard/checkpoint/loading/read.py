@@ -19,7 +19,6 @@ from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_p
 from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
 from lightning_devguard.findings import format_error
-from lightning_devguard.state.modules import state_dict_tensors
 
 TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
 # Torch keeps one list of allowed classes for the whole process.
@@ -65,7 +64,7 @@ def read_weights(path: str) -> dict[str, torch.Tensor]:
         content = _read(path, Format.ZIP, weights_only=True, metadata_only=False).content
     except NeedsTrustError:
         return {}
-    return state_dict_tensors(content.get("state_dict", {}))
+    return {key: value for key, value in content.get("state_dict", {}).items() if isinstance(value, torch.Tensor)}
 
 
 def manifest_of(content: Any, path: str) -> Manifest | None:

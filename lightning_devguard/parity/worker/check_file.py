@@ -1,6 +1,7 @@
 """Answer one request: load a checkpoint with its sidecar, in the sandbox, and check it."""
 
 import dataclasses
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.parity.load_spec import LoadSpec
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
 from lightning_devguard.parity.reference import LOAD_SPEC_ENTRY, REFERENCE_ENTRY, Reference, from_bytes, read_entry
-from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.report import UNVERIFIED, unverified
 from lightning_devguard.parity.worker.check import check
 from lightning_devguard.parity.worker.check_data import check_data
 from lightning_devguard.parity.worker.check_export import answers_the_step, check_export, no_place_for
@@ -45,6 +46,20 @@ def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
     return spec, reference
 
 
+def _check(
+    request: CheckRequest, reference: Reference, target: CheckpointTarget, spec: LoadSpec, **options: Any
+) -> CheckResult:
+    """The hook at a batch's end may clear what a step leaves behind. It runs only if the steps differ without it."""
+    run = functools.partial(check, reference, target, batches=request.batches, ignore=spec.ignore, **options)
+    result = run()
+    has_hook = overrides(type(modules.unwrap_module(target.module)), f"on_{reference.stage}_batch_end")
+    if not (has_hook and any(finding.kind in ("unexplained", UNVERIFIED) for finding in result.findings)):
+        return result
+    target.runs_batch_end = True
+    again = run()
+    return result if any(finding.kind == UNVERIFIED for finding in again.findings) else again
+
+
 def _check_copy(
     request: CheckRequest, reference: Reference, target: CheckpointTarget, spec: LoadSpec, arguments: list[str]
 ) -> CheckResult:
@@ -61,9 +76,7 @@ def _check_copy(
         )
         return [unverified(keys[0].path, reason, how_to_load, expected=True)] if keys else []
 
-    result = check(
-        reference, target, batches=request.batches, ignore=spec.ignore, inherited=inherited, how_to_load=how_to_load
-    )
+    result = _check(request, reference, target, spec, inherited=inherited, how_to_load=how_to_load)
     message = (
         f"load_from_checkpoint needs {format_names(arguments)}, which the checkpoint lacks, so the file was loaded "
         "into a copy of the untrained model with its saved tensors scrambled."
@@ -108,8 +121,7 @@ class _FileChecker:
                 target = self._target(loaded, loader)
                 result = _check_copy(self._request, reference, target, spec, missing_arguments)
             else:
-                target = self._target(loaded, loader)
-                result = check(reference, target, batches=self._request.batches, ignore=spec.ignore)
+                result = _check(self._request, reference, target := self._target(loaded, loader), spec)
         if spec.data_arguments is not None and result.batches and not reference.is_example:
             with self._sandbox.loading(spec.cwd):
                 result.findings += check_data(loader, target, reference)
@@ -140,7 +152,7 @@ class _FileChecker:
         target = self._target(model, self._loader)
         if exports:
             return target, self._check_export(target, self._original(), list(exports))
-        result = check(reference, target, batches=self._request.batches, ignore=self._spec.ignore)
+        result = _check(self._request, reference, target, self._spec)
         errors = {finding.kind for finding in result.findings if finding.severity == "error"}
         if "key-ignored" in errors and _was_merged_in_place(target):
             merged = self._check_export(target, self._original(), [])

@@ -1,5 +1,6 @@
 """Does every replayed step give the live one's outputs and metrics, up to what precision and sampling explain?"""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from lightning_devguard.parity.reference import Reference
 from lightning_devguard.parity.report import unverified
 from lightning_devguard.parity.worker.check_layers import MARGIN, OUTPUT_LIMIT, ROUNDING_NOISE, non_finite_layer
 from lightning_devguard.parity.worker.check_unsaved_state import StateResult
-from lightning_devguard.parity.worker.noise import results_of_the_model, run_with_noise
+from lightning_devguard.parity.worker.noise import results_of_the_model, run_rounded, run_with_noise
 from lightning_devguard.parity.worker.target import UNCHANGED, Gap, Place, Replay, Target, gaps
 from lightning_devguard.state import modules
 from lightning_devguard.state.sketches import dense_tensors, distance
@@ -69,7 +70,10 @@ class _Judge:
         found = gaps(self._plain.record, other.record)
         for place, gap in found.items():
             key = place.dataloader_idx, place.key
-            self._by_cause[cause][key] = max(self._by_cause[cause][key], margin(place) * gap.size)
+            if gap.size < math.inf:
+                self._by_cause[cause][key] = max(self._by_cause[cause][key], margin(place) * gap.size)
+            elif other.error is None and place in self.open:  # another shape, which says nothing of other batches
+                del self.open[place]
         self.open = {place: gap for place, gap in self.open.items() if gap.size > self.limit(place)}
         return found
 
@@ -100,6 +104,14 @@ class _Judge:
             self.open = {place: gap for place, gap in self.open.items() if place.key not in doubtful}
             self.gaps = {place: gap for place, gap in self.gaps.items() if place.key not in doubtful}
 
+    def rounding_may_explain(self, place: Place) -> bool:
+        """Whether the live precision, applied to every operation, moves this result about as far."""
+        if not self.precision.eps:
+            return False
+        other = run_rounded(self._target, self._state.as_validated, self._plain.record.batches, self.precision.eps)
+        sizes = [gap.size for at, gap in gaps(self._plain.record, other.record).items() if at.key == place.key]
+        return other.error is None and MARGIN * max(sizes, default=0.0) >= self.open[place].size
+
     def first_unexplained(self) -> Place | None:
         """The experiments run on a number of batches that at least doubles, so that an early fault is cheap to find."""
         while self.open:
@@ -115,16 +127,23 @@ class _Judge:
         return None
 
 
+def _holds_nan(batch: Any) -> bool:
+    return any(bool(tensor.isnan().any()) for _, tensor in dense_tensors(batch) if tensor.is_floating_point())
+
+
 def _non_finite(reference: Reference, live: EvalRecord, target: Target, state: StateResult) -> Finding | None:
     """The first output that holds NaN or infinity although the step's inputs do not."""
     replayed = state.with_live_state.record.by_position()
     for position, step in replayed.items():
         recorded = live.by_position()[position] if position[0] < len(live.steps) else step
+        first = next((key.layer for key in recorded.outputs if key.layer != INPUTS), None)
         for key, sketch in recorded.outputs.items():
             if sketch.non_finite and key.layer == INPUTS:
                 break
             if not (sketch.non_finite and sketch.shape and _is_layer(key) and key in step.outputs):
                 continue
+            if key.layer != first and _holds_nan(target.batch(*position)):
+                break  # NaN marks a missing label, and a later call, such as a loss, may have been given it
             if step.outputs[key].non_finite:
                 return non_finite_layer(target.module, _first_non_finite(target, state, position[1] + 1) or key.layer)
             if reference.precision.eps:
@@ -191,6 +210,13 @@ def _unexplained(place: Place, judge: _Judge, reference: Reference, state: State
     run = reference.run
     if run is not None and (run.sharded or (run.world_size > 1 and not _is_layer(place.key))):
         return unverified(path, f"{what}, but it may depend on the other processes", expected=True)
+    if live.set_by_callbacks and place.batch:
+        names = format_names(live.set_by_callbacks)
+        reason = f"{what}, but a hook sets {names} between the steps, and callbacks are not replayed"
+        return unverified(live.set_by_callbacks[0], reason, "set it in the module's own hook or step.", expected=True)
+    if judge.rounding_may_explain(place):
+        reason = f"{what}, but the model is so sensitive to rounding that {judge.rounding} may explain that"
+        return unverified(path, reason, "run the sensitive part, or validation, in plain float32.", expected=True)
     fix = _FIX if reference.device == "cpu" else f"look for a branch on the device or a custom kernel. Else {_FIX}"
     return Finding("error", "unexplained", path, f"{what}. Neither lost state nor {judge.rounding} explains that.", fix)
 

@@ -1,4 +1,4 @@
-"""Run the reloaded model's validation start hooks and steps on the recorded batches, and never its end hooks."""
+"""Run the reloaded model's validation start hooks and steps on the recorded batches."""
 
 import contextlib
 import functools
@@ -138,11 +138,15 @@ class _Steps:
 
 
 class CheckpointTarget:
-    """A checkpoint, loaded as its owner will load it, under a Trainer that has the live run's epoch and step."""
+    """A checkpoint, loaded as its owner will load it, under a Trainer that has the live run's epoch and step.
+
+    Attributes:
+        runs_batch_end: Whether replays also run the module's hook at a batch's end. By default they run no end hook.
+    """
 
     def __init__(self, module: nn.Module, loader: ModelLoader, reference: Reference, sidecar: str) -> None:
         assert reference.run is not None
-        self.module = module
+        self.module, self.runs_batch_end = module, False
         self.saved, self.scrambled = loader.file_tensors, list(loader.scrambled)
         self.constructor, self.definitions = loader.spec.constructor, loader.definitions
         self.reloaded_again, self.untrained = functools.cache(loader.load_again), functools.cache(loader.untrained)
@@ -228,7 +232,8 @@ class CheckpointTarget:
     def _silenced(self, trainer: Any) -> contextlib.ExitStack:
         stack, model = contextlib.ExitStack(), self.module
         internals.forget_run(model)
-        _with_default_hooks(stack, model, self._lightning.LightningModule, _MODEL_HOOKS)
+        silenced = [name for name in _MODEL_HOOKS if not (self.runs_batch_end and name.endswith("_batch_end"))]
+        _with_default_hooks(stack, model, self._lightning.LightningModule, silenced)
         if self._reference.is_example:
             stack.enter_context(patched(model, "validation_step", types.MethodType(_call_forward, model)))
             _with_default_hooks(stack, model, self._lightning.LightningModule, _VALIDATION_START_HOOKS)

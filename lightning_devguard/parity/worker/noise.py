@@ -1,5 +1,6 @@
 """Replays with noise in every layer. They show what rounding may cost, and which results the model has a part in."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_devguard.compat.torch import EveryResult
 from lightning_devguard.parity.eval_record import RETURNED, OutputKey
 from lightning_devguard.parity.intercept import Arguments, OutputHook
 from lightning_devguard.parity.precision import no_fused_transformer
@@ -56,6 +58,19 @@ def run_with_noise(target: Target, overrides: Sequence[Override], batches: int, 
     }
     noisy = [Override(StateKey("weight", "", k), _perturbed(p, eps, generator).clone) for k, p in parameters.items()]
     return target.run([*overrides, *noisy], batches)
+
+
+def run_rounded(target: Target, overrides: Sequence[Override], batches: int, eps: float) -> Replay:
+    """A replay in which every operator rounds its result to `eps`. It sees the arithmetic between layers, too."""
+    dropped = 24 + round(math.log2(eps))  # of float32's bits
+
+    def rounded(tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32 or tensor.layout is not torch.strided or not tensor.dim() or tensor.is_nested:
+            return tensor
+        return ((tensor.view(torch.int32) + (1 << dropped - 1)) & -(1 << dropped)).view(torch.float32)
+
+    with no_fused_transformer(), EveryResult(rounded):
+        return target.run(overrides, batches)
 
 
 def results_of_the_model(target: Target, overrides: Sequence[Override], batches: int) -> set[OutputKey | str]:

@@ -23,6 +23,7 @@ from lightning_devguard.state.unsaved import StateKey, unsaved_state
 _FRAMEWORKS = ("torch.", "torchmetrics.", "builtins", "lightning.fabric", "lightning_fabric", *NAMESPACES)
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "clear", "insert", "setdefault", "pop"}
 _SERVING = ("forward", "predict_step", "test_step")
+_SERVING_PREFIXES = ("predict", "infer", "generate")
 _START_HOOKS = [f"on_{step}_{hook}" for step in ("test", "predict") for hook in ("start", "epoch_start", "batch_start")]
 _PLAIN_DATA = (Tensor, np.ndarray, np.generic, nn.Module, numbers.Number, str, bytes, type(None))
 # A resumed run calls the script's own constructor, so only these causes keep it from being exact.
@@ -134,18 +135,19 @@ def read_elsewhere(
     lost = [c for c in lost if c.key.place in ("attribute", "buffer") and (own.get(c.key) is None or _is_plain_data(c))]
     if not lost and not unknown:
         return []
-    uses = {name: attribute_uses(model, [name, "forward"]) for name in (*_SERVING, "validation_step", "training_step")}
+    own_methods = (function.__name__ for function in _methods(type(model), dir(type(model))))
+    serving = list(dict.fromkeys([*_SERVING, *(name for name in own_methods if name.startswith(_SERVING_PREFIXES))]))
+    uses = {name: attribute_uses(model, [name, "forward"]) for name in (*serving, "validation_step", "training_step")}
     validation, training = (
         uses[name].reads | uses[name].reads_by_mode for name in ("validation_step", "training_step")
     )
-    rewritten = attribute_uses(model, [*_SERVING, *_START_HOOKS, "train", "eval"]).writes
+    rewritten = attribute_uses(model, [*serving, *_START_HOOKS, "train", "eval"]).writes
 
     def reader(key: StateKey) -> str | None:
         if (at := (key.owner, key.name)) in rewritten or (at in validation and is_working(key)):
             return None
-        return next(
-            (name for name in (_SERVING[:-1] if key in bookkeeping else _SERVING) if at in uses[name].reads), None
-        )
+        readers = (name for name in serving if name != "test_step" or key not in bookkeeping)
+        return next((name for name in readers if at in uses[name].reads), None)
 
     findings = []
     for one in lost:

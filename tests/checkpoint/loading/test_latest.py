@@ -44,7 +44,7 @@ def test_falls_back_on_the_previous_file_and_says_so(spoil, cause, tmp_path, cap
     assert all(part in said for part in (new, cause, f"Falling back on {old}"))
     spoil(old)
     assert latest_checkpoint(tmp_path) is None
-    assert "No undamaged portable checkpoint" in capsys.readouterr().err
+    assert "No sound portable checkpoint" in capsys.readouterr().err
 
 
 def test_a_newer_format_is_not_passed_over(tmp_path):
