@@ -169,7 +169,7 @@ def logged_by_steps(trainer: "Trainer") -> list[Logged]:
 
 def logged_by_evaluation(trainer: "Trainer") -> dict[str, tuple[str, Any]]:
     """The hook behind each name that only evaluation logs, and its latest value. This computes and syncs nothing."""
-    training = {result.meta.name for result in trainer.fit_loop._results.values()}
+    training = {result.meta.name for result in trainer.fit_loop.epoch_loop._results.values()}
     values, found = trainer._logger_connector._callback_metrics, {}
     for meta in (result.meta for result in evaluation_loop(trainer)._results.values()):
         for name in {meta.name, meta.forked_name(on_step=False)} if meta.name not in training else ():

@@ -15,7 +15,7 @@ from lightning_devguard.compat.torch import flatten_together
 from lightning_devguard.state.sketches import pieces
 
 _COLUMNS = 509  # a prime, so that moving whole rows of a weight changes the sums
-_SMALL_BYTES = 32 << 10
+_SMALL = 8192  # in elements, so that a tensor is sampled alike before and after a cast
 _SAMPLED = 256
 _TRANSFER_BYTES = 4 << 20
 _PARTS_PER_TRANSFER = 1024
@@ -104,7 +104,7 @@ def _not_copied_whole(kinds: tuple[Kind, ...]) -> list[int]:
     return [
         position
         for position, (shape, dtype, device, layout) in enumerate(kinds)
-        if shape.numel() * dtype.itemsize > _SMALL_BYTES
+        if shape.numel() > _SMALL
         or (layout is not torch.strided or device.type == "meta" or dtype.is_complex or dtype in _QUANTIZED)
     ]
 
@@ -158,7 +158,7 @@ class WeightSnapshot:
         self._sampled: dict[str, torch.dtype] = {}
         for at in _not_copied_whole(self._kinds):
             dense = _dense(copied[at])
-            if dense.nbytes > _SMALL_BYTES:
+            if dense.numel() > _SMALL:
                 large[keys[at]], dense = dense, _sample(dense)
             copied[at], self._sampled[keys[at]] = dense, dense.dtype
         self._copies = _HostCopies(keys, copied, None if self._sampled else self._kinds)

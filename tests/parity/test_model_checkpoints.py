@@ -58,7 +58,7 @@ def test_the_best_and_the_last_file_pass_without_a_second_replay(options, replay
     best = ModelCheckpoint("mine", "best", monitor="rank", **{"save_last": True} | options)
     guard = fit(Scored(), best)
     report = guard.report_for("mine/best.ckpt")
-    assert (report.verdict, report.epoch, report.checkpoint) == ("pass", 1, best.best_model_path)
+    assert (report.verdict, report.epoch, os.path.abspath(report.checkpoint)) == ("pass", 1, best.best_model_path)
     assert report.metrics == guard.reports[1].metrics
     assert guard.report_for(Path("mine/last.ckpt")).verdict == "pass"
     assert [report.epoch for report in guard.reports] == [0, 1, 2, 3]
@@ -151,9 +151,9 @@ def test_a_layer_that_is_saved_while_merged_stops_the_fit_and_the_fix_works():
 def test_a_score_from_an_earlier_step_and_its_fix():
     stale = ModelCheckpoint("mine", "stale", monitor="val_loss", every_n_train_steps=2)
     fixed = ModelCheckpoint("mine", "fixed", monitor="val_loss", save_on_train_epoch_end=False)
-    guard = fit(Scored(), stale, fixed, val_check_interval=2, max_epochs=2)
+    guard = fit(Scored(), stale, fixed, val_check_interval=2, max_steps=6)
     assert errors(guard.report_for("mine/stale.ckpt")) == [("stale-score", "val_loss")]
-    assert "measured at step 6, and the file was saved at step 8" in str(guard.findings[-1])
+    assert "measured at step 4, and the file was saved at step 6" in str(guard.findings[-1])
     assert guard.report_for("mine/fixed.ckpt").verdict == "pass"
     assert cli.main(["verify", "mine/stale.ckpt"]) == 1
 

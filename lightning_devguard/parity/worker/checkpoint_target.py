@@ -160,10 +160,11 @@ class CheckpointTarget:
             step.metrics = computed_values(step.torchmetrics or (), self.resolve) | step.metrics
 
     def _to_own_dtype(self, tensor: Tensor) -> Tensor:
-        return tensor.to(modules.float_dtype(self.module)) if tensor.dtype in modules.HALF else tensor
+        was_cast = tensor.dtype in (*modules.HALF, self._reference.dtype)
+        return tensor.to(modules.float_dtype(self.module)) if was_cast else tensor
 
     def batch(self, dataloader_idx: int, index: int, *, as_recorded: bool = False) -> Any:
-        """Unless `as_recorded`, the cast to half precision is undone: the reloaded model runs in its own dtype."""
+        """Unless `as_recorded`, the Trainer's cast is undone: the reloaded model runs in its own dtype."""
         pickled = self._reference.batches[dataloader_idx][index]
         loaded = read_entry(self._sidecar, pickled) if isinstance(pickled, str) else pickled
         return loaded.load(self.resolve, None if as_recorded else self._to_own_dtype)

@@ -47,6 +47,7 @@ class ModelLoader:
     def __init__(self, spec: LoadSpec, reference: Reference, request: CheckRequest, sandbox: Sandbox) -> None:
         assert reference.run is not None
         self.spec, self._run, self._path, self._sandbox = spec, (run := reference.run), request.checkpoint, sandbox
+        self._is_portable = request.is_portable
         self._passed_in_file, self._passed_in_keys = request.passed_in, reference.weights.passed_in
         self.scrambled: list[Tensor] = []
         code, self.definitions = spec.code.load(scrambler([], self.scrambled))
@@ -105,23 +106,31 @@ class ModelLoader:
             forget_run(model)
         return model, missing_arguments
 
-    def _call_load_fn(self, load_fn: Callable[[str], Any]) -> Any:
+    def _link(self) -> str:
+        """The checkpoint under its own name in a new scratch folder, where files that are put beside it do no harm."""
+        with self._sandbox.lifted() as scratch:
+            os.symlink(self._path, link := os.path.join(scratch, os.path.basename(self._path)))
+        return link
+
+    def _call_load_fn(self, load_fn: Callable[[str], Any], path: str) -> Any:
         """Its writes are dropped, unless it needs them: a runtime reads an exported file past Python's `open`."""
         try:
-            loaded = load_fn(self._path)
+            loaded = load_fn(path)
             is_plain = is_lightning_module(loaded) and not replaced_layers(loaded, self.spec.layer_classes)
             if is_plain or not self._sandbox.dropped_writes():
                 return loaded
         except Exception:
             if not self._sandbox.dropped_writes():
                 raise
-        with self._sandbox.lifted() as scratch:  # a file that it puts beside the checkpoint lands here
-            os.symlink(self._path, link := os.path.join(scratch, os.path.basename(self._path)))
-            return load_fn(link)
+        with self._sandbox.lifted():
+            return load_fn(self._link())
 
     def _load(self) -> tuple[Any, list[str]]:
+        if self.code.load_fn is not None and not self._is_portable:
+            with contextlib.suppress(Exception):  # the real path follows, for code that reads a file nearby
+                return self._call_load_fn(self.code.load_fn, self._link()), []
         if self.code.load_fn is not None:
-            return self._call_load_fn(self.code.load_fn), []
+            return self._call_load_fn(self.code.load_fn, self._path), []
         try:
             return self.code.model_class.load_from_checkpoint(self._path), []
         except TypeError as error:
