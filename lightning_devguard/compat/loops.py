@@ -1,10 +1,12 @@
 """The private names of Lightning's loops that a resume relies on. `tests/test_compat_loops.py` pins each one."""
 
 import contextlib
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.compat.patching import ContextFactory, around_next_call
+from lightning_devguard.compat.patching import ContextFactory, around_next_call, patched, wrap_method
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -85,7 +87,7 @@ def mark_epoch_unfinished(checkpoint: dict[str, Any]) -> None:
 def epoch_was_cut_short(trainer: "Trainer") -> bool:
     """Whether `max_steps` or `should_stop` ended the present epoch before its last batch."""
     stopped = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-    return stopped and not trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+    return stopped and not after_last_batch(trainer)
 
 
 def forget_restart(trainer: "Trainer", *, new_iterator: bool) -> None:
@@ -132,3 +134,162 @@ def set_reload_epochs(trainer: "Trainer", train: float, val: float) -> None:
 def latest_metrics(trainer: "Trainer") -> dict[str, Any]:
     """The live dict behind `callback_metrics`. The public property computes and syncs metrics when it is read."""
     return trainer._logger_connector._callback_metrics
+
+
+def inside_epoch(trainer: "Trainer") -> bool:
+    """Whether an epoch has started and its end hooks have not."""
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return epochs.started > epochs.processed
+
+
+def after_last_batch(trainer: "Trainer") -> bool:
+    """Whether the epoch has no batch left, by the loader's end or by Lightning's count."""
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def gradients_pending(trainer: "Trainer") -> bool:
+    """Whether Lightning is accumulating gradients for its next optimizer step."""
+    return trainer.lightning_module.automatic_optimization and trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def validates_only_to_stop(trainer: "Trainer") -> bool:
+    """Whether the validation that now starts is the extra one with which Lightning answers `should_stop`."""
+    if not trainer.should_stop:
+        return False
+    with patched(trainer, "should_stop", False):
+        return not trainer.fit_loop.epoch_loop._should_check_val_fx(_fetcher(trainer))
+
+
+def after_batches(trainer: "Trainer", action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Run `action` after each epoch's last batch and its validation, ahead of every `on_train_epoch_end`."""
+
+    def act_first(end_epoch: Callable[[], None]) -> None:
+        action()
+        end_epoch()
+
+    return wrap_method(trainer.fit_loop, "on_advance_end", act_first)
+
+
+def around_each_epoch_start(trainer: "Trainer", around: ContextFactory) -> contextlib.ExitStack:
+    """Surround every `on_train_epoch_start` of each epoch, and neither the reloading of loaders nor `set_epoch`."""
+    progress, entered = trainer.fit_loop.epoch_progress, contextlib.ExitStack()
+
+    def enter(increment: Callable[[], None]) -> None:
+        increment()
+        entered.enter_context(around())
+
+    def leave(increment: Callable[[], None]) -> None:
+        entered.close()
+        increment()
+
+    patches = contextlib.ExitStack()
+    patches.enter_context(wrap_method(progress, "increment_ready", enter))
+    patches.enter_context(wrap_method(progress, "increment_started", leave))
+    return patches
+
+
+def _fetcher(trainer: "Trainer") -> Any:
+    return trainer.fit_loop._data_fetcher
+
+
+def _combined_loader(trainer: "Trainer") -> Any:
+    return trainer.fit_loop._combined_loader
+
+
+def iterate_train_loaders_through(
+    trainer: "Trainer", stand_ins: Callable[[list[Any]], list[Any]], before_batches: Callable[[], None]
+) -> contextlib.ExitStack:
+    """Have each epoch iterate over `stand_ins(loaders)`. No hook sees an iterator being made, or a prefetched batch.
+
+    Lightning makes one when it has asked for the loaders, and another ahead of each later epoch's batches. Only then
+    are the loaders swapped. `before_batches` runs at the second point in every epoch.
+    """
+    fit_loop, swap, patches = trainer.fit_loop, contextlib.ExitStack(), contextlib.ExitStack()
+
+    def swap_loaders() -> None:
+        combined = _combined_loader(trainer)
+        swap.enter_context(patched(combined, "_flattened", stand_ins(combined.flattened)))
+
+    def set_up(setup_data: Callable[[], None]) -> None:
+        with swap:
+            setup_data()
+
+    def after_request(load_states: Callable[[], None]) -> None:
+        load_states()
+        swap_loaders()
+
+    def start(on_run_start: Callable[[Any], None], fetcher: Any) -> None:
+        with swap:
+            swap_loaders()
+            on_run_start(fetcher)
+        before_batches()
+
+    patches.enter_context(wrap_method(fit_loop, "setup_data", set_up))
+    patches.enter_context(wrap_method(fit_loop, "_load_combined_loader_states", after_request))
+    patches.enter_context(wrap_method(fit_loop.epoch_loop, "on_run_start", start))
+    return patches
+
+
+@dataclass(frozen=True)
+class FetchCounts:
+    """What Lightning has taken from the training loaders in this epoch. Stored in checkpoints under these names.
+
+    `used_up` says which loaders have ended once and now cycle. `prefetched` is true if a batch is fetched and waiting.
+    """
+
+    batches: int
+    used_up: list[bool]
+    prefetched: bool
+
+
+def fetch_counts(trainer: "Trainer") -> FetchCounts:
+    fetcher, used_up = _fetcher(trainer), getattr(_combined_loader(trainer)._iterator, "_consumed", ())
+    return FetchCounts(fetcher.fetched, list(used_up), bool(getattr(fetcher, "batches", ())))
+
+
+def restart_fetching(trainer: "Trainer", stand_ins: list[Any], counts: FetchCounts) -> None:
+    """Make the epoch's iterators anew, from `stand_ins` for the training loaders, and count on from `counts`."""
+    combined = _combined_loader(trainer)
+    with patched(combined, "_flattened", stand_ins):
+        fetcher = iter(_fetcher(trainer))
+    fetcher.fetched = combined._iterator._idx = counts.batches
+    if len(counts.used_up) == len(getattr(combined._iterator, "_consumed", ())):
+        combined._iterator._consumed = list(counts.used_up)
+
+
+def ends_with_shortest_loader(trainer: "Trainer") -> bool:
+    return _combined_loader(trainer)._mode == "min_size"
+
+
+def set_batches_done(trainer: "Trainer", batches: int) -> None:
+    """Set the count by which Lightning finds the epoch's end, its validations and its optimizer steps."""
+    current = trainer.fit_loop.epoch_loop.batch_progress.current
+    current.load_state_dict(dict.fromkeys(current.state_dict(), batches))
+
+
+def drop_loader_states(checkpoint: dict[str, Any]) -> None:
+    """Keep Lightning from giving every rank the loaders' states of rank 0, which count a prefetched batch as used."""
+    checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+
+
+def without_restart_warning(trainer: "Trainer") -> contextlib.AbstractContextManager[None]:
+    """Hold back Lightning's warning that the loader of a resume inside an epoch cannot go on where it was."""
+
+    def reset_quietly(reset: Callable[[], None]) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
+            reset()
+
+    return wrap_method(trainer.fit_loop.epoch_loop, "reset", reset_quietly)
+
+
+def forget_val_loaders(trainer: "Trainer") -> None:
+    """Undo `request_val_loaders`, so that the next validation asks for them."""
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader = None
+
+
+def validate_and_finish_batch(trainer: "Trainer") -> None:
+    """Do what follows a training batch after which validation is due: validate, step plateau schedulers, and count."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    with patched(epoch_loop, "_should_check_val_fx", lambda _: True):
+        epoch_loop.on_advance_end(_fetcher(trainer))

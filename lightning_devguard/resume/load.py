@@ -5,7 +5,8 @@ import functools
 import os
 import pickle
 import posixpath
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
@@ -25,8 +26,10 @@ from lightning_devguard.compat.lightning import (
     TRAINED_WEIGHTS_KEY,
     lightning_package,
 )
+from lightning_devguard.compat.loops import saved_position
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding
+from lightning_devguard.resume.saved_run import has_place_in_epoch
 from lightning_devguard.state.memory import available_bytes
 
 if TYPE_CHECKING:
@@ -161,22 +164,42 @@ def explain_dropped_entries(trainer: "Trainer", dropped: list[RefusedEntry]) -> 
         raise
 
 
-def _manifest_if_same(path: str, checkpoint: Mapping[str, Any]) -> Manifest | None:
-    """The manifest of the file at `path`, if it can be read and has the step and the weights of `checkpoint`."""
+@dataclass(frozen=True)
+class Match:
+    """A portable file from the same point of a run as one of Lightning's own, and its loop counters."""
+
+    path: str
+    manifest: Manifest
+    loops: dict[str, Any]
+
+
+def _same_point(content: dict[str, Any], checkpoint: dict[str, Any], manifest: Manifest) -> bool:
+    """One step has several: an epoch's last validation comes before its end, and a step may take several batches."""
+    ours, theirs = saved_position(content), saved_position(checkpoint)
+    if manifest.step != checkpoint["global_step"] or ours is None or theirs is None:
+        return False
+    if theirs.between_epochs:
+        return ours.between_epochs
+    same_batch = (ours.epoch, ours.batches) == (theirs.epoch, theirs.batches)
+    return same_batch and has_place_in_epoch(manifest) and not any(refused_entries(content["loops"], "loops"))
+
+
+def _match_if_same(path: str, checkpoint: dict[str, Any]) -> Match | None:
+    """The file at `path`, if it can be read and has the place and the weights of `checkpoint`."""
     with contextlib.suppress(CheckpointError):
         content = read(path).content
         manifest = Manifest.of(content)
-        if manifest and manifest.step == checkpoint["global_step"]:
+        if manifest and _same_point(content, checkpoint, manifest):
             saved, resumed = content["state_dict"], checkpoint["state_dict"]
             pairs = [(value, resumed.get(key)) for key, value in saved.items() if isinstance(value, torch.Tensor)]
             if pairs and all(isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b) for a, b in pairs):
-                return manifest
+                return Match(path, manifest, content["loops"])
     return None
 
 
 def find_matching_checkpoint(
-    trainer: "Trainer", checkpoint: Mapping[str, Any], path: str, dirpath: str | os.PathLike[str] | None
-) -> tuple[str, Manifest] | None:
+    trainer: "Trainer", checkpoint: dict[str, Any], path: str, dirpath: str | os.PathLike[str] | None
+) -> Match | None:
     """Find the portable file with the step and weights of one of Lightning's own, which lacks the RNG state.
 
     It is looked for in the guard's `dirpath` and in the default folders.
@@ -190,6 +213,6 @@ def find_matching_checkpoint(
         with contextlib.suppress(CheckpointError):
             for candidate, size in find_files(folder, f"epoch=*-step={step}*.ckpt", maxdepth=1).items():
                 # One checkpoint is in memory already. Skip the second rather than risk running out of memory.
-                if 2 * size < available_bytes() and (manifest := _manifest_if_same(candidate, checkpoint)):
-                    return candidate, manifest
+                if 2 * size < available_bytes() and (match := _match_if_same(candidate, checkpoint)):
+                    return match
     return None

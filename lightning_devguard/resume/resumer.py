@@ -5,10 +5,7 @@ import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-import torch.distributed as dist
 
 from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry
 from lightning_devguard.checkpoint.loading.read import manifest_of
@@ -17,13 +14,17 @@ from lightning_devguard.compat import loops
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding, FindingLog, echo
 from lightning_devguard.resume import adapt, process_state, warnings
+from lightning_devguard.resume.data.position import TrainingData
+from lightning_devguard.resume.inside_epoch import EpochTracker
 from lightning_devguard.resume.load import (
     dropped_note,
     explain_dropped_entries,
     find_matching_checkpoint,
     open_checkpoint,
 )
-from lightning_devguard.resume.run_config import RunConfig, current_config, inferred_config
+from lightning_devguard.resume.rng_state import restore_rng_state
+from lightning_devguard.resume.run_config import current_config, dataset_lengths
+from lightning_devguard.resume.saved_run import SavedRun, gather, has_place_in_epoch
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -32,24 +33,6 @@ if TYPE_CHECKING:
 _CHANGED = "Changed"
 _ADAPTED = "Adapted"
 _DRIFT = "Will drift"
-
-
-@dataclass(frozen=True)
-class SavedRun:
-    """The parts of a checkpoint needed after Lightning has freed it. Only the guard's files have `processes`."""
-
-    step: int
-    position: loops.Position | None
-    config: RunConfig
-    processes: list[process_state.ProcessState]
-
-    @classmethod
-    def of(cls, checkpoint: dict[str, Any], manifest: Manifest | None, device: str | None) -> "SavedRun":
-        step, position = checkpoint.get("global_step", 0), loops.saved_position(checkpoint)
-        if manifest is None or not manifest.resume:
-            return cls(step, position, inferred_config(checkpoint, position, device), [])
-        processes = [process_state.ProcessState(**state) for state in manifest.resume["processes"]]
-        return cls(step, position, RunConfig(**manifest.resume["conditions"]), processes)
 
 
 class Resumer:
@@ -64,6 +47,13 @@ class Resumer:
         self._dropped: list[RefusedEntry] = []
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(loops.around_restore(trainer, self._around_restore))
+        self._first_lengths: dict[str, int] = {}  # of the datasets, as training started
+        self._reentering = False
+        if trainer.state.fn == "fit":
+            self._data = TrainingData(trainer, log, self._before_batches)
+            self._patches.callback(self._data.close)
+            self._epochs = EpochTracker(trainer, log, self._data)
+            self._patches.callback(self._epochs.close)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if checkpoint is not self._checkpoint or self._saved is None:
@@ -72,6 +62,9 @@ class Resumer:
             self._report[_DRIFT].extend(warnings.forgotten_best_scores(self._trainer, checkpoint))
             if self._saved.position and self._saved.position.between_epochs:
                 loops.mark_epoch_finished(checkpoint)
+            elif self._saved.epoch:
+                loops.drop_loader_states(checkpoint)
+                self._data.hold_back()
 
     def manifest_of(self, checkpoint: dict[str, Any]) -> Manifest | None:
         """That of the file which the fit resumes from, or of its portable match. A tuner's own file has none."""
@@ -91,6 +84,8 @@ class Resumer:
     def on_train_start(self) -> None:
         trainer, saved = self._trainer, self._saved
         self._checkpoint = None
+        with self._log.warn_on_error("measuring the datasets"):
+            self._first_lengths = dataset_lengths(trainer)
         if saved is None:
             return
         with self._log.warn_on_error("comparing this run with the saved one"):
@@ -98,10 +93,15 @@ class Resumer:
             self._report[_CHANGED].extend(warnings.hardware_changes(old, new))
             drift = self._report[_DRIFT]
             drift[:0] = [*warnings.precision_drift(old, new), *warnings.batch_drift(trainer, old, new)]
-            if saved.position:
+            if saved.epoch or not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
+                drift[:0] = warnings.length_changes(saved.lengths, self._first_lengths)
+            if saved.position and not saved.epoch:
                 drift.extend(warnings.unfinished_epoch(trainer, saved.position))
                 drift.extend(warnings.lost_plateau_steps(trainer, saved.position))
-            drift.extend(warnings.unsaved_state(trainer) if saved.processes else [warnings.no_random_state()])
+            if saved.processes:
+                drift.extend(warnings.unsaved_state(trainer, data_is_checked=any(one.data for one in saved.epoch)))
+            else:
+                drift.append(warnings.no_random_state())
         self._patches.enter_context(loops.around_next_epoch_start(trainer, self._around_first_epoch))
 
     def on_train_epoch_start(self) -> None:
@@ -110,28 +110,20 @@ class Resumer:
 
     def state(self) -> dict[str, Any]:
         """What `Manifest.resume` holds. Call it on every rank."""
-        own = config = None
+        trainer, own, shared = self._trainer, dict[str, Any](), {}
         with self._log.warn_on_error("recording the random state"):
-            config = vars(current_config(self._trainer))
-            own = vars(process_state.capture_process(self._trainer))
-        processes = [own] * self._trainer.world_size
-        if self._trainer.world_size > 1:
-            if not dist.is_initialized():
-                return {}
-            dist.all_gather_object(processes, own)
-        return {} if None in processes else {"conditions": config, "processes": processes}
+            process, epoch = self._epochs.capture()
+            lengths = {name: [self._first_lengths.get(name, n), n] for name, n in dataset_lengths(trainer).items()}
+            shared = {"conditions": vars(current_config(trainer)), "lengths": lengths}
+            own = {"processes": vars(process)} | ({"epoch": vars(epoch)} if epoch else {})
+            if trainer.world_size > 1 and not (epoch and epoch.data):
+                own["loader_states"] = process_state.loader_states(trainer)
+        gathered = gather(trainer, own)
+        return shared | gathered if gathered else {}
 
     def prepare(self, checkpoint: dict[str, Any]) -> None:
-        """Set the loop counters of a checkpoint taken in `after_each_epoch` to where training goes on."""
-        if loops.epoch_was_cut_short(self._trainer):
-            loops.mark_epoch_unfinished(checkpoint)
-        else:
-            loops.mark_epoch_finished(checkpoint)
-
-    def obstacle(self) -> str:
-        """Why a file saved now would not resume exactly, in a few words. Empty if it would."""
-        loaders = loops.fit_loaders(self._trainer).get("train_dataloader", ())
-        return "its loader has persistent workers" if any(map(process_state.has_persistent_workers, loaders)) else ""
+        """Make a checkpoint that was taken together with `state` resume at the point that `state` describes."""
+        self._epochs.prepare(checkpoint)
 
     def close(self) -> None:
         self._patches.close()
@@ -170,14 +162,18 @@ class Resumer:
         match = None
         with self._log.warn_on_error("looking for the run's portable checkpoint"):
             position = loops.saved_position(checkpoint)
-            if self._trainer.is_global_zero and position and position.between_epochs and "state_dict" in checkpoint:
+            if self._trainer.is_global_zero and position and "state_dict" in checkpoint:
                 match = find_matching_checkpoint(self._trainer, checkpoint, self._path, self._dirpath)
         # Ranks may see different disks, and must agree.
         if (match := self._trainer.strategy.broadcast(match)) is None:
             return None
-        message = f"The file holds no random state. It was taken from {match[0]}, which has the same step and weights."
+        message = (
+            f"The file holds no random state. It was taken from {match.path}, which has the same step and weights."
+        )
         self._report[_ADAPTED].append(Finding("note", "random-state-borrowed", "ckpt_path", message))
-        return match[1]
+        if has_place_in_epoch(match.manifest):
+            checkpoint["loops"] = match.loops  # Lightning saves from a hook, before it has counted the batch
+        return match.manifest
 
     def _load_weights(self, load: Callable[..., None], checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         # This follows the module's `on_load_checkpoint`, which may rename keys or build layers itself.
@@ -188,19 +184,73 @@ class Resumer:
 
     @contextlib.contextmanager
     def _around_first_epoch(self) -> Iterator[None]:
-        trainer, saved, restored = self._trainer, self._saved, False
+        trainer, saved = self._trainer, self._saved
         # A LearningRateFinder callback discards the loop counters that were being restored.
-        if saved and saved.position and saved.step == trainer.global_step:
+        if not (saved and saved.position and saved.step == trainer.global_step):
+            self._publish_resume(restored=False)
+        elif saved.epoch:
+            self._reentering = True
+            self._patches.enter_context(loops.without_restart_warning(trainer))
+            with self._log.warn_on_error("restoring the place in the epoch"):
+                process_state.restore_bookkeeping(trainer, saved.processes[trainer.global_rank % len(saved.processes)])
+        else:
+            restored = False
             with self._log.warn_on_error("restoring the random state"):
-                # With more processes than were saved, the user's own seeding decides each one's RNG state.
-                if len(saved.processes) >= trainer.world_size:
-                    process_state.restore_process(trainer, saved.processes[trainer.global_rank], saved.position)
-                    restored = True
-                elif saved.position.between_epochs:
-                    loops.forget_restart(trainer, new_iterator=process_state.prefetched_wrong_epoch(trainer))
-        where = f"resuming {self._path} at epoch {trainer.current_epoch}, step {trainer.global_step}"
-        self._publish(f"{where}, with its random state." if restored else f"{where}.")
+                restored = self._start_next_epoch(saved, saved.position)
+            self._publish_resume(restored=restored)
         yield
+
+    def _own_process(self, saved: SavedRun) -> process_state.ProcessState | None:
+        """With more processes than were saved, the user's own seeding decides each one's RNG state."""
+        return saved.processes[self._trainer.global_rank] if len(saved.processes) >= self._trainer.world_size else None
+
+    def _restore_loaders(self, saved: SavedRun, position: loops.Position) -> None:
+        is_same_count = len(saved.loader_states) == self._trainer.world_size
+        states = saved.loader_states[self._trainer.global_rank] if is_same_count else position.loader_states
+        process_state.restore_loaders(self._trainer, states)
+        self._data.note_resumed()
+
+    def _start_next_epoch(self, saved: SavedRun, position: loops.Position) -> bool:
+        """Returns whether the RNG state was restored. That comes last, because the other steps may draw numbers."""
+        trainer, process = self._trainer, self._own_process(saved)
+        if process is not None:
+            process_state.restore_bookkeeping(trainer, process)
+        if position.between_epochs:
+            if process is not None:
+                process_state.restart_workers(trainer, process, process.workers)
+                self._restore_loaders(saved, position)
+            loops.forget_restart(trainer, new_iterator=bool(process) or process_state.prefetched_wrong_epoch(trainer))
+        if process is not None:
+            restore_rng_state(trainer, process.streams)
+        return process is not None
+
+    def _before_batches(self) -> None:
+        """Go on inside the saved epoch, for which Lightning has just reset its loop."""
+        trainer, saved = self._trainer, self._saved
+        if not (self._reentering and saved and saved.position):
+            return
+        self._reentering, self._saved = False, None
+        process, has_batches, restored = self._own_process(saved), any(one.data for one in saved.epoch), False
+        loops.forget_restart(trainer, new_iterator=True)
+        with self._log.warn_on_error("restoring the place in the epoch"):
+            if process is not None:
+                restore_rng_state(trainer, process.streams)  # for the workers of a pass that has to start anew
+                process_state.restart_workers(trainer, process, ["val_dataloader"] if has_batches else process.workers)
+            if not has_batches:
+                self._restore_loaders(saved, saved.position)
+            for finding in self._epochs.restore(saved.epoch, saved.position, saved.config.batches_per_epoch):
+                self._report[_ADAPTED if finding.kind == "data-replayed" else _DRIFT].append(finding)
+                if not trainer.is_global_zero and finding.kind == "data-differs":
+                    self._log.add(finding)  # only rank 0 prints the report, and its own data may be in order
+            if restored := process is not None:
+                restore_rng_state(trainer, process.streams)
+        self._publish_resume(restored=restored, batch=f", after batch {saved.position.batches}")
+        if saved.epoch[0].validation_pending and trainer.enable_validation:
+            loops.validate_and_finish_batch(trainer)
+
+    def _publish_resume(self, *, restored: bool, batch: str = "") -> None:
+        where = f"resuming {self._path} at epoch {self._trainer.current_epoch}{batch}, step {self._trainer.global_step}"
+        self._publish(f"{where}, with its random state." if restored else f"{where}.")
 
     def _publish(self, headline: str) -> None:
         """Record all that the resume found, and print it together."""

@@ -10,6 +10,7 @@ import torch
 
 from lightning_devguard.compat.loops import Position, fit_loaders
 from lightning_devguard.findings import dtype_name
+from lightning_devguard.resume.data.samples import batch_size, dataset_length
 from lightning_devguard.state.modules import stored_tensors
 
 if TYPE_CHECKING:
@@ -46,8 +47,7 @@ def _main_dtype(weights: Mapping[str, Any]) -> str | None:
 
 def current_config(trainer: "Trainer") -> RunConfig:
     dataloader, model = fit_loaders(trainer)["train_dataloader"][0], trainer.lightning_module
-    batch_sampler = getattr(dataloader, "batch_sampler", None)
-    size = getattr(batch_sampler, "batch_size", None) or getattr(dataloader, "batch_size", None)
+    size = batch_size(dataloader)
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     batches = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
     accumulation = int(trainer.accumulate_grad_batches)
@@ -56,12 +56,22 @@ def current_config(trainer: "Trainer") -> RunConfig:
         precision=str(trainer.precision),
         dtype=_main_dtype(stored_tensors(model)),
         processes=trainer.world_size,
-        samples_per_batch=int(size * replicas) if isinstance(size, int) else None,
+        samples_per_batch=size and int(size * replicas),
         batches_per_epoch=batches,
         steps_per_epoch=batches and math.ceil(batches / accumulation),
         accumulation=accumulation,
         torch_version=str(torch.__version__),
     )
+
+
+def dataset_lengths(trainer: "Trainer") -> dict[str, int]:
+    """By the loader's hook, and by its number where the hook returns several."""
+    lengths = {
+        hook + f"[{index}]" * (len(found) > 1): dataset_length(loader)
+        for hook, found in fit_loaders(trainer).items()
+        for index, loader in enumerate(found)
+    }
+    return {name: length for name, length in lengths.items() if length is not None}
 
 
 def _epoch_length(position: Position | None) -> tuple[int | None, int | None]:

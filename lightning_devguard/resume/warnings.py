@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,9 +10,10 @@ from torch.utils.data import SequentialSampler
 
 from lightning_devguard.checkpoint.filesystem import exists
 from lightning_devguard.compat.lightning import lightning_package
+from lightning_devguard.compat.loaders import has_persistent_workers
 from lightning_devguard.compat.loops import Position, fit_loaders
 from lightning_devguard.findings import Finding
-from lightning_devguard.resume.process_state import has_persistent_workers, is_stateful
+from lightning_devguard.resume.data.passes import is_stateful
 from lightning_devguard.resume.run_config import RunConfig
 from lightning_devguard.state.tree import walk
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _SCHEDULE_LENGTHS = ("T_max", "total_steps", "total_iters", "T_0")
-_USE_PORTABLE = "resume from a portable checkpoint of an epoch's end, such as latest_checkpoint(folder) gives."
+_USE_PORTABLE = "resume from a portable checkpoint, such as latest_checkpoint(folder) gives."
 
 
 def _differ(saved: object, current: object) -> bool:
@@ -101,6 +102,15 @@ def batch_drift(trainer: "Trainer", saved: RunConfig, current: RunConfig) -> Ite
         yield Finding("note", "batches-regrouped", "batch_size", message)
 
 
+def length_changes(saved: Mapping[str, Sequence[int]], current: Mapping[str, int]) -> Iterator[Finding]:
+    """`saved` has each dataset's length at the start of the saved run and at the save, which hooks may make differ."""
+    for name, length in current.items():
+        if name in saved and length not in saved[name]:
+            message = f"The dataset of {name} had {saved[name][-1]} samples at the save and now has {length}."
+            fix = "resume with the saved run's data if the run is to go on as it would have."
+            yield Finding("warning", "dataset-length-changed", name, message, fix)
+
+
 def schedule_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterator[Finding]:
     """Settings of the code that the file is about to override. Call it before Lightning restores the optimizers."""
     saved_schedulers = checkpoint.get("lr_schedulers", ())
@@ -158,30 +168,32 @@ def forgotten_best_scores(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> 
 
 
 def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding]:
-    """Report a resume inside an epoch: Lightning restarts the dataloader but counts on from the saved batch."""
+    """Report a resume inside an epoch from a file without the data's place.
+
+    Lightning restarts the dataloader but counts on from the saved batch.
+    """
     done, total = position.batches, trainer.num_training_batches
     if position.at_last_batch or not 0 < done < total:
         return
     dataloaders = fit_loaders(trainer)["train_dataloader"]
     of_total = f" of {total}" if math.isfinite(total) else ""
     where = f"The file was saved inside epoch {position.epoch}, after {done}{of_total} batches."
-    fix = "resume from an epoch's end, or give the loader state_dict() and load_state_dict()."
     if not trainer.fit_loop.restarting:
         skipped = f"The other {total - done}" if of_total else "The rest"
         message = f"{where} {skipped} are skipped."
         if any(config.interval == "epoch" for config in trainer.lr_scheduler_configs):
             message += " So is that epoch's scheduler step."
-        yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, "resume from an epoch's end.")
+        yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, _USE_PORTABLE)
     elif all(map(is_stateful, dataloaders)):
-        message = f"{where} The loader goes on from its own state, but a resume is exact only from an epoch's end."
-        yield Finding("note", "mid-epoch-resume", "train_dataloader", message)
+        message = f"{where} The loader goes on from its own state, but the resume is not exact."
+        yield Finding("note", "mid-epoch-resume", "train_dataloader", message, _USE_PORTABLE)
     else:
         samplers = (getattr(dataloader, "sampler", None) for dataloader in dataloaders)
         in_order = all(isinstance(sampler, SequentialSampler) for sampler in samplers)
         count = f"{'' if in_order else 'up to '}{min(done, total - done)} batches"
         missed = f" and {count} are never seen in this epoch" if of_total else ""
         message = f"{where} The loader starts again from its beginning, so {count} repeat{missed}."
-        yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, fix)
+        yield Finding("warning", "mid-epoch-resume", "train_dataloader", message, _USE_PORTABLE)
 
 
 def no_random_state() -> Finding:
@@ -202,10 +214,13 @@ def lost_plateau_steps(trainer: "Trainer", position: Position) -> Iterator[Findi
                 yield Finding("note", "plateau-step-lost", f"lr_schedulers[{index}]", message, _USE_PORTABLE)
 
 
-def unsaved_state(trainer: "Trainer") -> Iterator[Finding]:
-    """Report sources of randomness or rounding that no checkpoint can hold."""
+def unsaved_state(trainer: "Trainer", *, data_is_checked: bool) -> Iterator[Finding]:
+    """Report sources of randomness or rounding that no checkpoint can hold.
+
+    `data_is_checked` says that the resume finds out for itself whether the training loaders give the saved batches.
+    """
     for hook, dataloaders in fit_loaders(trainer).items():
-        if any(map(has_persistent_workers, dataloaders)):
+        if any(map(has_persistent_workers, dataloaders)) and not (data_is_checked and hook == "train_dataloader"):
             message = (
                 f"{hook} has persistent workers, whose random state cannot be saved. The order of the samples is "
                 "exact; random augmentation in the workers is not."

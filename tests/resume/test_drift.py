@@ -92,15 +92,11 @@ def in_order():
 
 
 @pytest.mark.parametrize("done", [2, 4, 7])
-@pytest.mark.parametrize("ours", [True, False], ids=["portable", "stock"])
-def test_resuming_inside_an_epoch_says_how_many_batches_repeat(done, ours):
+def test_a_stock_file_from_inside_an_epoch_says_how_many_batches_repeat(done):
     before, after = Noisy(in_order), Noisy(in_order)
-    if ours:
-        fit(before, max_steps=done)
-    else:
-        saver = pl.callbacks.ModelCheckpoint(".", "inside", every_n_train_steps=done)
-        make_trainer(saver, max_steps=done, enable_checkpointing=True).fit(before)
-    guard = fit(after, "again", portable(0) if ours else "inside.ckpt")
+    saver = pl.callbacks.ModelCheckpoint(".", "inside", every_n_train_steps=done)
+    make_trainer(saver, max_steps=done, enable_checkpointing=True).fit(before)
+    guard = fit(after, "again", "inside.ckpt")
     seen = Counter(map(tuple, before.seen + after.seen))
     twice, never = sum(count == 2 for count in seen.values()), 8 - len(seen)
     (finding,) = problems(guard.findings)

@@ -39,8 +39,9 @@ class Draws(pl.Callback):
 
 class OwnGenerators:
     def __init__(self):
-        self.all = [np.random.default_rng(), np.random.Generator(np.random.Philox()), np.random.RandomState()]
-        self.all.append(random.Random())
+        start = random.randrange(1000)
+        self.all = [np.random.default_rng(start), np.random.Generator(np.random.Philox(start))]
+        self.all += [np.random.RandomState(start), random.Random(start)]
 
     def __call__(self):
         return sum(generator.random() for generator in self.all) / 10
@@ -59,7 +60,7 @@ class Shards:
 
     def __iter__(self):
         self.passes += 1
-        return itertools.islice(batches(shuffle=False, batch_size=2), self.passes, self.passes + 4)
+        return iter(batches(generator=torch.Generator().manual_seed(self.passes)))
 
     def state_dict(self):
         return {"passes": self.passes}
