@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lightning_devguard.compat.lightning import CLI_CLASS_PATH, CLI_INSTANTIATOR, RUN_ATTRIBUTES
 from lightning_devguard.parity.constructor import Constructor, parameters, read_constructor
+from lightning_devguard.parity.device_names import names_a_device
 from lightning_devguard.parity.serialization import (
     Pickled,
     code_references,
@@ -42,6 +43,7 @@ class LoadSpec:
         code: A `Code`, and the list of the classes and functions that had to be pickled by value.
         untrained_model: The model before training, without its saved tensors.
         layer_classes: The name of each layer's class before training, by the layer's path.
+        device_variables: The names of the script's globals that name the training device.
         data_state: The DataModule's attributes, without the large ones.
     """
 
@@ -49,6 +51,7 @@ class LoadSpec:
     untrained_model: Pickled | None
     constructor: Constructor
     layer_classes: dict[str, str]
+    device_variables: list[str]
     data_state: dict[str, Pickled]
     data_arguments: Pickled | None
     ignore: tuple[str, ...]
@@ -110,7 +113,7 @@ def _data_arguments(datamodule: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in (CLI_INSTANTIATOR, CLI_CLASS_PATH)}
 
 
-def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings) -> tuple[LoadSpec, list[Any]]:
+def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings, device: str) -> tuple[LoadSpec, list[Any]]:
     """Return the spec and the code that it holds by value, which later pickles must refer to and not repeat."""
     code = Code(type(model), settings.load_fn, None if datamodule is None else type(datamodule))
     classes = list(dict.fromkeys(type(modules.unwrap_module(module)) for module in model.modules()))
@@ -129,11 +132,13 @@ def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings) -> tup
                     data_state[name] = dumps(value, references, _DATA_ATTRIBUTE_BYTES)
         if settings.rebuild_data and datamodule is not None:
             data_arguments = dumps(_data_arguments(datamodule), references)
+    scripts = {id(one.__globals__): one.__globals__ for one in definitions if not isinstance(one, type)}.values()
     spec = LoadSpec(
         code=pickled_code,
         untrained_model=untrained_model,
         constructor=read_constructor(type(model), getattr(model, "hparams", {})),
         layer_classes={path: type(layer).__name__ for path, layer in modules.layers(model).items()},
+        device_variables=[name for script in scripts for name, one in script.items() if names_a_device(one, device)],
         data_state=data_state,
         data_arguments=data_arguments,
         ignore=settings.ignore,

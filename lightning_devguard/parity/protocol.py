@@ -37,7 +37,11 @@ class CheckRequest:
 class CheckResult:
     """`batches` of each loader were replayed, which is the `whole` validation set or its beginning.
 
-    Two files with the same `digest` load as the same model.
+    Attributes:
+        layer_error: The largest of `layer_errors`, if those are from the comparison in strict precision.
+        layer_errors: The relative error of the few layers that differ most, the largest first.
+        draws: Whether the replayed steps draw random numbers.
+        digest: Two files with the same one load as the same model.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -45,6 +49,8 @@ class CheckResult:
     batches: int = 0
     whole: bool = False
     layer_error: float | None = None
+    layer_errors: dict[str, float] = field(default_factory=dict)
+    draws: bool = False
     digest: str = ""
 
 

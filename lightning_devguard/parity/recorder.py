@@ -80,7 +80,9 @@ class Recorder:
         self._weights = WeightTracker(self._model, sharded=self._sharded or not self._limit)
         if self._limit:
             datamodule = getattr(trainer, "datamodule", None)
-            self.load_spec, self._definitions = make_load_spec(self._model, datamodule, settings)
+            self.load_spec, self._definitions = make_load_spec(
+                self._model, datamodule, settings, str(trainer.strategy.root_device)
+            )
             if needs_unsaved_argument(type(self._model), self._model.hparams):
                 self._weights.before_training()
         self._stored_spec = self.load_spec.within(_LOAD_SPEC_BYTES) if self.load_spec else None
@@ -88,6 +90,7 @@ class Recorder:
         self._state_before: dict[StateKey, Any] = {}
         self._state_at_start: dict[StateKey, Any] = {}
         self._latest: Recording | Skipped | None = None
+        self._validations = 0
         self._is_recording, self._has_statistics = False, trainer.state.fn != "fit"
 
     def record_at_most(self, batches: int) -> None:
@@ -167,6 +170,7 @@ class Recorder:
             self._weights.after_last_step(may_be_saved=not trainer.sanity_checking)
             if not trainer.sanity_checking:
                 self.logger_step, self.validated_at = internals.logger_step(trainer), trainer.global_step
+                self._validations += 1
                 self.findings = metrics_not_reset(trainer, recording.metrics, self._stage)
 
     def sidecar_for(self, checkpoint: Mapping[str, Any], run_id: str, *, training_is_over: bool) -> PendingSidecar:
@@ -174,6 +178,8 @@ class Recorder:
         saved, weights = self._weights.at_save(checkpoint)
         reference = self._reference(self._run_info(self._script_definitions(checkpoint), run_id))
         reference = dataclasses.replace(reference, state=self._live_state(reference))
+        if self._validations > 1 and not training_is_over:  # the first and the last check try single samples
+            reference = dataclasses.replace(reference, batch_size=0)
         in_file = modules.state_dict_tensors(checkpoint["state_dict"])
         # After training on the CPU, outputs that were recorded with the saved weights already show all there is to see.
         if training_is_over and (reference.device != "cpu" or not weights().were_validated):
@@ -275,7 +281,11 @@ class Recorder:
         )
         if latest is not None:
             return dataclasses.replace(
-                reference, batches=latest.spool.batches, lengths=latest.lengths, whole=latest.whole
+                reference,
+                batches=latest.spool.batches,
+                lengths=latest.lengths,
+                whole=latest.whole,
+                batch_size=latest.batch_size,
             )
         if trainer.state.fn == "fit" and (example := self._example()) is not None:
             record = EvalRecord([[StepRecord({}, {}, [], None, None)]])

@@ -26,6 +26,14 @@ _METRIC_BYTES, _LEAST_METRIC_BYTES = 4 << 20, 64 << 10
 _BYTES_PER_TENSOR = 512  # its headers in a file
 
 
+def _batch_size(loaders: Any) -> int:
+    """How many samples the first dataloader stacks. 0 if the dataset makes the batches, whose rows may be anything."""
+    while isinstance(loaders, (list, tuple, dict)) and loaders:
+        loaders = next(iter(loaders.values() if isinstance(loaders, dict) else loaders))
+    size = getattr(getattr(loaders, "batch_sampler", None), "batch_size", 0)
+    return size if isinstance(size, int) else 0
+
+
 class Recording:
     """Up to `limit` leading steps of each dataloader, within `budget` bytes beside each one's first batch.
 
@@ -44,7 +52,10 @@ class Recording:
         self.record, self.spool, self.statistics = EvalRecord(modes=modules.modes(model)), BatchSpool(), statistics
         lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
         self.lengths = list(trainer.num_sanity_val_batches if trainer.sanity_checking else lengths)
-        self.whole = True
+        self.whole, self.batch_size = (
+            True,
+            _batch_size(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders),
+        )
         self.error: Exception | None = None
         self.watcher = CallWatcher(model, device, wrapped=trainer.model is not model)
         self._references = ModelReferences(model, definitions)

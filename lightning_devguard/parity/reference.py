@@ -104,6 +104,7 @@ class Reference:
         by_time: Whether the worker may replay fewer batches than were recorded.
         layers: None unless training was over, and the layers had to be run on the live model's device.
         stage: Whose steps were recorded: "validation" or "test".
+        batch_size: That of the first dataloader, if this check is to try single samples. Otherwise 0.
         is_example: Whether the one batch is `example_input_array`, on which the live model ran no step.
     """
 
@@ -120,6 +121,7 @@ class Reference:
     layers: LayerOutputs | Skipped | None = None
     run: RunInfo | None = None
     stage: str = "validation"
+    batch_size: int = 0
     is_example: bool = False
 
     @property

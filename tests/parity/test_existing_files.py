@@ -131,7 +131,7 @@ def test_missing_damaged_and_foreign_files_never_pass():
     assert errors(evaluate(Lenient(), path).reports[0]) == [("key-missing", "head.0.weight")]
     guard = evaluate(Healthy(), path)
     flip(path)
-    with pytest.raises(RuntimeError, match="damaged"):
+    with pytest.raises(Exception, match="ckpt is damaged"):
         evaluate(Healthy(), path, guard=guard)
     assert guard.report_for(path) is None
 

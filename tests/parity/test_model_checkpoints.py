@@ -149,11 +149,11 @@ def test_a_layer_that_is_saved_while_merged_stops_the_fit_and_the_fix_works():
 
 
 def test_a_score_from_an_earlier_step_and_its_fix():
-    stale = ModelCheckpoint("mine", "stale", monitor="val_loss", every_n_train_steps=2)
+    stale = ModelCheckpoint("mine", "stale", monitor="val_loss", every_n_train_steps=3)
     fixed = ModelCheckpoint("mine", "fixed", monitor="val_loss", save_on_train_epoch_end=False)
-    guard = fit(Scored(), stale, fixed, val_check_interval=2, max_steps=6)
+    guard = fit(Scored(), stale, fixed, val_check_interval=2, max_steps=3)
     assert errors(guard.report_for("mine/stale.ckpt")) == [("stale-score", "val_loss")]
-    assert "measured at step 4, and the file was saved at step 6" in str(guard.findings[-1])
+    assert "measured at step 2, and the file was saved at step 3" in str(guard.findings[-1])
     assert guard.report_for("mine/fixed.ckpt").verdict == "pass"
     assert cli.main(["verify", "mine/stale.ckpt"]) == 1
 

@@ -65,9 +65,11 @@ def main() -> None:
     import torch
 
     from lightning_devguard.parity.worker.check_file import check_file
+    from lightning_devguard.parity.worker.cpu_only import hide_mps
     from lightning_devguard.parity.worker.sandbox import Sandbox
 
     lightning.pytorch.Trainer.fit = _refuse_fit  # type: ignore[method-assign]
+    hide_mps()
     torch.compiler.set_stance("force_eager")
     sandbox = Sandbox(os.getcwd(), parent_scratch)
     gc.freeze()  # so that a collection need not search the libraries

@@ -49,9 +49,11 @@ def check_function(reference: Reference, target: Target, state: StateResult, val
     result = CheckResult()
     if reference.layers is not None:
         with overridden(target.module, state.as_saved):
-            result.findings, result.layer_error = check_layers(
+            result.findings, errors = check_layers(
                 target.module, reference.layers, reference.device, target.definitions
             )
+        result.layer_error = max(errors.values(), default=None)
+        result.layer_errors = scalars.worst_layers(errors.items())
     if reference.is_example:
         result.findings.append(Finding("note", NOT_VALIDATED, "example_input_array", _ON_EXAMPLE))
     elif not validated:
@@ -106,6 +108,9 @@ def check(
     result.findings[:0] = findings
     if state.as_loaded.error is None:
         result.scalars = scalars.compare_metrics(record, state.as_loaded.record, target, weights.validated)
+        if weights.validated and not result.layer_errors:
+            result.layer_errors = scalars.worst_layers(scalars.output_errors(record, state.as_loaded.record))
+    result.draws = any(step.rng for step in state.with_live_state.record.by_position().values())
     if reference.is_example and result.layer_error is not None and math.isfinite(result.layer_error):
         result.scalars["output_error"] = result.layer_error
     result.batches, result.whole = batches, reference.whole and batches == record.batches

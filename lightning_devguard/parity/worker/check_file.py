@@ -18,8 +18,11 @@ from lightning_devguard.parity.reference import LOAD_SPEC_ENTRY, REFERENCE_ENTRY
 from lightning_devguard.parity.report import UNVERIFIED, unverified
 from lightning_devguard.parity.worker.check import check
 from lightning_devguard.parity.worker.check_data import check_data
+from lightning_devguard.parity.worker.check_dropout import check_dropout
 from lightning_devguard.parity.worker.check_export import answers_the_step, check_export, no_place_for
+from lightning_devguard.parity.worker.check_single_sample import check_single_sample
 from lightning_devguard.parity.worker.checkpoint_target import CheckpointTarget
+from lightning_devguard.parity.worker.cpu_only import device_note
 from lightning_devguard.parity.worker.digest import content_digest
 from lightning_devguard.parity.worker.exports import as_callable, put_export, replaced_layers
 from lightning_devguard.parity.worker.inherited import inherited_unsaved_tensors
@@ -53,11 +56,17 @@ def _check(
     run = functools.partial(check, reference, target, batches=request.batches, ignore=spec.ignore, **options)
     result = run()
     has_hook = overrides(type(modules.unwrap_module(target.module)), f"on_{reference.stage}_batch_end")
-    if not (has_hook and any(finding.kind in ("unexplained", UNVERIFIED) for finding in result.findings)):
+    if has_hook and any(finding.kind in ("unexplained", UNVERIFIED) for finding in result.findings):
+        target.runs_batch_end = True
+        again = run()
+        result = result if any(finding.kind == UNVERIFIED for finding in again.findings) else again
+    if not result.batches or any(finding.severity == "error" for finding in result.findings):
         return result
-    target.runs_batch_end = True
-    again = run()
-    return result if any(finding.kind == UNVERIFIED for finding in again.findings) else again
+    if result.draws and (dropout := check_dropout(target)):
+        result.findings = [finding for finding in result.findings if finding.kind != "sampling"] + dropout
+    elif reference.batch_size:
+        result.findings += check_single_sample(reference, target)
+    return result
 
 
 def _check_copy(
@@ -122,6 +131,8 @@ class _FileChecker:
                 result = _check_copy(self._request, reference, target, spec, missing_arguments)
             else:
                 result = _check(self._request, reference, target := self._target(loaded, loader), spec)
+        if loader.device_variables:
+            result.findings.append(device_note(loader.device_variables))
         if spec.data_arguments is not None and result.batches and not reference.is_example:
             with self._sandbox.loading(spec.cwd):
                 result.findings += check_data(loader, target, reference)

@@ -93,12 +93,12 @@ def _left_out(model: nn.Module, layers: list[str]) -> list[Finding]:
 
 def check_layers(
     model: nn.Module, live: LayerOutputs | Skipped, device: str, definitions: Sequence[Any]
-) -> tuple[list[Finding], float | None]:
-    """Return what diverges, and the worst layer's error. `model` must have the state that the live one had."""
+) -> tuple[list[Finding], dict[OutputKey, float]]:
+    """Return what diverges, and each output's error. `model` must have the state that the live one had."""
     if isinstance(live, Skipped):
-        return [_not_compared(live)], None
+        return [_not_compared(live)], {}
     if non_finite := _non_finite(model, live):
-        return non_finite, None
+        return non_finite, {}
     strict = modules.strict_dtype(modules.float_dtype(model))
 
     def run(dtype: torch.dtype | None = None, seed: int = 0) -> Outputs:
@@ -108,7 +108,7 @@ def check_layers(
     try:
         here = run()
     except Exception as error:
-        return [unverified("forward", f"the recorded calls do not run on the CPU ({format_error(error)})")], None
+        return [unverified("forward", f"the recorded calls do not run on the CPU ({format_error(error)})")], {}
     errors = _errors(live.outputs, here)
     limits = dict.fromkeys(errors, OUTPUT_LIMIT)
     for margin, dtype, seed in _NOISE_RUNS:
@@ -117,8 +117,7 @@ def check_layers(
         with contextlib.suppress(Exception):  # many models cannot run in float64
             noise = _errors(here, run(dtype, seed))
             limits |= {k: max(limits[k], margin * noise[k]) for k in limits if noise.get(k, math.inf) < math.inf}
-    worst = max(errors.values(), default=None)
     if (first := next((key for key, error in errors.items() if error > limits[key]), None)) is None:
-        return _left_out(model, live.left_out), worst
+        return _left_out(model, live.left_out), errors
     figures = f"relative error {errors[first]:.2g} against a limit of {limits[first]:.2g}"
-    return [_divergence(model, first.layer, figures, device, live.draws)], worst
+    return [_divergence(model, first.layer, figures, device, live.draws)], errors

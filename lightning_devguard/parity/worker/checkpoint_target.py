@@ -82,6 +82,7 @@ class _Steps:
     def __init__(self, target: "CheckpointTarget", trainer: Any, replay: Replay, batches: int, resample: bool) -> None:
         self.after_hooks: Callable[[], None] = lambda: None
         self.hook: OutputHook | None = None
+        self.only: Callable[[Any], Any] | None = None
         self._target, self._trainer, self._replay = target, trainer, replay
         self._batches, self._resample = batches, resample
         self._watcher: CallWatcher | None = None
@@ -117,6 +118,7 @@ class _Steps:
         target, record, loader = self._target, self._replay.record, internals.dataloader_index(self._trainer)
         index = len(record.steps[loader]) if loader < len(record.steps) else 0
         batch = target.batch(loader, index)  # it was recorded after the module's own hook had changed it
+        batch = self.only(batch) if self.only else batch
         if (rng := target.live.steps[loader][index].rng) and not self._resample:
             set_rng_state(rng[0])
         collector, began = StepCollector(), time.monotonic()
@@ -193,9 +195,10 @@ class CheckpointTarget:
         trainer.strategy.lr_scheduler_configs = [lightning.utilities.types.LRSchedulerConfig(one) for one in schedulers]
         return trainer
 
-    def _dataloaders(self, batches: int) -> list[_Batches]:
+    def _dataloaders(self, batches: int, *, first_only: bool) -> list[_Batches]:
         counts, lengths = [len(steps) for steps in self.live.steps], self._reference.lengths
         counts += [0 for length in lengths[len(counts) :] if not length]  # an empty one still decides metrics' names
+        counts[1:] = [0 if first_only else count for count in counts[1:]]
         return [
             _Batches(functools.partial(self.batch, index), min(max(batches, 1), count), max(count, length))
             for index, (count, length) in enumerate(zip(counts, lengths, strict=False))
@@ -209,11 +212,13 @@ class CheckpointTarget:
         seed: int = 1,
         resample: bool = False,
         hook: OutputHook | None = None,
+        only: Callable[[Any], Any] | None = None,
     ) -> Replay:
+        """As `Target.run`. With `only`, which edits each batch, no dataloader but the first is replayed."""
         replay, trainer = Replay(), self.trainer()
         steps = _Steps(self, trainer, replay, batches, resample)
         with overridden(self.module, overrides, seed) as after_hooks:
-            steps.after_hooks, steps.hook = after_hooks, hook
+            steps.after_hooks, steps.hook, steps.only = after_hooks, hook, only
             try:
                 with (
                     self._silenced(trainer),
@@ -222,7 +227,7 @@ class CheckpointTarget:
                 ):
                     seed_host(seed)
                     evaluate = trainer.test if self._reference.stage == "test" else trainer.validate
-                    evaluate(self.module, self._dataloaders(batches), verbose=False)
+                    evaluate(self.module, self._dataloaders(batches, first_only=only is not None), verbose=False)
             except MemoryError:
                 raise
             except Exception as error:

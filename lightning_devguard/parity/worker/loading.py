@@ -22,6 +22,7 @@ from lightning_devguard.parity.load_spec import Code, LoadSpec, scrambler
 from lightning_devguard.parity.protocol import CheckRequest
 from lightning_devguard.parity.reference import Reference
 from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.worker.cpu_only import move_variables_to_cpu
 from lightning_devguard.parity.worker.exports import replaced_layers
 from lightning_devguard.parity.worker.sandbox import RefusedError, Sandbox
 from lightning_devguard.state import modules
@@ -52,6 +53,7 @@ class ModelLoader:
         self.scrambled: list[Tensor] = []
         code, self.definitions = spec.code.load(scrambler([], self.scrambled))
         self.code: Code = code
+        self.device_variables = move_variables_to_cpu(self.definitions, reference.device, spec.device_variables)
         self.resolve = scrambler(self.definitions, self.scrambled)
         # The checkpoint, or a step that pickles the model, names the script's classes. The script must never run here.
         for definition in (*self.definitions, *run.definitions.load(self.resolve)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lightning_devguard.parity.device_names import is_device_switch, names_a_device
 from lightning_devguard.parity.reference import Reference
 from lightning_devguard.parity.serialization import Pickled, Resolver, resolver
 from lightning_devguard.parity.state_copies import Uncopied, sketch_value, tensors_in
@@ -81,6 +82,20 @@ def _differs(key: StateKey, copy: Any, live: Any, reloaded: Any) -> bool:
     return not (same(live, reloaded) or any(isinstance(leaf, GENERATORS) for _, leaf in tree.walk(live, "").leaves))
 
 
+def _differs_by_device(name: str, live: Any, reloaded: Any, device: str) -> bool:
+    """Whether all that differs in a value, or in a group of settings, is the device that the script has chosen."""
+    if device == "cpu":
+        return False
+    if names_a_device(live, device) or is_device_switch(name, live):
+        return str(reloaded) in ("cpu", "False")
+    ours, theirs = (
+        value if isinstance(value, dict) else getattr(value, "__dict__", None) for value in (live, reloaded)
+    )
+    if not ours or not theirs or ours.keys() != theirs.keys() or isinstance(live, torch.nn.Module):
+        return False
+    return all(same(ours[k], theirs[k]) or _differs_by_device(str(k), ours[k], theirs[k], device) for k in ours)
+
+
 def find_differences(
     copies: Mapping[StateKey, Any], reference: Reference, target: Target, rebuilt: Mapping[StateKey, Any]
 ) -> StateDiff:
@@ -109,7 +124,7 @@ def find_differences(
             live = _live_value(copy, key, resolve)
         except Exception:  # it cannot be rebuilt here; if it matters, the outputs will differ
             continue
-        if _differs(key, copy, live, reloaded):
+        if _differs(key, copy, live, reloaded) and not _differs_by_device(key.name, live, reloaded, reference.device):
             override = Override(key, functools.partial(_live_value, copy, key, resolve, modules.float_dtype(model)))
             cache = rebuilt.get(key, reloaded)
             rounded = key.place not in ("layer", "hook") and (

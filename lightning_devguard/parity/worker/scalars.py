@@ -1,6 +1,7 @@
 """The numbers that get plotted: the user's own metrics, live and reloaded, on the same samples."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lightning_devguard.parity.worker.target import Target, gaps
 from lightning_devguard.state import tree
 
 _AUTO_SECONDS = 10.0
+_WORST_LAYERS = 3
 
 Pairs = dict[str, tuple[float, float]]
 PairedPredictions = dict[tuple[int, int], tuple[Predictions, Predictions]]
@@ -65,10 +67,18 @@ def _added_accuracy(predictions: PairedPredictions, dataloaders: int, target: Ta
     return pairs
 
 
-def _output_errors(live: EvalRecord, replayed: EvalRecord) -> list[float]:
+def worst_layers(errors: Iterable[tuple[OutputKey, float]]) -> dict[str, float]:
+    """The largest error of each of the few layers that differ most."""
+    worst: dict[str, float] = {}
+    for key, error in sorted(errors, key=lambda pair: -pair[1]):
+        worst.setdefault("forward" if key.layer in ("", "<forward>") else key.layer, error)
+    return dict(list(worst.items())[:_WORST_LAYERS])
+
+
+def output_errors(live: EvalRecord, replayed: EvalRecord) -> list[tuple[OutputKey, float]]:
     steps = live.by_position()
     return [
-        gap.relative
+        (key, gap.relative)
         for (*at, key), gap in gaps(live, replayed, same_calls=False).items()
         if isinstance(key, OutputKey) and key.layer != RETURNED and math.isfinite(gap.relative)
         if steps[tuple(at)].outputs[key].is_float  # type: ignore[index]
@@ -91,6 +101,6 @@ def compare_metrics(live: EvalRecord, replayed: EvalRecord, target: Target, vali
         scalars |= {f"{name}/live": ours, f"{name}/cpu_reload": reloaded, f"{name}/gap": ours - reloaded}
     if predictions:
         scalars["agreement"] = float(torch.cat([agreeing(*pair) for pair in predictions.values()]).float().mean())
-    if errors := _output_errors(live, replayed):
-        scalars["output_error"] = max(errors)
+    if errors := output_errors(live, replayed):
+        scalars["output_error"] = max(error for _, error in errors)
     return scalars
