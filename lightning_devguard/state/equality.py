@@ -31,6 +31,12 @@ def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:
     return code.co_code, code.co_names, code.co_consts, function.__defaults__, plain
 
 
+def _is_empty(value: Any) -> bool:
+    """Whether it is a plain object that has no attributes yet, such as a scaler before its `fit`."""
+    cls: Any = type(value)
+    return cls.__new__ is object.__new__ and not hasattr(cls, "__slots__") and getattr(value, "__dict__", None) == {}
+
+
 def _same_leaves(a: Any, b: Any, tolerance: float | None) -> bool:
     if a is b:
         return True
@@ -45,7 +51,7 @@ def _same_leaves(a: Any, b: Any, tolerance: float | None) -> bool:
         return same(_function_parts(a), _function_parts(b), tolerance)
     if isinstance(a, types.MethodType) and isinstance(b, types.MethodType):
         return a.__name__ == b.__name__ and same(a.__self__, b.__self__, tolerance)
-    return type(a) is type(b) and bool(a == b or (a != a and b != b))
+    return type(a) is type(b) and bool(a == b or (a != a and b != b) or (_is_empty(a) and _is_empty(b)))
 
 
 def same(a: Any, b: Any, tolerance: float | None = None) -> bool:

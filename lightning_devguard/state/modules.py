@@ -1,5 +1,6 @@
 """A model's layers and saved tensors, under names that do not depend on how it was wrapped for training."""
 
+import sys
 import sysconfig
 import types
 from collections.abc import Mapping
@@ -27,6 +28,12 @@ def is_torch_code(value: Any) -> bool:
 def is_user_code(code: types.CodeType) -> bool:
     """Whether the code lies outside the standard library and the installed packages."""
     return not code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
+def is_user_class(cls: type) -> bool:
+    """Whether the class is the script's, or that of a module outside the standard library and installed packages."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return cls.__module__ == "__main__" or not file.startswith(_LIBRARY_FOLDERS)
 
 
 def is_torchmetric(module: object) -> bool:

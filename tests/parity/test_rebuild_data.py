@@ -67,3 +67,30 @@ def test_without_a_datamodule_it_does_not_claim_to_have_checked():
     make_trainer(guard).fit(Classifier(), loader(), loader())
     assert guard.reports[0].verdict == "unverified"
     assert "needs a LightningDataModule" in str(guard.reports[0])
+
+
+class Scaled(Trees):
+    """Its statistics are fitted by the training script, so a rebuilt one lacks them."""
+
+    mean = 0.0
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return {**batch, "x": batch["x"] - self.mean}
+
+
+class SavedScaled(Scaled):
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]
+
+
+def test_the_fix_for_fitted_statistics_works():
+    def check(data):
+        data.mean = 0.5
+        make_trainer(guard := DeviceGuard(rebuild_data=True)).fit(Model(), datamodule=data)
+        return guard.reports[0]
+
+    assert "from the DataModule's state_dict and apply them in its load_state_dict" in str(check(Scaled(X)))
+    assert check(SavedScaled(X)).verdict == "pass"

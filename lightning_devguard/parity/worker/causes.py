@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.eval_record import OutputKey
+from lightning_devguard.parity.worker.fixes import how_to_register, how_to_save
 from lightning_devguard.parity.worker.overrides import Cause
 from lightning_devguard.parity.worker.target import Override, Target
 from lightning_devguard.state import modules, tree
@@ -65,25 +66,18 @@ def stray_layers(value: Any, model: nn.Module) -> list[nn.Module]:
 
 
 def unregistered_layer(key: StateKey, value: Any, effect: str) -> Finding:
-    container = "nn.ModuleDict" if isinstance(value, dict) else "nn.ModuleList"
     message = f"{key.path} holds layers outside the module tree, so their weights are neither trained nor saved."
-    return Finding("error", "unregistered-layer", key.path, f"{message} {effect}".strip(), f"make it an {container}.")
+    return Finding("error", "unregistered-layer", key.path, f"{message} {effect}".strip(), how_to_register(key, value))
 
 
-def _keep(key: StateKey, value: Any) -> str:
-    if key.place == "buffer":
-        return f'drop persistent=False from register_buffer("{key.name}", ...).'
-    if isinstance(value, (Tensor, np.ndarray)):
-        return f'make it a buffer: self.register_buffer("{key.name}", ...) in __init__.'
-    return "keep it in a buffer (register_buffer), or save it through get_extra_state and set_extra_state."
-
-
-def _mode(key: StateKey, training: bool, effect: str) -> Finding:
+def _mode(key: StateKey, training: bool, effect: str, model: nn.Module) -> Finding:
     live, after = ("train", "eval") if training else ("eval", "train")
     message = f"{key.path} was validated in {live} mode, but is in {after} mode when the reloaded model is. {effect}"
-    fix = (
-        "find the callback or hook that calls .train() or .eval() on it, and set the mode in on_validation_model_eval."
-    )
+    fix = f"remove the call of .{live}() on it from the callback or hook that makes it."
+    inside = (layer for path, layer in modules.layers(model).items() if modules.is_under(path, key.owner))
+    # A norm layer that is validated in train mode is a fault wherever the mode is set.
+    if not (training and any(getattr(layer, "track_running_stats", False) for layer in inside)):
+        fix += " If that mode is meant, set it in the model's on_validation_model_eval."
     return Finding("error", "mode-differs", key.path, message, fix)
 
 
@@ -91,32 +85,27 @@ def _value_in(model: nn.Module, key: StateKey) -> Any:
     return unsaved_state(model).get(key, MISSING)
 
 
-def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target) -> tuple[str, str, str, str]:
-    """The finding's kind and path, the reason and the fix."""
+def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target, keep: str) -> tuple[str, str, str, str]:
+    """The finding's kind and path, the reason and the fix. `keep` is the fix that saves the value itself."""
     buffer = "non-persistent-buffer" if key.place == "buffer" else None
     again = None if key.place == "layer" else target.reloaded_again()
     if again is not None and not same(_value_in(again, key), reloaded):
         why = "it is drawn at random whenever the model is built, and is not saved"
-        return buffer or "random-state", key.path, why, _keep(key, live)
+        return buffer or "random-state", key.path, why, keep
     if _is_reordering(live, reloaded) or key.path.partition(".")[0] in target.constructor.from_sets:
         why = "it follows the order of a set, which is different in each process"
         return "set-order", key.path, why, "iterate over sorted(...) instead of the set."
     if key.place in SHARED_PLACES:
         why = f"it is a {key.place} variable of {key.owner}, which is not saved"
-        return "global-state", key.path, why, "keep it on the model, in a buffer or as a saved argument."
+        return "global-state", key.path, why, keep
     if (untrained := target.untrained()) is None or not _unchanged(key, _value_in(untrained, key), live):
         why = "it was set or changed after the model was built, and is not saved"
-        fix = "build it in __init__." if key.place == "layer" else _keep(key, live)
-        return buffer or "changed-by-training", key.path, why, fix
+        return buffer or "changed-by-training", key.path, why, keep
     if blamed := _blame_an_argument(key, target, untrained):
         return blamed
     why = "it had its live value before training began, but the constructor does not give it that value"
-    return (
-        buffer or "unsaved-state",
-        key.path,
-        why,
-        f"pass it through a saved constructor argument, or {_keep(key, live)}",
-    )
+    fix = keep if key.place == "layer" else f"pass it through a saved constructor argument, or {keep}"
+    return buffer or "unsaved-state", key.path, why, fix
 
 
 def _blame_an_argument(key: StateKey, target: Target, untrained: nn.Module) -> tuple[str, str, str, str] | None:
@@ -144,21 +133,19 @@ def explain_loss(override: Override, target: Target, effect: str) -> Finding:
     key, reloaded = override.key, _value_in(target.module, override.key)
     live = override.value() if override.exact else reloaded  # of one that was too large, only the shape is known
     if key.place == "mode":
-        return _mode(key, live, effect)
+        return _mode(key, live, effect, target.module)
     if key.place == "hook":
         message = f"{key.path} has forward hooks that differ after a reload; no checkpoint holds them. {effect}"
-        return Finding("error", "forward-hook", key.path, message, "register the hook in the model's __init__.")
+        fix = "register the hook in the model's __init__, and nowhere else."
+        if live is MISSING:
+            fix = "the live model no longer has the hook: keep it there, or do not register it in __init__."
+        return Finding("error", "forward-hook", key.path, message, fix)
     if key.place != "layer" and stray_layers(live, target.module):
         return unregistered_layer(key, live, effect)
-    kind, path, why, fix = (
-        _why_lost(key, live, reloaded, target) if override.exact else _why_large_lost(key, live, target)
-    )
+    keep = how_to_save(key, live, reloaded, target.module)
+    kind, path, why, fix = _why_lost(key, live if override.exact else MISSING, reloaded, target, keep)
+    fix = fix if override.exact else keep
     return Finding("error", kind, path, f"{key.path} {_values(live, reloaded)}: {why}. {effect}", fix)
-
-
-def _why_large_lost(key: StateKey, reloaded: Any, target: Target) -> tuple[str, str, str, str]:
-    kind, path, why, _ = _why_lost(key, MISSING, reloaded, target)
-    return kind, path, why, _keep(key, reloaded)
 
 
 def explain_causes(causes: Iterable[Cause], target: Target) -> list[Finding]:

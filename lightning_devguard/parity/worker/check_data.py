@@ -19,6 +19,7 @@ from lightning_devguard.state.equality import same
 from lightning_devguard.state.rng import seed_host
 
 _BATCHES = 4
+_SAVE_IN_DATAMODULE = "return them from the DataModule's state_dict and apply them in its load_state_dict"
 Fields = dict[tuple[int, str], list[Any]]
 
 
@@ -91,7 +92,9 @@ def check_data(loader: ModelLoader, target: CheckpointTarget, reference: Referen
         wrong = differing(live, rebuilt)
         unsteady = differing(rebuilt, _rebuild(build, model, counts, reference)[0]) if wrong else []
     except Exception as error:
-        fix = "call self.save_hyperparameters() in the DataModule's __init__."
+        fix = "let its __init__, prepare_data and setup run in a new process, or leave out rebuild_data=True."
+        if isinstance(error, TypeError) and "__init__()" in str(error):
+            fix = "call self.save_hyperparameters() in the DataModule's __init__."
         return [unverified("rebuild_data", f"the DataModule could not be rebuilt ({format_error(error)})", fix)]
     return _explain(live, wrong, unsteady, shuffles, reference.dataloader_name) if wrong else []
 
@@ -106,13 +109,14 @@ def _explain(
     subject = f"{paths} from {hook} {loader} differs when the DataModule is rebuilt in a new process"
     if steady:
         fix = (
-            "if it is scaled with fitted statistics, return them from the DataModule's state_dict; save its arguments."
+            f"if it is scaled with fitted statistics, {_SAVE_IN_DATAMODULE}. If it depends on the DataModule's "
+            "arguments, call self.save_hyperparameters() in its __init__."
         )
         if _is_discrete(live.get((loader, path), [])):
-            fix = "if these ids come from iterating over a set, iterate over sorted(...); else save the mapping."
+            fix = f"if these ids come from iterating over a set, iterate over sorted(...); else {_SAVE_IN_DATAMODULE}."
         return [Finding("error", "data-differs", path, f"{subject}.", fix)]
     if shuffles or not any(_is_discrete(live.get(key, [])) for key in wrong):
         reason = f"{subject}, and again with each seed, as shuffled or randomly augmented data does"
         return [unverified(path, reason, "make the validation loader deterministic.")]
-    fix = "give the split or the mapping its own fixed generator, or save it in the DataModule's state_dict."
+    fix = f"draw the indices or ids from a fixed generator of their own, or {_SAVE_IN_DATAMODULE}."
     return [Finding("error", "data-differs", path, f"{subject}: it depends on the global random seed.", fix)]

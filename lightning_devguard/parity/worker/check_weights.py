@@ -17,14 +17,15 @@ _FAULTS = {
     "not finite": (
         "non-finite",
         "holds NaN or infinity.",
-        "training diverged: resume from an earlier checkpoint with a lower learning rate or gradient clipping.",
+        "if your own code writes to it, mend that. Otherwise training diverged: load an earlier file's weights, and "
+        "train with a lower learning rate or gradient clipping. A resume with ckpt_path would restore the old rate.",
     ),
     "swapped": (
         "validated-not-saved",
         "had other values during validation than the checkpoint holds: the validated weights are not the saved "
         "ones, so the logged metrics belong to a model that the file does not contain.",
         "save the weights that you swap in (put them into checkpoint['state_dict'] in on_save_checkpoint), or use "
-        "Lightning's WeightAveraging callback.",
+        "the WeightAveraging callback of Lightning 2.6 and later.",
     ),
     "not in the file": (
         "key-missing",
@@ -39,12 +40,12 @@ _FAULTS = {
     "wrong in the file": (
         "key-changed",
         "has other values in the checkpoint than in the live model.",
-        "look for an on_save_checkpoint or state_dict hook that changes or casts it.",
+        "stop changing or casting it in on_save_checkpoint, state_dict or a state_dict hook.",
     ),
     "not loaded": (
         "key-ignored",
         "is right in the checkpoint, but the reloaded model has other values: loading skips or overwrites it.",
-        "look at on_load_checkpoint, load_state_dict and load_fn for a rename, a cast or a re-initialisation.",
+        "stop renaming, casting or re-initialising it in on_load_checkpoint, load_state_dict or load_fn.",
     ),
     "only live": (
         "key-ignored",
@@ -125,8 +126,8 @@ def changed_again(live: LiveWeights, target: Target) -> list[Finding]:
         "After a reload that change is made a second time, so the outputs are not the validated ones."
     )
     fix = (
-        "keep the layer's flag for being merged in a buffer, or undo the change in on_validation_epoch_end, which "
-        "comes before ModelCheckpoint saves."
+        "undo the change in on_validation_epoch_end, which comes before ModelCheckpoint saves. For a layer that merges "
+        "in eval(), call its train() there."
     )
     return [Finding("error", "saved-merged", keys[0], message, fix)]
 

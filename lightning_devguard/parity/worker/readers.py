@@ -160,6 +160,9 @@ def read_elsewhere(
                 findings.append(dataclasses.replace(finding, severity="note", kind="unsaved-training-state"))
     if needed := [key.path for key in unknown if reader(key)]:
         reason = f"{format_names(needed)} is not saved, and is too large to be compared with its reloaded value"
-        fix = f'keep it in a buffer; or, if the constructor always rebuilds it, pass ignore=["{needed[0]}"].'
+        fix = (
+            "unless the constructor always rebuilds it, save it through get_extra_state and set_extra_state. "
+            f'Then pass DeviceGuard(ignore=["{needed[0]}"]).'
+        )
         findings.append(unverified(needed[0], reason, fix, expected=True))
     return findings
