@@ -22,7 +22,7 @@ def share_findings(trainer: "Trainer", log: FindingLog) -> None:
         torch.distributed.all_gather_object(gathered, list(log.findings))
         for finding in (finding for findings in gathered for finding in findings):
             if finding not in log.findings:
-                log.add(finding, key=finding, quiet=True)
+                log.add(finding, key=finding, quiet=finding.severity != "note")
 
 
 class Results:

@@ -42,6 +42,7 @@ class FindingLog:
 
     def __init__(self, findings: list[Finding] | None = None, prefix: str = "DeviceGuard") -> None:
         self.findings: list[Finding] = []
+        self.unprinted: list[Finding] = []  # the notes that have not reached the user another way
         self._all = [] if findings is None else findings
         self._prefix = prefix
         self._seen: set[object] = set()
@@ -63,7 +64,9 @@ class FindingLog:
             self.findings.append(finding)
             if finding not in self._all:
                 self._all.append(finding)
-        if finding.severity != "note" and not quiet:
+        if finding.severity == "note" and not quiet:
+            self.unprinted.append(finding)
+        elif not quiet:
             echo(f"{self._prefix} {finding.severity}: {finding}")
         return True
 

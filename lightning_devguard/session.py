@@ -166,8 +166,8 @@ class Session:
             self._points.after_training()
 
     @functools.cached_property
-    def _constant_buffers(self) -> list[str]:
-        return constant_buffers(self._trainer.lightning_module)
+    def _constant_buffers(self) -> tuple[str, ...]:
+        return tuple(constant_buffers(self._trainer.lightning_module))
 
     def _manifest(self, resume_state: dict[str, Any], checkpoint: dict[str, Any]) -> Manifest:
         trainer, model_class = self._trainer, type(self._trainer.lightning_module)
@@ -232,7 +232,18 @@ class Session:
             checks, others = (self._parity.checks, self._parity.other_reports) if self._parity else ([], [])
             batches, device = self.placement.batches_checked, str(trainer.strategy.root_device)
             obstacle = self._changes.obstacle(files[-1]) if files else ""
-            echo(summary(batches, device, files, checks, others, self._log.findings, resume_obstacle=obstacle))
+            echo(
+                summary(
+                    batches,
+                    device,
+                    files,
+                    checks,
+                    others,
+                    self._log.findings,
+                    self._log.unprinted,
+                    resume_obstacle=obstacle,
+                )
+            )
         self._stop_every_rank(failure or (self._parity.reason_to_stop(final=True) if self._parity else ""))
 
     def close(self) -> None:

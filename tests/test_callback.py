@@ -190,6 +190,7 @@ def test_the_last_wait_reports_in_whole_lines_because_a_rich_bar_would_print_eve
         return Classifier.load_from_checkpoint(path)
 
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("lightning_devguard.parity.checker._SHORT_WAIT_S", 0.5)
     make_trainer(DeviceGuard(load_fn=slow_load), max_epochs=1).fit(Classifier(), loader(), loader())
     printed = capsys.readouterr().err
     assert "DeviceGuard: waiting for the CPU reload of 1 file" in printed

@@ -44,7 +44,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
 def test_the_readmes_usage_runs(capsys):
     trainer = functools.partial(Trainer, max_epochs=1, devices=1)
     exec(code_of(README), {"Trainer": trainer, "model": Classifier(), "train_loader": loader(), "val_loader": loader()})
-    assert "Verdict:  epoch 0: pass" in capsys.readouterr().err
+    assert "the CPU reload of epoch 0: pass" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

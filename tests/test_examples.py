@@ -84,7 +84,7 @@ def test_lightning_cli(run, arguments):
 
 def test_two_processes():
     _, err = run_python(EXAMPLES / "train.py", "fit", "--config", CONFIGS / "two_processes.yaml")
-    assert err.count("Reloads:  2 pass") == 1
+    assert err.count("Of 2 files: 2 pass") == 1
     assert len(list(Path("lightning_logs/version_0/portable").glob("*.ckpt"))) == 2
 
 

@@ -39,7 +39,7 @@ class Manifest:
     resume: dict[str, Any] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
-    buffers: list[str] | None = None
+    buffers: tuple[str, ...] | None = None
     training: dict[str, Any] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:

@@ -29,9 +29,16 @@ from lightning_devguard.settings import Settings
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+_SHORT_WAIT_S, _LONG_WAIT_S = 5.0, 120.0
+
 
 def _not_recorded(error: Exception) -> Finding:
     return unverified("recording", f"the live model could not be recorded ({format_error(error)})")
+
+
+def _monitored(trainer: "Trainer") -> list[str]:
+    callbacks = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+    return [name for callback in callbacks if (name := getattr(callback, "monitor", None))]
 
 
 class ParityChecker:
@@ -54,7 +61,7 @@ class ParityChecker:
             verdicts,
             run_id,
         )
-        self._curves, self._model_checkpoints = Curves(trainer.loggers), ModelCheckpoints(trainer)
+        self._curves, self._model_checkpoints = Curves(trainer.loggers, _monitored(trainer)), ModelCheckpoints(trainer)
         self._recorder: Recorder | None = None
         self._runner: CheckRunner | None = None
         self._queue: CheckQueue | None = None
@@ -63,6 +70,8 @@ class ParityChecker:
         self._released: list[tuple[str, bool]] = []
         self._loaded: tuple[str, Mapping[str, Any]] | None = None
         self._resumed: ParityReport | None = None
+        self._patience_s = _SHORT_WAIT_S if trainer.state.fn == "fit" else _LONG_WAIT_S
+        self._is_waiting = False
         self._cleanup = contextlib.ExitStack()
         if trainer.state.fn != "fit" and settings.parity_batches:
             self._cleanup.enter_context(wrap_method(trainer.strategy, "load_checkpoint", self._load))
@@ -225,6 +234,7 @@ class ParityChecker:
                 elif exists(path):
                     self._recall(label, path)
         self.wait()
+        self._log_card()
 
     def _recall(self, label: str, path: str) -> None:
         """Report on a file that an earlier run wrote."""
@@ -274,16 +284,22 @@ class ParityChecker:
         check.logger_step = check.step or 0
         self._submit_users_file(check, "ckpt_path", path)
         self.wait()
+        self._log_card()
+
+    def _log_card(self) -> None:
+        with self._log.warn_on_error("logging the parity curves"):
+            self._curves.log_card()
 
     def wait(self) -> None:
         """Wait for the open checks. Progress comes in lines, since under a rich bar every redraw is printed."""
-        started, next_line = time.monotonic(), 5.0 if self.checks or self._trainer.state.fn != "fit" else 0.0
+        started, self._is_waiting = time.monotonic(), True
         while self._queue is not None and (left := self._queue.wait(0.5)):
             self._publish_finished()
-            if (waited := time.monotonic() - started) >= next_line:
-                so_far = f", {waited:.0f} s so far" if next_line else ""
-                echo(f"DeviceGuard: waiting for the CPU reload of {left} file{'s' * (left > 1)}{so_far}.")
-                next_line = max(5.0, 2 * waited)
+            if (waited := time.monotonic() - started) >= self._patience_s:
+                echo(
+                    f"DeviceGuard: waiting for the CPU reload of {left} file{'s' * (left > 1)}, {waited:.0f} s so far."
+                )
+                self._patience_s = max(_LONG_WAIT_S, 2 * waited)
         self._publish_finished()
 
     def publish(self) -> list[tuple[str, bool]]:
@@ -305,14 +321,14 @@ class ParityChecker:
                 self._add_other(check.label, report, with_notes=not in_fit)
             else:
                 self._add_portable(check, report)
-            if not (check.label and in_fit):
-                with self._log.warn_on_error("logging the parity curves"):
-                    self._curves.log_report(report, check.logger_step)
-                    self._curves.log_findings(list(self._log.findings), check.logger_step)
+            with self._log.warn_on_error("logging the parity curves"):
+                self._curves.add(check, plotted=not (check.label and in_fit))
+                self._curves.log_findings(list(self._log.findings), check.logger_step)
 
     def _add_portable(self, check: FileCheck, report: ParityReport) -> None:
         self._released.append((check.path, report.verdict == "pass"))
-        if not self.checks or self.checks[-1].report.verdict != report.verdict:
+        before = self.checks[-1].report.verdict if self.checks else "pass"
+        if report.verdict != before and not self._is_waiting:  # after training, the summary is about to say it
             echo(f"DeviceGuard: the CPU reload of epoch {report.epoch}: {report.headline()}")
         self.checks.append(check)
         if self._recorder is not None and check.result.batches and not check.result.whole:

@@ -6,7 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.parity.card import card
+from lightning_devguard.parity.file_check import FileCheck
+
+_SIDES = ("live", "cpu_reload")
+_CARD_GROWTH = 10
 
 
 def _tensorboards(loggers: Iterable[Any]) -> list[Any]:
@@ -14,27 +18,59 @@ def _tensorboards(loggers: Iterable[Any]) -> list[Any]:
     return [logger.experiment for logger in boards]
 
 
-class Curves:
-    def __init__(self, loggers: Sequence[Any]) -> None:
-        self._loggers = loggers
-        self._charted: set[str] = set()
-        self._findings_shown = 0
+def _chart(*tags: str) -> list[Any]:
+    return ["Multiline", [f"^{re.escape(f'parity/{tag}')}$" for tag in tags]]  # a layout takes regular expressions
 
-    def log_report(self, report: ParityReport, step: int) -> None:
-        if not report.metrics:
-            return
-        for logger in self._loggers:
-            logger.log_metrics(dict(report.metrics), step=step)
+
+class Curves:
+    """`monitored` are the metrics by which the Trainer's callbacks judge a run."""
+
+    def __init__(self, loggers: Sequence[Any], monitored: Sequence[str]) -> None:
+        self._loggers, self._monitored = loggers, monitored
+        self._checks: list[FileCheck] = []
+        # Of each compared metric, the first value, and whether any other has been seen, live or reloaded.
+        self._first: dict[str, str] = {}
+        self._varies: set[str] = set()
+        self._charts: list[str] = []
+        self._on_card = self._findings_shown = 0
+
+    def add(self, check: FileCheck, *, plotted: bool) -> None:
+        """The card is renewed at the first file, at a change of verdict, and after ten times as many files."""
+        report, before = check.report, self._checks[-1].report.verdict if self._checks else None
+        self._checks.append(check)
+        for logger in self._loggers if plotted and report.metrics else ():
+            logger.log_metrics(dict(report.metrics), step=check.logger_step)
             logger.save()
-        if names := set(report.compared_metrics()) - self._charted:
-            self._charted |= names
-            # The tags in a layout are regular expressions.
-            charts = {
-                name: ["Multiline", [f"^{re.escape(f'parity/{name}/{side}')}$" for side in ("live", "cpu_reload")]]
-                for name in sorted(self._charted)
-            }
+        for name in report.compared_metrics():
+            values = [str(report.metrics[f"parity/{name}/{side}"]) for side in _SIDES]
+            self._varies |= {name for value in values if self._first.setdefault(name, value) != value}
+        self._log_layout()
+        if not check.label and (report.verdict != before or len(self._checks) >= _CARD_GROWTH * self._on_card):
+            self.log_card()
+
+    def _metrics(self) -> list[str]:
+        """The monitored metric first. A constant one, such as the -1 of an absent class, is left out."""
+        names = sorted(self._first, key=lambda name: (name not in self._monitored, "acc" not in name.lower(), name))
+        varying = [name for name in names if name in self._varies or name in self._monitored]
+        return varying or names[: None if len(self._checks) == 1 else 1]
+
+    def _log_layout(self) -> None:
+        if (names := self._metrics()) == self._charts:
+            return
+        self._charts = names
+        charts = [(name, _chart(*(f"{name}/{side}" for side in _SIDES))) for name in names]
+        if "agreement" in self._checks[-1].result.scalars:
+            charts.insert(1, ("agreement of the predictions", _chart("agreement")))
+        for board in _tensorboards(self._loggers):
+            board.add_custom_scalars({"DeviceGuard: live against CPU reload": dict(charts)})
+
+    def log_card(self) -> None:
+        """Show the table of all files, unless it is up to date."""
+        if self._on_card < len(self._checks):
+            self._on_card = len(self._checks)
+            step = max(check.logger_step for check in self._checks)
             for board in _tensorboards(self._loggers):
-                board.add_custom_scalars({"DeviceGuard: live against CPU reload": charts})
+                board.add_text("DeviceGuard/0_files", card(self._checks, self._metrics()), step)
 
     def log_findings(self, findings: Sequence[Finding], step: int) -> None:
         """Show the findings that are new since the last call, each under a tag of its own."""

@@ -67,8 +67,8 @@ def test_a_stock_file_gets_a_report_and_curves(call, metric, weights_only, capsy
     assert report.metrics[f"parity/{metric}/live"] == report.metrics[f"parity/{metric}/cpu_reload"] > 0.5
     with open(f"{logger.log_dir}/metrics.csv") as rows:
         assert f"parity/{metric}/cpu_reload" in rows.readline()
-    said = [line for line in capsys.readouterr().err.splitlines() if "DeviceGuard" in line and "waiting" not in line]
-    assert said == [f"DeviceGuard: the CPU reload of {path}: {report.headline()}"]
+    said = [line for line in capsys.readouterr().err.splitlines() if "DeviceGuard" in line]
+    assert said == [f"DeviceGuard: the CPU reload of {path}: {report.headline()}."]
     assert cli.main(["verify", path]) == 0
 
 

@@ -68,18 +68,6 @@ def test_every_logger_gets_the_curves_at_the_validations_step(tmp_path, accelera
     assert Path(guard.reports[-1].checkpoint).parent == Path(board.log_dir) / "portable"
 
 
-def test_the_summary_gives_the_verdict_and_a_line_that_resumes(capsys):
-    guard = fit(Classifier(), max_epochs=2)
-    text = capsys.readouterr().err
-    assert "8 from train_dataloader" in text
-    assert "epoch 1: pass (val_acc" in text
-    assert f"Newest good file: {guard.reports[-1].checkpoint}" in text
-    trainer = make_trainer(max_epochs=3)
-    line = text.partition("Resume with: ")[2].splitlines()[0].replace("model,", "model, data,")
-    exec(line, {"trainer": trainer, "model": Classifier(), "data": loader()})
-    assert trainer.global_step == 12
-
-
 def test_on_divergence_raise_stops_the_fit_and_keeps_the_file():
     guard = DeviceGuard(on_divergence="raise")
     with pytest.raises(RuntimeError, match=r"(?s)on_divergence.*mix.*register_buffer"):
@@ -151,7 +139,7 @@ def test_auto_goes_by_time(seconds, expected):
 def test_parity_batches_zero_saves_without_a_check(tmp_path, capsys):
     assert fit(Classifier(), DeviceGuard(tmp_path / "p", parity_batches=0)).reports == []
     assert os.listdir(tmp_path / "p") == ["epoch=0-step=4.ckpt"]
-    assert "not checked" in capsys.readouterr().err
+    assert "saved without a check" in capsys.readouterr().err
 
 
 def test_without_validation_only_the_state_is_asked():

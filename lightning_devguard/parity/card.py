@@ -1,0 +1,53 @@
+"""The Markdown card that sums up a run's checks in TensorBoard."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from lightning_devguard.parity.file_check import FileCheck
+
+_MOST_ROWS, _MOST_METRICS = 30, 3
+_SIDES = (("live", "live"), ("cpu_reload", "reloaded"))
+
+
+def _text(text: str) -> str:
+    """As character references, no part of a name is taken for Markdown or HTML."""
+    return re.sub(r"[^\w =.,/()-]|_", lambda match: f"&#{ord(match[0])};" if match[0].isprintable() else "?", text)
+
+
+def _table(rows: Sequence[Iterable[str]]) -> str:
+    head, *body = [list(row) for row in rows]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
+
+
+def _files(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
+    tags = [(f"{name}/{side}", f"{name} {word}") for name in metrics for side, word in _SIDES]
+    rows = [["File", "Step", "Verdict", *(_text(title) for _, title in tags), "Cause"]]
+    for check in checks:
+        report, scalars = check.report, check.result.scalars
+        name = os.path.basename(check.path) + (f" ({check.label})" if check.label else "")
+        causes = [f"{one.path} ({one.kind})" for one in report.findings if one.severity == "error"]
+        values = [f"{scalars[tag]:.4g}" if tag in scalars else "" for tag, _ in tags]
+        verdict = report.verdict if report.verdict == "pass" else f"**{report.verdict}**"
+        rows.append([_text(name), str(check.step), verdict, *values, _text(", ".join(causes[:2]))])
+    return _table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
+
+
+def _layers(check: FileCheck) -> str:
+    name = _text(os.path.basename(check.path))
+    if not (errors := {layer: error for layer, error in check.result.layer_errors.items() if error}):
+        return f"After a reload of {name}, no output that was compared differs."
+    how = "as validated" if check.result.layer_error is None else "in strict precision"
+    rows = [["Layer", f"Relative error, {how}"], *([_text(layer), f"{error:.2g}"] for layer, error in errors.items())]
+    return f"The layers that differ most after a reload of {name}:\n\n{_table(rows)}"
+
+
+def card(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
+    """The newest file comes first. `metrics` are the compared ones, the most important first."""
+    parts = [_files(checks[::-1][:_MOST_ROWS], metrics[:_MOST_METRICS])]
+    if earlier := checks[:-_MOST_ROWS]:
+        passed = sum(check.report.verdict == "pass" for check in earlier)
+        parts.append(f"Earlier files that passed: {passed} of {len(earlier)}.")
+    if compared := [check for check in checks if check.result.layer_errors]:
+        parts.append(_layers(max(compared, key=lambda check: (check.result.layer_error is not None, check.step or 0))))
+    return "\n\n".join(parts)
