@@ -41,6 +41,11 @@ def lightning_home(cls: Any) -> str | None:
     return next((name for name in NAMESPACES for home in homes if home.startswith(f"{name}.")), None)
 
 
+def loads_weights_only(trainer: "Trainer") -> bool:
+    """Whether Lightning refuses the objects in a checkpoint by default, as it does from 2.6 on."""
+    return "weights_only" in inspect.signature(lightning_package(trainer).Trainer.fit).parameters
+
+
 def overrides(cls: Any, method: str) -> bool:
     """Whether a LightningModule's class has its own version of `method`."""
     return not getattr(cls, method).__module__.startswith(tuple(f"{name}.core." for name in NAMESPACES))

@@ -96,12 +96,15 @@ def forget_restart(trainer: "Trainer", *, new_iterator: bool) -> None:
     Lightning makes that epoch's iterator ahead of `set_epoch` and of every hook. `new_iterator` has it made again,
     at the moment when other epochs make theirs.
     """
-    trainer.fit_loop._restarting = False
-    trainer.fit_loop.reset_restart_stage()
-    trainer.fit_loop.epoch_loop.on_iteration_done()
-    trainer.fit_loop.epoch_loop.val_loop.on_iteration_done()
-    if new_iterator:
-        trainer.fit_loop.on_iteration_done()
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
+        loop._restarting = False
+        if not hasattr(loop, "on_iteration_done"):  # Lightning 2.4 has only the flag, and always makes the iterator
+            continue
+        if loop is fit_loop and not new_iterator:
+            loop.reset_restart_stage()
+        else:
+            loop.on_iteration_done()
 
 
 def fit_loaders(trainer: "Trainer") -> dict[str, list[Any]]:

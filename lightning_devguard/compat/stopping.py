@@ -99,7 +99,9 @@ def after_signal_handlers_are_set(trainer: "Trainer", action: Callable[[], None]
 
 def without_sigterm_broadcast(trainer: "Trainer") -> Patch:
     """Drop the broadcast of rank 0's SIGTERM flag before each batch, so that another collective can take its place."""
-    return wrap_method(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
+    if not hasattr(loop := trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):  # older releases have none
+        return contextlib.nullcontext()
+    return wrap_method(loop, "_broadcast_sigterm_tensor", lambda _: None)
 
 
 def requeue_signal(trainer: "Trainer") -> int | None:

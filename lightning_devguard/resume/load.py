@@ -42,10 +42,11 @@ _TRUST = "if you trust the file to run code, pass weights_only=False beside ckpt
 
 
 def open_checkpoint(
-    trainer: "Trainer", load: Callable[..., Any], path: Any, weights_only: bool | None
+    trainer: "Trainer", load: Callable[..., Any], path: Any, options: dict[str, Any]
 ) -> tuple[dict[str, Any], str | None, list[RefusedEntry]]:
     """Load `path` through the strategy's `load`. If that refuses an object, do without the object where possible.
 
+    `options` are what Lightning has passed to `load`, which is `weights_only` from 2.6 on, and nothing before.
     Returns the checkpoint on the CPU, the kind of device that it was saved on if known, and the entries left out.
     """
     name, io = str(path), trainer.strategy.checkpoint_io
@@ -56,10 +57,10 @@ def open_checkpoint(
     )
     if is_default_io and name.startswith(("http://", "https://")):
         # Lightning's default for a URL is to run the file's code.
-        name, weights_only = _downloaded(name), weights_only is not False
+        name, options = _downloaded(name), {key: value is not False for key, value in options.items()}
     _require_usable(name, is_default_io)
     if not is_default_io:
-        return load(path, weights_only=weights_only), None, []
+        return load(path, **options), None, []
     locations: set[str] = set()
 
     def keep_on_cpu(storage: Any, location: str) -> Any:
@@ -69,9 +70,9 @@ def open_checkpoint(
     dropped = []
     try:
         with patched(io, "load_checkpoint", functools.partial(io.load_checkpoint, map_location=keep_on_cpu)):
-            checkpoint = load(path, weights_only=weights_only)
+            checkpoint = load(path, **options)
     except pickle.UnpicklingError:
-        if weights_only is False:
+        if options.get("weights_only", False) is False:
             raise
         checkpoint = _read_with_placeholders(name)
         dropped = list(_drop_placeholders(trainer, checkpoint, name))

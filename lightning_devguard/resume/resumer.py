@@ -145,8 +145,8 @@ class Resumer:
                 self._publish(f"loaded {self._path}.")
             self.close()
 
-    def _load(self, load: Callable[..., Any], path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint, device, dropped = open_checkpoint(self._trainer, load, path, weights_only)
+    def _load(self, load: Callable[..., Any], path: Any, **options: Any) -> dict[str, Any]:
+        checkpoint, device, dropped = open_checkpoint(self._trainer, load, path, options)
         self._path = str(path)
         manifest = manifest_of(checkpoint, self._path)
         self._checkpoint = checkpoint

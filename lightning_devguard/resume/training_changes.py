@@ -12,7 +12,7 @@ from lightning_devguard.checkpoint.loading.placeholders import refused_entries
 from lightning_devguard.checkpoint.loading.read import read_metadata
 from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.compat import loops, stopping
-from lightning_devguard.compat.lightning import is_sharded, overrides
+from lightning_devguard.compat.lightning import is_sharded, loads_weights_only, overrides
 from lightning_devguard.findings import Finding, FindingLog, Severity, echo
 from lightning_devguard.resume import optimizers
 from lightning_devguard.resume.early_stop import restore_stop
@@ -77,7 +77,8 @@ class TrainingChanges:
     def obstacle(self, path: str) -> str:
         """Why the last file described, which is at `path`, will not resume. Empty if it will."""
         refused = (finding.path for finding in self._log.findings if finding.kind == "refused-by-weights-only")
-        if not self._obstacle and any(entry.startswith(_TRAINING_STATE) for entry in refused):
+        is_refused = any(entry.startswith(_TRAINING_STATE) for entry in refused) and loads_weights_only(self._trainer)
+        if not self._obstacle and is_refused:
             with self._log.warn_on_error("reading the newest checkpoint"):
                 content = read_metadata(path, Format.ZIP).content
                 for entry in refused_entries({key: content.get(key) for key in _TRAINING_STATE}):

@@ -1,7 +1,6 @@
 """Where the curves are not what Lightning logged, the guard says why."""
 
 import pytest
-import torch
 from torchmetrics import Accuracy, MeanMetric
 
 from tests.parity.test_earned_pass import fit
@@ -59,7 +58,7 @@ class ChangedByEndHook(Classifier):
         self.log("size", self.mean)
 
     def on_validation_epoch_end(self):
-        self.mean.update(torch.tensor(100.0))
+        self.log("size", 100.0)
 
 
 @pytest.mark.parametrize(

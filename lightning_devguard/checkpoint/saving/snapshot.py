@@ -26,7 +26,6 @@ from lightning_devguard.state.memory import available_bytes
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 _CHUNK = 2**24
-_ALIGNMENT = 64
 _TOLERATED_WASTE = 2**20
 _ARGUMENTS_TO_COME = (object(),)
 # What the pickle says for them. Random, so that no data holds it. A number, since a string would be memoised.
@@ -194,7 +193,7 @@ def write_archive(snapshot: Snapshot, file: IO[bytes], cancelled: threading.Even
     # Torch makes five writes a record. Gathered, they run no Python, which would take the GIL from training.
     with io.BufferedWriter(sink, 2**20) as buffered:
         # The writer behind `torch.save`, which itself cannot take a finished pickle.
-        archive: Any = torch._C.PyTorchFileWriter(buffered, True, _ALIGNMENT)
+        archive: Any = torch._C.PyTorchFileWriter(buffered, True)
         try:
             archive.write_record("data.pkl", pickled, len(pickled))
             archive.write_record("byteorder", sys.byteorder, len(sys.byteorder))

@@ -185,8 +185,8 @@ class CheckpointTarget:
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-            enable_autolog_hparams=False,
         )
+        trainer.enable_autolog_hparams = False  # older releases have no such argument
         internals.set_progress(trainer, run.epoch, run.step)
         # A step may log the learning rate, from an optimizer or from its scheduler.
         groups = ([{"params": [torch.zeros(1)], "lr": rate} for rate in rates] for rates in run.learning_rates)
