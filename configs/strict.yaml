@@ -1,4 +1,4 @@
-# For CI: a misplaced tensor, a wrong reload or data that rebuilds differently ends the run with an error.
+# For CI: a misplaced tensor, a wrong or unchecked reload, or data that rebuilds differently ends the run with an error.
 seed_everything: 0
 trainer:
   max_epochs: 2
@@ -7,5 +7,6 @@ trainer:
       init_args:
         on_mismatch: raise
         on_divergence: raise
+        on_unverified: raise
         parity_batches: all
         rebuild_data: true

@@ -232,18 +232,9 @@ class Session:
             checks, others = (self._parity.checks, self._parity.other_reports) if self._parity else ([], [])
             batches, device = self.placement.batches_checked, str(trainer.strategy.root_device)
             obstacle = self._changes.obstacle(files[-1]) if files else ""
-            echo(
-                summary(
-                    batches,
-                    device,
-                    files,
-                    checks,
-                    others,
-                    self._log.findings,
-                    self._log.unprinted,
-                    resume_obstacle=obstacle,
-                )
-            )
+            is_strict = internals.loads_weights_only(trainer)
+            findings = [one for one in self._log.findings if is_strict or one.kind != "refused-by-weights-only"]
+            echo(summary(batches, device, files, checks, others, findings, self._log.unprinted, obstacle))
         self._stop_every_rank(failure or (self._parity.reason_to_stop(final=True) if self._parity else ""))
 
     def close(self) -> None:

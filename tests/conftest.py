@@ -1,11 +1,14 @@
 import pytest
 import torch
+from lightning.pytorch import callbacks
 
 from lightning_devguard import rehearsal
 from lightning_devguard.checkpoint.saving import saver
 from tests.shared_worker import shared_worker
 
 torch.set_num_threads(1)
+if not hasattr(callbacks, "EMAWeightAveraging"):
+    callbacks.EMAWeightAveraging = lambda **options: pytest.skip("needs Lightning 2.6")
 
 
 @pytest.fixture(autouse=True)

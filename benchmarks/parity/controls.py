@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelPruning
+from lightning.pytorch import callbacks
+from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor, nn
 
 from benchmarks.parity.models import CLASSES, WIDTH, Base, Case, Scale, buffered
@@ -210,6 +211,7 @@ CONTROLS = {
     "clipped after validation": Case(Clipped),
     "step edits its batch": Case(EditsBatch),
     "validation inside the epoch": Case(Base, trainer={"val_check_interval": 0.4}),
-    "Lightning's weight averaging": Case(Base, callbacks=lambda: [EMAWeightAveraging(decay=0.9)]),
     "pruning": Case(Pruned),
 }
+if hasattr(callbacks, "EMAWeightAveraging"):
+    CONTROLS["Lightning's weight averaging"] = Case(Base, callbacks=lambda: [callbacks.EMAWeightAveraging(decay=0.9)])
