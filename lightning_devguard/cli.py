@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning_devguard.checkpoint.loading.formats import DamageError, Format
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import format_error
+from lightning_devguard.findings import format_error, printable_lines
 
 FINE, FAULT, UNCHECKED = 0, 1, 2
 _INTERRUPTED = 130
@@ -95,5 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.json:
             print(json.dumps({"error": message, "damaged": isinstance(error, DamageError)}, indent=2))
         return FAULT if isinstance(error, DamageError) else UNCHECKED
-    print(json.dumps(dataclasses.asdict(result), indent=2, default=str) if options.json else result)
+    print(
+        json.dumps(dataclasses.asdict(result), indent=2, default=str) if options.json else printable_lines(str(result))
+    )
     return status

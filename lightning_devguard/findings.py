@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["note", "warning", "error"]
+# What would move a terminal's cursor, break a line or reorder it, and surrogates, which cannot be encoded.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,21 @@ class Finding:
     fix: str = ""
 
     def __str__(self) -> str:
-        return f"{self.message}\n  Fix: {self.fix}" if self.fix else self.message
+        return printable_lines(f"{self.message}\n  Fix: {self.fix}" if self.fix else self.message)
 
 
 class FindingError(RuntimeError):
     """The guard stops the run on purpose."""
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with each control character spelled out as in a Python string. For names from outside."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def printable_lines(text: str) -> str:
+    """Like `printable`, for a message whose line breaks are its own."""
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def echo(text: str) -> None:
@@ -34,7 +47,7 @@ def echo(text: str) -> None:
     from tqdm import tqdm
 
     # In one write: under a rich progress bar in a notebook, a line without its end makes the flush recurse.
-    tqdm.write(f"{text}\n", file=sys.stderr, end="")
+    tqdm.write(f"{printable_lines(text)}\n", file=sys.stderr, end="")
 
 
 class FindingLog:
@@ -86,14 +99,14 @@ class FindingLog:
 def format_error(error: BaseException) -> str:
     """The exception's type and first line."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0].rstrip('.:')}" if lines else type(error).__name__
+    return f"{type(error).__name__}: {printable(lines[0].rstrip('.:'))}" if lines else type(error).__name__
 
 
 def format_names(names: Iterable[str], most: int = 3) -> str:
     """The first few names, and a count of the rest."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return printable(", ".join(names[:most])) + rest
 
 
 def dtype_name(dtype: object) -> str:
@@ -103,4 +116,4 @@ def dtype_name(dtype: object) -> str:
 
 def subscript(key: object) -> str:
     """The step of a path that leads to `key`, such as `["image"]` or `[0]`."""
-    return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
+    return f"[{printable(json.dumps(key, ensure_ascii=False)) if isinstance(key, str) else repr(key)}]"

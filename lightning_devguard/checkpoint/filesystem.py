@@ -1,7 +1,9 @@
 """Reach a file by its local path or its fsspec URL."""
 
 import contextlib
+import os
 import posixpath
+import stat
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,6 +25,8 @@ def translate_io_errors(path: str) -> Iterator[None]:
         raise CheckpointError(f"{path} does not exist.\n  Fix: check the path.") from None
     except CheckpointError:
         raise
+    except MemoryError:
+        raise CheckpointError(f"{path} does not fit in the memory that is free.") from None
     except Exception as error:
         raise CheckpointError(f"{path} cannot be read: {format_error(error)}.") from error
 
@@ -32,6 +36,11 @@ def open_file(path: str) -> Iterator[IO[bytes]]:
     """Open a local path or a URL for reading. Any error in the block becomes a `CheckpointError`."""
     with translate_io_errors(path):
         fs, inner = fsspec.url_to_fs(path)
+        # Opening a named pipe waits for a writer, and a device such as /dev/zero never ends.
+        if isinstance(fs, LocalFileSystem) and not stat.S_ISREG(os.stat(inner).st_mode):
+            raise CheckpointError(
+                f"{path} is not a regular file.\n  Fix: save the checkpoint to a file, and pass that."
+            )
         with fs.open(inner, "rb") as stream:
             yield stream
 

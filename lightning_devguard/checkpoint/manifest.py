@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_devguard.findings import printable
+
 MANIFEST_KEY = "lightning_devguard"
 FORMAT_VERSION = 1
 # The sidecar file, with validation samples and the live model's results, has the checkpoint's name plus this suffix.
@@ -17,6 +19,16 @@ DEFAULT_FOLDER = "portable"
 
 class CheckpointError(ValueError):
     """A file cannot be used. The message names the cause and the fix in a line or two."""
+
+    def parts(self) -> tuple[str, str]:
+        """The cause, and the fix or nothing."""
+        text = super().__str__()
+        cause, _, fix = text.rpartition("\n  Fix: ")
+        return (cause, fix) if cause else (text, "")
+
+    def __str__(self) -> str:
+        # Paths and keys come from outside, and may hold line breaks or a terminal's escape codes.
+        return "\n  Fix: ".join(printable(part) for part in self.parts() if part)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Rewrite any checkpoint as a file that opens anywhere."""
 
+import io
 import posixpath
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import torch
 from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates
 from lightning_devguard.checkpoint.loading.formats import Format
 from lightning_devguard.checkpoint.loading.keys import WRAPPERS, rename_state, strip_wrappers
+from lightning_devguard.checkpoint.loading.limits import limited_recursion
 from lightning_devguard.checkpoint.loading.pickle_scan import scan_opcodes
 from lightning_devguard.checkpoint.loading.placeholders import item_path
 from lightning_devguard.checkpoint.loading.read import FileContents, read
@@ -20,7 +22,7 @@ from lightning_devguard.checkpoint.loading.sanitize import Change, sanitize
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.checkpoint.saving.folder import open_folder
 from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
-from lightning_devguard.findings import format_error
+from lightning_devguard.findings import format_error, printable
 from lightning_devguard.state import tree
 
 
@@ -32,17 +34,18 @@ class Conversion:
 
     def __str__(self) -> str:
         lines = [f"  {change.path}: {change.what}" for change in self.changes] or ["  Nothing had to change."]
-        return "\n".join([f"Wrote {self.target} from {self.source}.", *lines])
+        return "\n".join(map(printable, [f"Wrote {self.target} from {self.source}.", *lines]))
 
 
 def convert(source: str, target: str, *, overwrite: bool = False, weights_only: bool = True) -> Conversion:
     """Write `source` as a file that plain `torch.load` opens, or as weights alone for a `.safetensors` target."""
     _require_free(target, overwrite)
     loaded = read(source, weights_only=weights_only)
-    content, changes = sanitize(loaded.content)
-    content = _strip_prefixes(content, changes)
-    if target.endswith(".safetensors"):
-        content, changes = _only_weights(content, changes, source)
+    with limited_recursion(source):
+        content, changes = sanitize(loaded.content)
+        content = _strip_prefixes(content, changes)
+        if target.endswith(".safetensors"):
+            content, changes = _only_weights(content, changes, source)
     fs, inner = fsspec.url_to_fs(target)
     folder, name = posixpath.split(inner)
     try:
@@ -138,7 +141,7 @@ def _fill(content: Any, target: str, overwrite: bool, file: IO[bytes]) -> None:
     """Write the temporary file that becomes `target`, unless this raises."""
     if target.endswith(".safetensors"):
         file.write(safetensors.torch.save(content, metadata={"format": "pt"}))
-    elif refused := scan_opcodes(take_snapshot(content).pickled()).refused:
+    elif refused := scan_opcodes(io.BytesIO(take_snapshot(content).pickled())).refused:
         raise ValueError(f"plain torch.load would still refuse {', '.join(refused)}")
     else:
         torch.save(content, file)

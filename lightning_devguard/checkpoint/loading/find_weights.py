@@ -8,7 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_devguard.checkpoint.loading.keys import COMPILED, match_keys
+from lightning_devguard.checkpoint.loading.limits import MAX_ENTRIES
 from lightning_devguard.checkpoint.loading.placeholders import Placeholder, contents
+from lightning_devguard.compat.torch import BUFFERS, CHILDREN, PARAMETERS, UNSAVED_BUFFERS
 
 # The usual names for the weights, best first. Any other name serves when these are absent.
 _NAMES = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "module", "weights", "params")
@@ -37,7 +39,9 @@ def is_lightning(content: Any) -> bool:
 
 def is_module(value: Any) -> bool:
     if isinstance(value, Placeholder):
-        return "_parameters" in value.fields or _compiled_from(value) is not None
+        fields = value.fields
+        has_tables = all(isinstance(contents(fields.get(name)), Mapping) for name in (PARAMETERS, BUFFERS, CHILDREN))
+        return has_tables or _compiled_from(value) is not None
     return isinstance(value, nn.Module)
 
 
@@ -52,27 +56,38 @@ def module_state(module: nn.Module | Placeholder) -> "OrderedDict[str, Any]":
     """The state dict of a module. For a placeholder, it is gathered from the attributes that `nn.Module` pickles."""
     if isinstance(module, nn.Module):
         return module.state_dict()  # type: ignore[return-value]
-    if inner := _compiled_from(module):
-        return OrderedDict((f"{COMPILED}.{key}", value) for key, value in module_state(inner).items())
-    fields = module.fields
-    unsaved = fields.get("_non_persistent_buffers_set", ())
-    own = [*contents(fields["_parameters"]).items(), *contents(fields["_buffers"]).items()]
-    state = OrderedDict(
-        (name, value.detach() if isinstance(value, Tensor) else value)
-        for name, value in own
-        if value is not None and name not in unsaved
-    )
-    for name, child in contents(fields["_modules"]).items():
-        if is_module(child):
-            state.update((f"{name}.{key}", value) for key, value in module_state(child).items())
+    state: OrderedDict[str, Any] = OrderedDict()
+    for count, (prefix, fields) in enumerate(_layers(module, "")):
+        if count > MAX_ENTRIES or len(state) > MAX_ENTRIES:
+            raise RecursionError("layers are shared over and over")
+        unsaved = fields.get(UNSAVED_BUFFERS)
+        for name, value in (*contents(fields[PARAMETERS]).items(), *contents(fields[BUFFERS]).items()):
+            if value is not None and not (isinstance(unsaved, set) and name in unsaved):
+                state[f"{prefix}{name}"] = value.detach() if isinstance(value, Tensor) else value
     return state
+
+
+def _layers(module: Any, prefix: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The key prefix and the attributes of `module` and of each layer in it. A class that the user allowed is real."""
+    if isinstance(module, Placeholder) and (inner := _compiled_from(module)):
+        yield from _layers(inner, f"{prefix}{COMPILED}.")
+        return
+    fields = module.fields if isinstance(module, Placeholder) else vars(module)
+    yield prefix, fields
+    for name, child in contents(fields[CHILDREN]).items():
+        if is_module(child):
+            yield from _layers(child, f"{prefix}{name}.")
 
 
 def all_weights(content: Any) -> list[Weights]:
     """Every set of weights in a file. Optimizer state does not count."""
-    if is_lightning(content):
-        return [Weights(("state_dict",), contents(content["state_dict"]))]
+    if is_lightning(content) and _has_names(state := contents(content["state_dict"])):
+        return [Weights(("state_dict",), state)]
     return list(_search(content, ()))
+
+
+def _has_names(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
 
 
 def _search(value: Any, location: tuple[Any, ...]) -> Iterator[Weights]:
@@ -82,27 +97,28 @@ def _search(value: Any, location: tuple[Any, ...]) -> Iterator[Weights]:
         return
     value = contents(value)
     if isinstance(value, Mapping) and "param_groups" not in value:
-        if all(isinstance(key, str) for key in value) and any(isinstance(item, Tensor) for item in value.values()):
+        if _has_names(value) and any(isinstance(item, Tensor) for item in value.values()):
             yield Weights(location, value)
         inner = [(key, item) for key, item in value.items() if not str(key).endswith("_extra_state")]
     else:
         inner = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
     if len(location) < _DEPTH:
         for key, item in inner:
-            yield from _search(item, (*location, key))
+            if not isinstance(item, (str, int, float, Tensor)):
+                yield from _search(item, (*location, key))
 
 
 def best_candidates(found: list[Weights], expected: Iterable[str] = ()) -> list[Weights]:
     """The weights that fit the `expected` keys best, then have the most usual name. Several, if nothing decides."""
     expected = list(expected)
+    # A training dict may hold a single tensor, such as the loss, beside the real weights.
+    outer = {weights.location[:depth] for weights in found for depth in range(len(weights.location))}
 
     def rank(weights: Weights) -> tuple[int, ...]:
-        matched = len(match_keys(weights.state, expected))
-        # A training dict may hold a single tensor, such as the loss, beside the real weights.
-        depth = len(weights.location)
-        is_outer = any(other.location[:depth] == weights.location for other in found if other is not weights)
+        matched = len(match_keys(weights.state, expected)) if len(found) > 1 else 0
         names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.location]
-        return (-matched, len(weights.state) if matched else 0, is_outer, *names)
+        return (-matched, len(weights.state) if matched else 0, weights.location in outer, *names)
 
     ranks = [rank(weights) for weights in found]
-    return [weights for weights, own in zip(found, ranks, strict=True) if own == min(ranks)]
+    best = min(ranks, default=None)
+    return [weights for weights, own in zip(found, ranks, strict=True) if own == best]

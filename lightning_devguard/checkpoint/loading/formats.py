@@ -8,6 +8,7 @@ from typing import IO
 import fsspec
 
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
+from lightning_devguard.checkpoint.loading.limits import LimitError, open_zip
 from lightning_devguard.checkpoint.manifest import CheckpointError
 
 SHARD_INDEX = ".metadata"
@@ -34,8 +35,18 @@ class DamageError(CheckpointError):
     def __init__(self, path: str, cause: str) -> None:
         super().__init__(path, cause)
 
-    def __str__(self) -> str:
-        return f"{self.args[0]} {self.args[1]}.\n  Fix: copy or download it again, or use an earlier checkpoint."
+    def parts(self) -> tuple[str, str]:
+        return f"{self.args[0]} {self.args[1]}.", "copy or download it again, or use an earlier checkpoint."
+
+
+def require_length(stream: IO[bytes], expected: int, path: str) -> int:
+    """The size of the file, which must be at least `expected`. The stream keeps its position."""
+    position = stream.tell()
+    size = stream.seek(0, 2)
+    stream.seek(position)
+    if size < expected:
+        raise DamageError(path, f"is truncated: it has {size:,} bytes of at least {expected:,}")
+    return size
 
 
 class Format(enum.Enum):
@@ -83,23 +94,28 @@ def _not_pytorch(path: str, what: str, fix: str) -> CheckpointError:
 def _is_pre_zip(head: bytes) -> bool:
     try:
         return any(value == _PRE_ZIP_MAGIC for _, value, _ in pickletools.genops(head[:40]))
-    except ValueError:
+    except (OverflowError, ValueError):
         return False
 
 
 def _identify_zip(stream: IO[bytes], path: str) -> Format:
     try:
-        names = [name.partition("/")[2] or name for name in zipfile.ZipFile(stream).namelist()]
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        full_names = open_zip(stream, path).namelist()
+    except LimitError:
+        raise
+    except (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError):
         size = stream.seek(0, 2)
         raise DamageError(path, f"is truncated or damaged: its {size:,} bytes do not end in a zip index") from None
-    if "data.pkl" in names:
+    names = [name.partition("/")[2] or name for name in full_names]
+    if any(name.endswith("/data.pkl") for name in full_names if name.count("/") == 1):
         return Format.TORCHSCRIPT if "constants.pkl" in names else Format.ZIP
     if "data/0" in names:
         raise DamageError(path, "is damaged: it has tensors, but no data.pkl to name them")
     if names and all(name.endswith(".npy") for name in names):
         raise _not_pytorch(path, "a NumPy archive", "open it with numpy.load.")
-    raise _not_pytorch(path, f"a zip archive of {', '.join(names[:3]) or 'nothing'}", f"unpack it, or {_ANOTHER}")
+    raise _not_pytorch(
+        path, f"a zip archive of {', '.join(name[:40] for name in names[:3]) or 'nothing'}", f"unpack it, or {_ANOTHER}"
+    )
 
 
 def _guess(head: bytes) -> tuple[str, str]:

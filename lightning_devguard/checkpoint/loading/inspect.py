@@ -12,7 +12,6 @@ import fsspec
 import torch
 from tqdm import tqdm
 
-from lightning_devguard.checkpoint.filesystem import open_file
 from lightning_devguard.checkpoint.loading import integrity
 from lightning_devguard.checkpoint.loading.find_weights import (
     Weights,
@@ -23,10 +22,10 @@ from lightning_devguard.checkpoint.loading.find_weights import (
 )
 from lightning_devguard.checkpoint.loading.formats import Format, identify
 from lightning_devguard.checkpoint.loading.keys import WRAPPERS
-from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
+from lightning_devguard.checkpoint.loading.limits import limited_recursion
 from lightning_devguard.checkpoint.loading.placeholders import contents
 from lightning_devguard.checkpoint.loading.read import TRUST, FileContents, NeedsTrustError, manifest_of, read_metadata
-from lightning_devguard.findings import Finding, dtype_name, format_names
+from lightning_devguard.findings import Finding, dtype_name, format_names, printable
 from lightning_devguard.state import tree
 
 
@@ -69,14 +68,21 @@ class Inspection:
             "Weights": weights if self.weights_at else None,
             "Dtypes": ", ".join(f"{dtype} ({count})" for dtype, count in self.dtypes.items()) or None,
             "Prefixes": ", ".join(self.prefixes) or "none",
-            "Classes": f"\n{'':12}".join(self.classes) or "none",
+            "Classes": f"\n{'':12}".join(map(printable, self.classes)) or "none",
             "Damage": "none: all checksums match" if self.checksums_verified else "none seen, but it has no checksums",
             "Verdict": self.report and f"{self.report.headline()}, as stored when the file was checked",
         }
         stored = [
             one for one in getattr(self.report, "findings", ()) if one.severity != "note" or one.kind == "unverified"
         ]
-        lines = [self.path, *(f"  {label:<10}{value}" for label, value in rows.items() if value is not None), ""]
+        rows = {
+            label: value if label == "Classes" else value and printable(str(value)) for label, value in rows.items()
+        }
+        lines = [
+            printable(self.path),
+            *(f"  {label:<10}{value}" for label, value in rows.items() if value is not None),
+            "",
+        ]
         lines += [f"{finding.severity}: {finding}" for finding in (*self.findings, *stored)]
         if self.loads_anywhere:
             function = "safetensors.torch.load_file" if self.format == Format.SAFETENSORS.value else "Plain torch.load"
@@ -87,19 +93,19 @@ class Inspection:
 def inspect_file(path: str) -> Inspection:
     """Describe `path`. Raises `DamageError` if it is damaged, and `CheckpointError` if it is no checkpoint."""
     format = identify(path)
-    checksummed = integrity.check(path, format)
+    checked = integrity.check(path, format)
     findings = []
     try:
-        loaded = read_metadata(path, format)
+        loaded = read_metadata(path, format, checked)
     except NeedsTrustError as error:
         if format is Format.SHARDED:
             raise
         findings.append(Finding("error", "needs-trust", path, error.args[0], TRUST))
-        with open_file(path) as stream:
-            scan = scan_pickle(stream, format, path)
+        scan = checked.scans[path]
         loaded = FileContents(scan.literal, format, [scan])
     content = contents(loaded.content)
-    chosen = [] if findings else best_candidates(all_weights(content))
+    with limited_recursion(path):
+        chosen = [] if findings else best_candidates(all_weights(content))
     tensors = [leaf for weights in chosen for _, leaf in tree.tensors(weights.state, "", budget=sys.maxsize)]
     devices = loaded.devices
     classes = sorted({name for scan in loaded.scans for name in scan.refused})
@@ -119,7 +125,7 @@ def inspect_file(path: str) -> Inspection:
         dtypes=dict(Counter(dtype_name(tensor.dtype) for tensor in tensors).most_common()),
         prefixes=prefixes,
         classes=classes,
-        checksums_verified=checksummed,
+        checksums_verified=checked.checksummed,
         findings=findings + _obstacles(path, format, devices, [] if findings else classes, prefixes),
     )
 

@@ -1,93 +1,132 @@
 """Find missing or changed bytes. A zip checkpoint carries a CRC for each record, which `torch.load` never checks."""
 
-import json
+import contextlib
 import zipfile
-from typing import IO, Any
-
-import torch
+from dataclasses import dataclass, field
+from typing import IO
 
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
-from lightning_devguard.checkpoint.loading import sharded
-from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify, identify_stream
-from lightning_devguard.checkpoint.loading.pickle_scan import PARSE_ERRORS, has_checksums, scan_pickle
+from lightning_devguard.checkpoint.loading import limits, sharded
+from lightning_devguard.checkpoint.loading.formats import (
+    DamageError,
+    Format,
+    identify,
+    identify_stream,
+    require_length,
+)
+from lightning_devguard.checkpoint.loading.pickle_scan import PARSE_ERRORS, PickleScan, has_checksums, scan_pickle
+from lightning_devguard.checkpoint.loading.safetensors_header import read_header
+from lightning_devguard.compat.serialization import open_with_torchs_zip_reader
 
 _BLOCK = 1 << 20
 _DIRECTORY_FLAG = 0x10
 
 
+@dataclass(frozen=True)
+class Checked:
+    """Without `checksummed`, only the length of the tensor data is known to be right.
+
+    `scans` has the pickles that had to be scanned, by the path of their file, so that a load need not repeat that.
+    """
+
+    checksummed: bool = False
+    scans: dict[str, PickleScan] = field(default_factory=dict)
+
+
 def require_intact(path: str) -> None:
-    """Raise `CheckpointError`, naming the cause, unless `path` is a whole PyTorch checkpoint. Memory stays flat."""
-    check(path, identify(path))
+    """Raise `CheckpointError`, naming the cause, if `path` is damaged or no checkpoint. Memory stays flat.
+
+    This is for files that the user vouches for, so one that is beyond the reader's limits is let through.
+    """
+    with contextlib.suppress(limits.LimitError):
+        check(path, identify(path))
 
 
-def check(path: str, format: Format) -> bool:
-    """Raise on damage. Return whether checksums vouch for the tensor data; if not, only its length was checked."""
+def check(path: str, format: Format) -> Checked:
+    """Raise unless the file has every byte that it refers to, unchanged as far as its format can show."""
     with translate_io_errors(path):
         if format is Format.SHARDED:
-            verdicts = [_check_stream(s, identify_stream(s, name), name) for name, s in sharded.pieces(path)]
-            return all(verdicts)
+            pieces = (
+                _check_stream(stream, identify_stream(stream, name), name) for name, stream in sharded.pieces(path)
+            )
+            verdicts = [piece.checksummed for piece in pieces]
+            return Checked(all(verdicts))
         with open_file(path) as stream:
             return _check_stream(stream, format, path)
 
 
-def safetensors_header(stream: IO[bytes], path: str) -> dict[str, Any]:
-    """Read the header, leaving `stream` at the tensor data. The safetensors library does this only for local files."""
-    stream.seek(0)
-    length = int.from_bytes(stream.read(8), "little")
-    _require_length(stream, 8 + length, path)
-    try:
-        header = json.loads(stream.read(length))
-    except ValueError:
-        raise DamageError(path, "is damaged: its safetensors header is not JSON") from None
-    return {key: entry for key, entry in header.items() if key != "__metadata__"}
-
-
-def _check_stream(stream: IO[bytes], format: Format, path: str) -> bool:
-    if format is Format.PRE_ZIP:
-        found = scan_pickle(stream, format, path)
-        # Each storage follows the pickles, behind an 8-byte count.
-        _require_length(stream, found.end + sum(8 + size for size in found.storage_bytes.values()), path)
-        return False
+def _check_stream(stream: IO[bytes], format: Format, path: str) -> Checked:
     if format is Format.SAFETENSORS:
-        ends = [entry["data_offsets"][1] for entry in safetensors_header(stream, path).values()]
-        _require_length(stream, stream.tell() + max(ends, default=0), path)
-        return False
-    return _check_zip(stream, path)
+        read_header(stream, path)
+        return Checked()
+    scan = scan_pickle(stream, format, path)
+    if format is Format.PRE_ZIP:
+        _check_pre_zip(stream, scan, path)
+        return Checked(False, {path: scan})
+    return Checked(_check_zip(stream, scan, path), {path: scan})
 
 
-def _require_length(stream: IO[bytes], expected: int, path: str) -> None:
-    position = stream.tell()
-    size = stream.seek(0, 2)
-    stream.seek(position)
-    if size < expected:
-        raise DamageError(path, f"is truncated: it has {size:,} bytes of at least {expected:,}")
+def _check_pre_zip(stream: IO[bytes], scan: PickleScan, path: str) -> None:
+    """The storages follow the pickles, each behind its count. Torch leaves one that is not listed uninitialised."""
+    keys = scan.storage_order
+    if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys) and set(keys) == set(scan.storages)):
+        raise DamageError(path, "is damaged: its list of tensor data does not match its tensors")
+    position = scan.end
+    require_length(stream, position + sum(8 + scan.storages[key].nbytes for key in keys), path)
+    for key in keys:
+        stream.seek(position)
+        if int.from_bytes(stream.read(8), "little") != scan.storages[key].count:
+            raise DamageError(path, f"is damaged: the tensor data {key!r} is not of the size that its tensor needs")
+        position += 8 + scan.storages[key].nbytes
 
 
-def _check_zip(stream: IO[bytes], path: str) -> bool:
-    with zipfile.ZipFile(stream) as archive:
+def _check_zip(stream: IO[bytes], scan: PickleScan, path: str) -> bool:
+    with limits.open_zip(stream, path) as archive:
+        _require_records(archive, scan, stream.seek(0, 2), path)
         checksummed = has_checksums(archive)
-        for record in archive.infolist() if checksummed else ():
-            if not _is_intact(archive, record):
+        for record in archive.infolist():
+            if not _is_intact(archive, record, read=checksummed):
                 name = record.filename.partition("/")[2]
                 what = "tensor data" if name.startswith("data/") else "record"
-                raise DamageError(path, f"is damaged: the {what} {name!r} fails its CRC checksum, so bits have changed")
+                how = "fails its CRC checksum" if checksummed else "is not where the zip index says"
+                raise DamageError(path, f"is damaged: the {what} {name!r} {how}, so bits have changed")
     try:
-        # No checksum covers the index, and torch's reader, which has no public name, is stricter about it than zipfile.
-        stream.seek(0)
-        torch._C.PyTorchFileReader(stream)
-    except RuntimeError:
+        open_with_torchs_zip_reader(stream)  # no checksum covers the index, and torch is stricter than zipfile
+    except (RuntimeError, ValueError):
         raise DamageError(path, "is damaged: torch cannot read its zip index") from None
     return checksummed
 
 
-def _is_intact(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
+def _require_records(archive: zipfile.ZipFile, scan: PickleScan, file_size: int, path: str) -> None:
+    """Checksums say nothing of a record that is absent, or that was short when it was written."""
+    records = archive.infolist()
+    sizes = {record.filename: record.file_size for record in records}
+    if len(sizes) < len(records) or sum(record.compress_size for record in records) > file_size:
+        raise DamageError(path, "is damaged: its zip index lists a record twice, or more bytes than the file has")
+    root = records[0].filename.partition("/")[0]
+    if f"{root}/data.pkl" not in sizes:
+        raise DamageError(path, f"is damaged: its data.pkl is not beside its other records in {root!r}")
+    for key, storage in scan.storages.items():
+        name = f"data/{key}"
+        if (size := sizes.get(f"{root}/{name}")) is None:
+            raise DamageError(path, f"is damaged: the tensor data {name!r} is missing")
+        if size // storage.item_size != storage.count:
+            raise DamageError(path, f"is damaged: the tensor data {name!r} has {size:,} bytes of {storage.nbytes:,}")
+    unused = sum(name.startswith(f"{root}/data/") for name in sizes) - len(scan.storages)
+    limits.require_at_most(unused, limits.MAX_UNUSED_RECORDS, "data records that no tensor uses", path)
+
+
+def _is_intact(archive: zipfile.ZipFile, record: zipfile.ZipInfo, *, read: bool) -> bool:
     # Torch skips a record that is flagged as a directory, and leaves its tensor uninitialised.
     if (record.external_attr & _DIRECTORY_FLAG and record.file_size) or record.header_offset < 0:
         return False
+    is_stored = record.compress_type == zipfile.ZIP_STORED and record.compress_size == record.file_size
+    if not (is_stored or record.compress_type == zipfile.ZIP_DEFLATED):
+        return False
     try:
         with archive.open(record) as data:
-            while data.read(_BLOCK):
-                pass
+            if not read:
+                return True
+            return sum(map(len, iter(lambda: data.read(_BLOCK), b""))) == record.file_size
     except PARSE_ERRORS:
         return False
-    return True

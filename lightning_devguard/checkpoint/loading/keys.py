@@ -4,6 +4,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from lightning_devguard.compat.serialization import layer_versions, set_layer_versions
+
 COMPILED = "_orig_mod"
 PARALLEL = "module"
 WRAPPERS = (COMPILED, PARALLEL)
@@ -85,7 +87,7 @@ def _owners(key: str) -> dict[str, str]:
 def rename_state(state: Mapping[str, Any], mapping: Mapping[str, str]) -> "OrderedDict[str, Any]":
     """`state` under its new keys. `_metadata` follows, since layers read their format version from it."""
     renamed = OrderedDict((mapping.get(key, key), value) for key, value in state.items())
-    metadata = getattr(state, "_metadata", None)
+    metadata = layer_versions(state)
     if metadata is not None:
         moved = {}
         for old, new in mapping.items():
@@ -94,5 +96,5 @@ def rename_state(state: Mapping[str, Any], mapping: Mapping[str, str]) -> "Order
                 moved.update({path: owners[name] for name, path in _owners(old).items() if name in owners})
         versions = OrderedDict((path, value) for path, value in metadata.items() if path not in moved)
         versions.update((new, metadata[old]) for old, new in moved.items() if old in metadata)
-        renamed._metadata = versions  # type: ignore[attr-defined]
+        set_layer_versions(renamed, versions)
     return renamed

@@ -1,19 +1,20 @@
 """Find the checkpoint to resume from."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lightning_devguard.checkpoint.filesystem import find_files, open_file
-from lightning_devguard.checkpoint.loading.formats import Format, identify
-from lightning_devguard.checkpoint.loading.integrity import require_intact
+from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify
+from lightning_devguard.checkpoint.loading.integrity import check
+from lightning_devguard.checkpoint.loading.limits import LimitError
 from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
 from lightning_devguard.checkpoint.loading.read import manifest_of, read_weights
-from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, CheckpointError
+from lightning_devguard.checkpoint.manifest import FORMAT_VERSION, MANIFEST_KEY, CheckpointError
 from lightning_devguard.compat.torch import WRAPPER_NAMES
-from lightning_devguard.findings import echo, format_names
+from lightning_devguard.findings import echo, format_names, printable
 from lightning_devguard.state.sketches import pieces
 
 
@@ -39,22 +40,37 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
             faults.append(error)
     chosen = None
     for path in sorted(manifests, key=lambda path: (_created(manifests[path]), path), reverse=True):
-        try:
-            require_intact(path)
-        except CheckpointError as error:
-            faults.append(error)
-            continue
-        # Raise for an intact file of a newer format: falling back to an older one would discard training.
-        manifest_of({MANIFEST_KEY: manifests[path]}, path)
-        if diverged := _non_finite_weights(path, manifests[path].get("buffers")):
-            faults.append(CheckpointError(f"{path} holds NaN or infinity in {format_names(diverged)}."))
-            continue
-        chosen = path
-        break
+        if fault := _fault(path, manifests[path]):
+            faults.append(fault)
+        else:
+            chosen = path
+            break
     outcome = f"Falling back on {chosen}." if chosen else "No sound portable checkpoint is left to resume from."
     for fault in faults:
-        echo(f"DeviceGuard warning: {str(fault).splitlines()[0]} latest_checkpoint skipped it.\n  {outcome}")
+        echo(
+            f"DeviceGuard warning: {printable(fault.parts()[0])} latest_checkpoint skipped it.\n  {printable(outcome)}"
+        )
     return chosen
+
+
+def _fault(path: str, manifest: Mapping[str, Any]) -> CheckpointError | None:
+    """Why training cannot go on from `path`, if there is a reason."""
+    try:
+        checked = check(path, Format.ZIP)
+    except CheckpointError as error:
+        return error
+    try:
+        manifest_of({MANIFEST_KEY: manifest}, path)
+    except CheckpointError as error:
+        version = manifest.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise  # falling back from an intact file to an older one would discard training
+        return error
+    try:
+        diverged = _non_finite_weights(read_weights(path, checked), manifest.get("buffers"))
+    except (DamageError, LimitError) as error:
+        return error
+    return CheckpointError(f"{path} holds NaN or infinity in {format_names(diverged)}.") if diverged else None
 
 
 def _manifest(path: str) -> Mapping[str, Any] | None:
@@ -66,8 +82,9 @@ def _manifest(path: str) -> Mapping[str, Any] | None:
     return manifest if isinstance(manifest, Mapping) else None
 
 
-def _non_finite_weights(path: str, buffers: Collection[str] | None) -> list[str]:
+def _non_finite_weights(weights: Mapping[str, torch.Tensor], buffers: Any) -> list[str]:
     """`buffers` may hold anything. In a file that does not list them, infinity may be a mask's, so only NaN counts."""
+    buffers = buffers if isinstance(buffers, list) else None
 
     def is_sound(tensor: torch.Tensor) -> bool:
         if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_meta:
@@ -78,7 +95,7 @@ def _non_finite_weights(path: str, buffers: Collection[str] | None) -> list[str]
     def is_buffer(key: str) -> bool:
         return ".".join(part for part in key.split(".") if part not in WRAPPER_NAMES) in (buffers or ())
 
-    return [key for key, tensor in read_weights(path).items() if not (is_sound(tensor) or is_buffer(key))]
+    return [key for key, tensor in weights.items() if not (is_sound(tensor) or is_buffer(key))]
 
 
 def _created(manifest: Mapping[str, Any]) -> float:

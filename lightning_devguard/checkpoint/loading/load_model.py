@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates, is_lightning
+from lightning_devguard.checkpoint.loading.limits import limited_recursion
 from lightning_devguard.checkpoint.loading.load_weights import load_weights
 from lightning_devguard.checkpoint.loading.placeholders import contents, refused_entries
 from lightning_devguard.checkpoint.loading.read import NeedsTrustError, read
@@ -57,7 +58,9 @@ def load_model(model_or_class: Any, path: str | os.PathLike[str], *, weights_onl
         raise TypeError(f"load_model expects a model or its class first, then the path; got {model_or_class!r}.")
     path = os.fspath(path)
     content = contents(read(path, weights_only=weights_only).content)
-    if not all_weights(content):
+    with limited_recursion(path):
+        found = all_weights(content)
+    if not found:
         raise CheckpointError(
             f"{path} holds no named weights, only a {type(content).__name__}.\n"
             "  Fix: pass the file that the model's state_dict() was saved to."
@@ -172,7 +175,8 @@ def _saved_arguments(content: Mapping[str, Any], path: str) -> dict[str, Any]:
         values = contents(content.get(key, {}))
         if not isinstance(values, Mapping) and (refused := refused_entries({key: values})):
             raise _not_built(path, "the model", refused[0].path, refused[0].class_name)
-        saved.update(values if isinstance(values, Mapping) else vars(values))
+        values = values if isinstance(values, Mapping) else getattr(values, "__dict__", {})
+        saved.update((name, value) for name, value in values.items() if isinstance(name, str))
     return {key: torch.device("cpu") if isinstance(value, torch.device) else value for key, value in saved.items()}
 
 

@@ -11,9 +11,16 @@ from torch.nn.parameter import is_lazy
 
 from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state, strip_wrapper_names
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.findings import echo, format_names
+from lightning_devguard.findings import echo, format_names, printable
 
 _LISTED = 20
+
+
+class MismatchError(CheckpointError):
+    """The file and the model differ in their keys. Each argument is a line of the message."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self.args))
 
 
 class _KeyMismatch(NamedTuple):
@@ -35,7 +42,7 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
     )
     try:
         if any(mismatch) and any(mismatch := _trial_load(model, state, own, mismatch)):
-            raise CheckpointError(_describe(mismatch, state, own, f"{path} does not fit {type(model).__name__}"))
+            raise _describe(mismatch, state, own, f"{path} does not fit {type(model).__name__}")
         match_saved_dtypes(model, tensors, state, path)
         model.load_state_dict(state, strict=False)
     except RuntimeError as error:
@@ -107,7 +114,9 @@ def _closest_key(key: str, value: Any, others: Mapping[str, Any]) -> str | None:
     return fitting[close[0]] if close else None
 
 
-def _describe(mismatch: _KeyMismatch, state: Mapping[str, Any], own: Mapping[str, Any], headline: str) -> str:
+def _describe(
+    mismatch: _KeyMismatch, state: Mapping[str, Any], own: Mapping[str, Any], headline: str
+) -> CheckpointError:
     missing, extra = {key: own[key] for key in mismatch.missing}, {key: state.get(key) for key in mismatch.extra}
 
     def with_match(key: str, value: Any, others: Mapping[str, Any], whose: str) -> str:
@@ -125,7 +134,7 @@ def _describe(mismatch: _KeyMismatch, state: Mapping[str, Any], own: Mapping[str
         if len(keys) > _LISTED:
             lines.append(f"    and {len(keys) - _LISTED} more")
     lines.append("  Fix: build the model with the layers, names and sizes that it had when it was saved.")
-    return "\n".join(lines)
+    return MismatchError(*lines)
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

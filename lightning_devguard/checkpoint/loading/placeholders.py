@@ -25,7 +25,6 @@ from lightning_devguard.state import tree
 
 _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "builtins.bytes": lambda: b"",
-    "builtins.frozenset": frozenset,
     "builtins.range": range,
     "builtins.slice": slice,
     "datetime.date": datetime.date,
@@ -41,7 +40,7 @@ _TYPES = {f"builtins.{cls.__name__}": cls for cls in (bool, dict, float, int, li
 _ATTRIBUTE_DICT = re.compile(r"(pytorch_lightning|lightning|lightning_fabric)\..*\.AttributeDict")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Placeholder:
     """An object that was not built: the name of its class, and what the file would have built it from."""
 
@@ -51,6 +50,9 @@ class Placeholder:
     state: Any = None
     # What a subclass of dict or list held.
     items: Any = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -89,7 +91,7 @@ class PlaceholderFactory:
             result.args, result.state = self.rebuild(result.args), self.rebuild(result.state)
             _visit_children(result.items, self.rebuild)
             # Arguments that do not fit the type leave a placeholder, like any other unknown object.
-            with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
+            with contextlib.suppress(ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError, ValueError):
                 result = _harmless_value(result)
         else:
             result = _visit_children(value, self.rebuild)
@@ -193,6 +195,8 @@ def _harmless_value(value: Placeholder) -> Any:
             return argparse.Namespace(**value.fields)
         case "types.SimpleNamespace", _, _:
             return types.SimpleNamespace(**value.fields)
+        case "builtins.frozenset", (list(items),), _:
+            return frozenset(items)
         case "collections.deque", args, _:
             return deque(value.items or (), *args[1:])
         case "collections.defaultdict", args, _:
@@ -203,7 +207,7 @@ def _harmless_value(value: Placeholder) -> Any:
         case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)), _:
             return np.frombuffer(data, dtype)[0]
         case "numpy.core.multiarray._reconstruct", _, (_, shape, np.dtype() as dtype, is_fortran, data):
-            if dtype.hasobject:
+            if dtype.hasobject and isinstance(data, list):
                 return np.fromiter(data, object).reshape(shape)
             return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C").copy(order="K")
     return value

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import pickle
 import re
 import threading
 from dataclasses import dataclass
@@ -14,23 +15,29 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading import integrity, sharded
-from lightning_devguard.checkpoint.loading.formats import Format, identify, identify_stream
+from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify, identify_stream
+from lightning_devguard.checkpoint.loading.limits import LimitError, limited_recursion
 from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_pickle
-from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory
+from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory, contents
+from lightning_devguard.checkpoint.loading.safetensors_header import meta_tensors
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
+from lightning_devguard.compat.serialization import LOAD_SKIPS_DATA
 from lightning_devguard.findings import format_error
 
 TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
 # Torch keeps one list of allowed classes for the whole process.
 _ALLOW_LIST = threading.Lock()
-_SAFETENSORS_DTYPES = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint", "C": "complex"}
+# The opcodes that picklers write in protocols 2 and 3, and that the safe loader does not know.
+_WRITTEN_BUT_REFUSED = b"".join(
+    [pickle.POP, pickle.POP_MARK, pickle.INT, pickle.LONG4, pickle.BINSTRING, pickle.BINBYTES, pickle.SHORT_BINBYTES]
+)
 
 
 class NeedsTrustError(CheckpointError):
     """The file is whole, but the safe loader cannot read it even with placeholders."""
 
-    def __str__(self) -> str:
-        return f"{self.args[0]}\n  Fix: {TRUST}"
+    def parts(self) -> tuple[str, str]:
+        return self.args[0], TRUST
 
 
 @dataclass(frozen=True)
@@ -48,23 +55,30 @@ class FileContents:
 
 def read(path: str, *, weights_only: bool = True) -> FileContents:
     """Check `path` for damage and load it. With `weights_only`, unknown objects come back as placeholders."""
-    format = identify(path)
-    integrity.check(path, format)
-    return _read(path, format, weights_only=weights_only, metadata_only=False)
+    try:
+        format = identify(path)
+        checked = integrity.check(path, format)
+        return _read(path, format, checked, weights_only=weights_only, metadata_only=False)
+    except LimitError:
+        if weights_only:
+            raise
+    return _read_without_limits(path)
 
 
-def read_metadata(path: str, format: Format) -> FileContents:
+def read_metadata(path: str, format: Format, checked: integrity.Checked | None = None) -> FileContents:
     """Load all but the tensor data. The tensors have their shapes and dtypes; their values mean nothing."""
-    return _read(path, format, weights_only=True, metadata_only=True)
+    return _read(path, format, checked or integrity.Checked(), weights_only=True, metadata_only=True)
 
 
-def read_weights(path: str) -> dict[str, torch.Tensor]:
+def read_weights(path: str, checked: integrity.Checked) -> dict[str, torch.Tensor]:
     """The tensors in an intact Lightning checkpoint's `state_dict`. Empty if reading them would run its code."""
     try:
-        content = _read(path, Format.ZIP, weights_only=True, metadata_only=False).content
+        content = contents(_read(path, Format.ZIP, checked, weights_only=True, metadata_only=False).content)
     except NeedsTrustError:
         return {}
-    return {key: value for key, value in content.get("state_dict", {}).items() if isinstance(value, torch.Tensor)}
+    if not isinstance(state := contents(content.get("state_dict", {})), dict):
+        raise DamageError(path, f"is damaged: its state_dict is a {type(state).__name__}")
+    return {str(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
 
 
 def manifest_of(content: Any, path: str) -> Manifest | None:
@@ -75,12 +89,14 @@ def manifest_of(content: Any, path: str) -> Manifest | None:
         raise CheckpointError(f"{path}: {error}") from None
 
 
-def _read(path: str, format: Format, *, weights_only: bool, metadata_only: bool) -> FileContents:
+def _read(
+    path: str, format: Format, checked: integrity.Checked, *, weights_only: bool, metadata_only: bool
+) -> FileContents:
     scans = []
 
     def load(name: str, stream: IO[bytes]) -> Any:
         inner = identify_stream(stream, name)
-        scans.append(scan := scan_pickle(stream, inner, name))
+        scans.append(scan := checked.scans.get(name) or scan_pickle(stream, inner, name))
         manifest_of(scan.literal, path)
         stream.seek(0)
         if not weights_only:
@@ -99,6 +115,17 @@ def _read(path: str, format: Format, *, weights_only: bool, metadata_only: bool)
             return FileContents(load(path, stream), format, scans)
 
 
+def _read_without_limits(path: str) -> FileContents:
+    """Leave a trusted file to torch. The check for damage needs the scan that the limits stopped."""
+    fs, inner = fsspec.url_to_fs(path)
+    with translate_io_errors(path):
+        if fs.isdir(inner):
+            content = sharded.join(path.rstrip("/"), lambda name, data: _load_trusted(data, name), trusted=True)
+            return FileContents(content, Format.SHARDED, [])
+        with open_file(path) as stream:
+            return FileContents(_load_trusted(stream, path), Format.ZIP, [])
+
+
 def _load_trusted(stream: IO[bytes], path: str) -> Any:
     try:
         return torch.load(stream, map_location="cpu", weights_only=False)
@@ -113,7 +140,7 @@ def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_onl
     if scan.protocol not in (2, 3):
         raise NeedsTrustError(f"{path} uses pickle protocol {scan.protocol}; torch's safe loader reads protocol 2.")
     if scan.source_records:
-        stream = _without_sources(stream, scan, metadata_only)
+        stream = _without_sources(stream, scan, metadata_only and LOAD_SKIPS_DATA)
     with _ALLOW_LIST:
         # What the user has allowed stays real, and must stay allowed afterwards.
         allowed = torch.serialization.get_safe_globals()
@@ -122,14 +149,26 @@ def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_onl
         skipping = torch.serialization.skip_data() if metadata_only else contextlib.nullcontext()
         try:
             with torch.serialization.safe_globals([*factory.safe_globals(), _class_in_record]), skipping:
-                return factory.rebuild(torch.load(stream, map_location="cpu", weights_only=True))
+                content = torch.load(stream, map_location="cpu", weights_only=True)
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            # Torch buries the reason in paragraphs of advice.
-            reason = re.search(r"(Trying to|Can only|Unsupported) .*?(?=\.?$)", str(error), re.MULTILINE)
-            cause = reason[0] if reason else format_error(error)
-            raise NeedsTrustError(f"{path} cannot be read without running code from it ({cause}).") from None
+            raise _why_not_loaded(error, scan, path) from None
+    with limited_recursion(path):
+        return factory.rebuild(content)
+
+
+def _why_not_loaded(error: Exception, scan: PickleScan, path: str) -> Exception:
+    """Trust helps only with a class or an opcode that the safe loader refuses. Any other failure is the file's."""
+    if "allocate memory" in str(error):
+        return MemoryError()
+    # Torch buries the reason in paragraphs of advice.
+    reason = re.search(r"(Trying to|Can only|Only persistent|Unsupported) .*?(?=\.?$)", str(error), re.MULTILINE)
+    cause = (reason[0] if reason else format_error(error))[:200]
+    operand = re.fullmatch(r"Unsupported operand (\d+)", cause)
+    if scan.refused or (operand and int(operand[1]) in _WRITTEN_BUT_REFUSED):
+        return NeedsTrustError(f"{path} cannot be read without running code from it ({cause}).")
+    return DamageError(path, f"is damaged: torch cannot load it ({cause})")
 
 
 def _class_in_record(_kind: str, cls: Any, _file: str, _source: str) -> Any:
@@ -149,14 +188,8 @@ def _without_sources(stream: IO[bytes], scan: PickleScan, metadata_only: bool) -
 
 def _load_safetensors(stream: IO[bytes], path: str, metadata_only: bool) -> dict[str, torch.Tensor]:
     if metadata_only:
-        header = integrity.safetensors_header(stream, path)
-        return {key: torch.empty(e["shape"], dtype=_dtype(e["dtype"]), device="meta") for key, e in header.items()}
+        return meta_tensors(stream, path)
     fs, inner = fsspec.url_to_fs(path)
     if isinstance(fs, LocalFileSystem):
         return safetensors.torch.load_file(inner)
     return safetensors.torch.load(stream.read())
-
-
-def _dtype(code: str) -> torch.dtype:
-    name = re.sub(r"^(BF|F|I|U|C)(?=\d)", lambda kind: _SAFETENSORS_DTYPES[kind[0]], code).lower()
-    return getattr(torch, name, None) or next(t for key, t in vars(torch).items() if key.startswith(f"{name}fn"))

@@ -5,8 +5,10 @@ its index classes are used here.
 """
 
 import io
+import math
 import pickle
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 from typing import IO, Any
@@ -14,7 +16,8 @@ from typing import IO, Any
 import torch
 
 from lightning_devguard.checkpoint.filesystem import exists, open_file
-from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
+from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError, require_length
+from lightning_devguard.checkpoint.loading.pickle_scan import as_damage, scan_opcodes
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.compat.lightning import SHARDED_REST
 from lightning_devguard.findings import format_error
@@ -38,13 +41,35 @@ class _IndexReader(pickle.Unpickler):
         raise CheckpointError(f"it names {module}.{name}, which no shard index needs; that was not run")
 
 
-def _index(folder: str) -> Any:
+def _index(folder: str, *, trusted: bool = False) -> Any:
     path = f"{folder}/{SHARD_INDEX}"
     with open_file(path) as stream:
+        with as_damage(path):
+            scan_opcodes(stream, None if trusted else path)
+        stream.seek(0)
         try:
-            return _IndexReader(stream).load()
+            index = _IndexReader(stream).load()
+            _require_complete(index)
         except Exception as error:
             raise DamageError(path, f"is damaged ({format_error(error)})") from None
+    return index
+
+
+def _require_complete(index: Any) -> None:
+    """A part of a tensor that no piece covers would be left uninitialised."""
+    covered: Counter[str] = Counter()
+    sizes = {
+        (key, tuple(chunk.offsets)): math.prod(chunk.sizes)
+        for key, entry in index.state_dict_metadata.items()
+        for chunk in getattr(entry, "chunks", ())
+    }
+    for item, place in index.storage_data.items():
+        covered[item.fqn] += sizes.get((item.fqn, tuple(item.offset or ())), 1)
+        if ".." in PurePath(place.relative_path).parts or min(place.offset, place.length) < 0:
+            raise ValueError(f"it looks for {item.fqn} outside the folder's files")
+    for key, entry in index.state_dict_metadata.items():
+        if covered[key] < math.prod(getattr(entry, "size", ())):
+            raise ValueError(f"it has no place for a part of {key}")
 
 
 def _piece(folder: str, place: Any) -> tuple[str, IO[bytes]]:
@@ -52,11 +77,9 @@ def _piece(folder: str, place: Any) -> tuple[str, IO[bytes]]:
     if not exists(path):
         raise DamageError(folder, f"is incomplete: the shard {place.relative_path} is missing")
     with open_file(path) as stream:
+        require_length(stream, place.offset + place.length, path)
         stream.seek(place.offset)
-        data = stream.read(place.length)
-    if len(data) < place.length:
-        raise DamageError(path, f"is truncated: its index expects at least {place.offset + place.length:,} bytes")
-    return path, io.BytesIO(data)
+        return path, io.BytesIO(stream.read(place.length))
 
 
 def pieces(folder: str) -> Iterator[tuple[str, IO[bytes]]]:
@@ -68,14 +91,20 @@ def pieces(folder: str) -> Iterator[tuple[str, IO[bytes]]]:
             yield path, stream
 
 
-def join(folder: str, load: Callable[[str, IO[bytes]], Any], *, metadata_only: bool) -> dict[str, Any]:
-    """The checkpoint as one process would have saved it. With `metadata_only` the tensors have no data."""
-    index = _index(folder)
+def join(
+    folder: str, load: Callable[[str, IO[bytes]], Any], *, metadata_only: bool = False, trusted: bool = False
+) -> dict[str, Any]:
+    """The checkpoint as one process would have saved it. With `metadata_only` the tensors have no data.
+
+    The index of a `trusted` folder may be beyond the limits.
+    """
+    index = _index(folder, trusted=trusted)
     values = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta" if metadata_only else "cpu")
         for key, entry in index.state_dict_metadata.items()
         if hasattr(entry, "size")
     }
+    filled: Counter[str] = Counter()
     for item, place in index.storage_data.items():
         if item.fqn not in values:
             values[item.fqn] = load(*_piece(folder, place))
@@ -83,6 +112,9 @@ def join(folder: str, load: Callable[[str, IO[bytes]], Any], *, metadata_only: b
             chunk = load(*_piece(folder, place)).detach()
             window = tuple(slice(start, start + size) for start, size in zip(item.offset, chunk.shape, strict=True))
             values[item.fqn][window] = chunk
+            filled[item.fqn] += chunk.numel()
+    if short := [key for key, count in filled.items() if count < values[key].numel()]:
+        raise DamageError(folder, f"is damaged: the pieces of {short[0]} are smaller than its index says")
     nested: dict[Any, Any] = {}
     for key in index.state_dict_metadata:
         *parents, last = (index.planner_data or {}).get(key, (key,))

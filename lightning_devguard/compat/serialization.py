@@ -1,0 +1,50 @@
+"""The private torch names that reading a checkpoint relies on. `tests/test_compat_serialization.py` pins each one."""
+
+import functools
+from collections.abc import Set
+from typing import IO, Any
+
+import torch
+from torch import Tensor, _utils, _weights_only_unpickler
+
+# Before torch 2.7, `skip_data` concerns saving only, and a load under it still reads the tensors.
+LOAD_SKIPS_DATA = torch.__version__ >= "2.7"
+
+
+def allowed_by_default() -> Set[str]:
+    """The classes and functions that `weights_only=True` accepts. Torch has no public list."""
+    return _weights_only_unpickler._get_allowed_globals().keys()
+
+
+def python3_name(module: str, name: str) -> str:
+    """The full name by which the safe loader knows a global. Pickle protocol 2 spells names as Python 2 did."""
+    return ".".join(_utils.NAME_MAPPING.get((module, name), (_utils.IMPORT_MAPPING.get(module, module), name)))
+
+
+@functools.lru_cache(maxsize=64)
+def storage_item_size(name: str) -> int:
+    """The bytes per value of a storage class such as `torch.FloatStorage`. Making one to ask it raises a warning."""
+    name = name.rpartition(".")[2]
+    return 1 if name == "UntypedStorage" else torch.serialization.StorageType(name).dtype.itemsize
+
+
+def open_with_torchs_zip_reader(stream: IO[bytes]) -> None:
+    """Raise `RuntimeError` where `torch.load` would reject the archive's index, without loading anything."""
+    stream.seek(0)
+    torch._C.PyTorchFileReader(stream)
+
+
+def layer_versions(state: Any) -> dict[str, Any] | None:
+    """What a state dict records for each module's path, such as the version of the layer's format."""
+    metadata = getattr(state, "_metadata", None)
+    is_sound = isinstance(metadata, dict) and all(isinstance(entry, dict) for entry in metadata.values())
+    return metadata if is_sound else None
+
+
+def set_layer_versions(state: Any, versions: dict[str, Any]) -> None:
+    state._metadata = versions
+
+
+def weight_norm(magnitude: Tensor, direction: Tensor, dim: int) -> Tensor:
+    """The fused kernel that both of torch's weight norms call. Public operators differ from it in the last bit."""
+    return torch._weight_norm(direction, magnitude, dim)
