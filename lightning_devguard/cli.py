@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -29,7 +30,9 @@ def _inspect(options: argparse.Namespace) -> tuple[Any, int]:
     from lightning_devguard.parity.stored import find_report
 
     result = inspect_file(options.file)
-    if result.format != Format.SHARDED.value and (stored := find_report(options.file, options.dir)):
+    if result.format not in (Format.SHARDED.value, Format.HUB.value) and (
+        stored := find_report(options.file, options.dir)
+    ):
         result = dataclasses.replace(result, report=stored.report)
     return result, FINE if result.loads_anywhere else FAULT
 
@@ -65,9 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     demo = command("demo", _demo, "train a healthy and a faulty model, and see the guard tell them apart")
     demo.add_argument("--dir", default="devguard-demo", help="where to write (default: %(default)s)")
     inspect = command("inspect", _inspect, "describe a checkpoint and what would stop it from loading; runs no code")
-    inspect.add_argument("file", metavar="FILE", help="a path or URL")
+    inspect.add_argument("file", metavar="FILE", help="a file, a folder or a shard index, as a path or URL")
     convert = command("convert", _convert, "rewrite a checkpoint so that plain torch.load opens it anywhere")
-    convert.add_argument("src", metavar="SRC", help="a checkpoint file or a sharded folder")
+    convert.add_argument("src", metavar="SRC", help="a file, a folder or a shard index")
     convert.add_argument("dst", metavar="DST", help="the file to write; a .safetensors file gets the weights alone")
     convert.add_argument("--force", action="store_true", help="overwrite DST if it exists")
     convert.add_argument("--trust", action="store_true", help="load with weights_only=False, which lets SRC run code")
@@ -81,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     options = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a key may have letters that the terminal's encoding lacks
     try:
         # Whatever a model or a progress bar prints must not get into the result.
         with contextlib.redirect_stdout(sys.stderr):

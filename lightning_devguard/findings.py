@@ -109,6 +109,11 @@ def format_names(names: Iterable[str], most: int = 3) -> str:
     return printable(", ".join(names[:most])) + rest
 
 
+def format_count(count: int, noun: str) -> str:
+    """Such as "1 tensor" and "1,200 tensors"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def dtype_name(dtype: object) -> str:
     """`float32` for `torch.float32`."""
     return str(dtype).removeprefix("torch.")

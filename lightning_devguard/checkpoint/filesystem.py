@@ -64,6 +64,13 @@ def exists(path: str) -> bool:
     return bool(fs.exists(inner))
 
 
+def list_folder(folder: str) -> list[str]:
+    """The names in a folder, sorted."""
+    with translate_io_errors(folder):
+        fs, inner = fsspec.url_to_fs(folder)
+        return sorted(posixpath.basename(name.rstrip("/")) for name in fs.ls(inner, detail=False))
+
+
 def find_files(folder: str, pattern: str, maxdepth: int | None = None) -> dict[str, int]:
     """The size of each file under `folder` whose name matches `pattern`, by the path that a user would pass."""
     with translate_io_errors(folder), contextlib.suppress(FileNotFoundError):

@@ -11,6 +11,8 @@ import fsspec
 import safetensors.torch
 import torch
 
+from lightning_devguard.checkpoint.filesystem import exists
+from lightning_devguard.checkpoint.loading import hub
 from lightning_devguard.checkpoint.loading.find_weights import all_weights, best_candidates
 from lightning_devguard.checkpoint.loading.formats import Format
 from lightning_devguard.checkpoint.loading.keys import WRAPPERS, rename_state, strip_wrappers
@@ -22,7 +24,7 @@ from lightning_devguard.checkpoint.loading.sanitize import Change, sanitize
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.checkpoint.saving.folder import open_folder
 from lightning_devguard.checkpoint.saving.snapshot import take_snapshot
-from lightning_devguard.findings import format_error, printable
+from lightning_devguard.findings import format_count, format_error, format_names, printable
 from lightning_devguard.state import tree
 
 
@@ -54,11 +56,18 @@ def convert(source: str, target: str, *, overwrite: bool = False, weights_only: 
         raise
     except Exception as error:
         raise CheckpointError(f"{target} could not be written: {format_error(error)}.") from error
-    return Conversion(source, target, [*_changes_in_reading(loaded), *changes])
+    return Conversion(source, target, [*_changes_in_reading(loaded, source), *changes])
 
 
-def _changes_in_reading(loaded: FileContents) -> list[Change]:
+def _changes_in_reading(loaded: FileContents, source: str) -> list[Change]:
     changes = []
+    if layout := loaded.layout:
+        names = format_names((posixpath.basename(file) for file in layout.files), most=1)
+        changes.append(Change("the file", f"{'joined' if layout.files[1:] else 'read'} from {names}"))
+        if exists(f"{layout.folder}/{(settings := hub.ADAPTER_CONFIG if layout.is_adapter else hub.CONFIG)}"):
+            changes.append(Change(settings, "not copied: keep it, since the model is built from it"))
+    elif part := hub.part_of_whole(source):
+        changes.append(Change("the file", f"only {part} of the weights; convert its folder to get them all"))
     if loaded.format is Format.SHARDED:
         changes.append(Change("the file", "joined from a sharded folder"))
     if loaded.format is Format.PRE_ZIP:
@@ -76,7 +85,8 @@ def _strip_prefixes(content: Any, changes: list[Change]) -> Any:
         if renamed:
             lost = [n for n in WRAPPERS if any(a.count(n) > b.count(n) for a, b in renamed.items())]
             old, new = next(iter(renamed.items()))
-            what = f"stripped {' and '.join(f'{name}.' for name in lost)} from {len(renamed)} keys ({old} is now {new})"
+            keys = format_count(len(renamed), "key")
+            what = f"stripped {' and '.join(f'{name}.' for name in lost)} from {keys} ({old} is now {new})"
             changes.append(Change(_path(weights.location) or "keys", what))
             content = _replaced(content, weights.location, rename_state(weights.state, mapping))
     return content

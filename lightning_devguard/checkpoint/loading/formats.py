@@ -2,12 +2,13 @@
 
 import enum
 import pickletools
+import re
 import zipfile
 from typing import IO
 
 import fsspec
 
-from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
+from lightning_devguard.checkpoint.filesystem import list_folder, open_file, translate_io_errors
 from lightning_devguard.checkpoint.loading.limits import LimitError, open_zip
 from lightning_devguard.checkpoint.manifest import CheckpointError
 
@@ -55,6 +56,7 @@ class Format(enum.Enum):
     SAFETENSORS = "safetensors"
     TORCHSCRIPT = "TorchScript"
     SHARDED = "sharded folder"
+    HUB = "Hugging Face folder"
 
 
 def identify(path: str) -> Format:
@@ -63,14 +65,33 @@ def identify(path: str) -> Format:
         fs, inner = fsspec.url_to_fs(path)
         if fs.info(inner)["type"] != "directory":
             with open_file(path) as stream:
-                return identify_stream(stream, path)
+                return Format.HUB if _is_shard_index(stream, path) else identify_stream(stream, path)
         if fs.exists(f"{inner}/{SHARD_INDEX}"):
             return Format.SHARDED
-        if any(name.endswith(".distcp") for name in fs.ls(inner, detail=False)):
+        names = list_folder(path)
+        if any(name.endswith(".distcp") for name in names):
             raise DamageError(path, f"holds shards but not their index, the hidden file {SHARD_INDEX}")
-    raise CheckpointError(
-        f"{path} is a folder, and not one of torch.distributed.checkpoint shards.\n  Fix: pass a file in it."
-    )
+        if any(re.search(r"\.(safetensors|bin)(\.index.*\.json)?$", name) for name in names):
+            return Format.HUB
+    if "config.json" in names or "adapter_config.json" in names:
+        raise CheckpointError(
+            f"{path} is a folder with a model's settings, but no .safetensors or .bin file of weights.\n"
+            "  Fix: download the weights into it, or pass the file that has them."
+        )
+    inside = "a file in it"
+    if "model_index.json" in names:
+        inside = "the folder of one part of this pipeline, such as unet"
+    elif "snapshots" in names:
+        inside = "one of the folders in snapshots"
+    raise CheckpointError(f"{path} is a folder, with no shards and no Hugging Face weights.\n  Fix: pass {inside}.")
+
+
+def _is_shard_index(stream: IO[bytes], path: str) -> bool:
+    head = stream.read(512)
+    is_json = head.lstrip().startswith(b"{") and b"\0" not in head
+    if is_json and path.endswith("config.json"):
+        raise _not_pytorch(path, "a model's settings", "pass the folder that it is in.")
+    return is_json and (b'"weight_map"' in head or bool(re.search(r"\.index(\.\w+)?\.json$", path)))
 
 
 def identify_stream(stream: IO[bytes], path: str) -> Format:

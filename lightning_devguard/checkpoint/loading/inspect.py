@@ -1,18 +1,20 @@
 """Describe a checkpoint, and what would stop it from loading, without reading its tensors into memory."""
 
+import os
 import shlex
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from numbers import Integral
 from pathlib import PurePath
 from typing import Any
 
 import fsspec
 import torch
-from tqdm import tqdm
 
-from lightning_devguard.checkpoint.loading import integrity
+from lightning_devguard.checkpoint.filesystem import open_file
+from lightning_devguard.checkpoint.loading import hub, integrity
+from lightning_devguard.checkpoint.loading.adapters import adapter_settings
 from lightning_devguard.checkpoint.loading.find_weights import (
     Weights,
     all_weights,
@@ -21,73 +23,14 @@ from lightning_devguard.checkpoint.loading.find_weights import (
     is_module,
 )
 from lightning_devguard.checkpoint.loading.formats import Format, identify
+from lightning_devguard.checkpoint.loading.inspection import Inspection
 from lightning_devguard.checkpoint.loading.keys import WRAPPERS
 from lightning_devguard.checkpoint.loading.limits import limited_recursion
 from lightning_devguard.checkpoint.loading.placeholders import contents
 from lightning_devguard.checkpoint.loading.read import TRUST, FileContents, NeedsTrustError, manifest_of, read_metadata
-from lightning_devguard.findings import Finding, dtype_name, format_names, printable
+from lightning_devguard.checkpoint.loading.sizes import divide_bytes
+from lightning_devguard.findings import Finding, dtype_name, format_names
 from lightning_devguard.state import tree
-
-
-@dataclass(frozen=True)
-class Inspection:
-    """`tensors`, `values` and `dtypes` count the weights. A finding of severity "error" stops plain `torch.load`.
-
-    `report` is the stored report on the file's reload check, if one was found.
-    """
-
-    path: str
-    kind: str
-    format: str
-    size_bytes: int
-    epoch: int | None
-    step: int | None
-    devices: list[str]
-    weights_at: list[str]
-    tensors: int
-    values: int
-    dtypes: dict[str, int]
-    prefixes: list[str]
-    classes: list[str]
-    checksums_verified: bool
-    findings: list[Finding]
-    report: Any = None
-
-    @property
-    def loads_anywhere(self) -> bool:
-        return not any(finding.severity == "error" for finding in self.findings)
-
-    def __str__(self) -> str:
-        weights = f"{self.tensors:,} tensors, {self.values:,} values, in {', '.join(self.weights_at)}"
-        rows = {
-            "Kind": self.kind,
-            "Format": f"{self.format}, {tqdm.format_sizeof(self.size_bytes, 'B')}",
-            "Epoch": self.epoch,
-            "Step": self.step,
-            "Devices": ", ".join(self.devices) or None,
-            "Weights": weights if self.weights_at else None,
-            "Dtypes": ", ".join(f"{dtype} ({count})" for dtype, count in self.dtypes.items()) or None,
-            "Prefixes": ", ".join(self.prefixes) or "none",
-            "Classes": f"\n{'':12}".join(map(printable, self.classes)) or "none",
-            "Damage": "none: all checksums match" if self.checksums_verified else "none seen, but it has no checksums",
-            "Verdict": self.report and f"{self.report.headline()}, as stored when the file was checked",
-        }
-        stored = [
-            one for one in getattr(self.report, "findings", ()) if one.severity != "note" or one.kind == "unverified"
-        ]
-        rows = {
-            label: value if label == "Classes" else value and printable(str(value)) for label, value in rows.items()
-        }
-        lines = [
-            printable(self.path),
-            *(f"  {label:<10}{value}" for label, value in rows.items() if value is not None),
-            "",
-        ]
-        lines += [f"{finding.severity}: {finding}" for finding in (*self.findings, *stored)]
-        if self.loads_anywhere:
-            function = "safetensors.torch.load_file" if self.format == Format.SAFETENSORS.value else "Plain torch.load"
-            lines.append(f"{function} opens it on any machine.")
-        return "\n".join(lines)
 
 
 def inspect_file(path: str) -> Inspection:
@@ -98,7 +41,7 @@ def inspect_file(path: str) -> Inspection:
     try:
         loaded = read_metadata(path, format, checked)
     except NeedsTrustError as error:
-        if format is Format.SHARDED:
+        if format in (Format.SHARDED, Format.HUB):
             raise
         findings.append(Finding("error", "needs-trust", path, error.args[0], TRUST))
         scan = checked.scans[path]
@@ -110,12 +53,19 @@ def inspect_file(path: str) -> Inspection:
     devices = loaded.devices
     classes = sorted({name for scan in loaded.scans for name in scan.refused})
     prefixes = _prefixes(chosen)
-    fs, inner = fsspec.url_to_fs(path)
+    files = loaded.layout.files if loaded.layout else []
+    size = _size_bytes(path, format, files)
+    bytes_in, largest_other = divide_bytes(content, chosen, size) if chosen else ({}, None)
+    kind = _hub_kind(path, loaded.layout, chosen) or _kind(content, chosen, format, path)
+    if part := None if loaded.layout else hub.part_of_whole(path):
+        kind, message = f"{part} of a sharded {kind}", f"It is only {part}: the other weights are in the other shards."
+        findings.append(Finding("error", "one-shard", path, message, "pass its folder, or the shard index in it."))
+    needs_trust = any(finding.kind == "needs-trust" for finding in findings)
     return Inspection(
         path=path,
-        kind=_kind(content, chosen, format, path),
+        kind=kind,
         format=format.value,
-        size_bytes=fs.du(inner) if format is Format.SHARDED else fs.size(inner),
+        size_bytes=size,
         epoch=_number(content, "epoch", "current_epoch", "epochs"),
         step=_number(content, "global_step", "step", "steps", "iteration", "iter"),
         devices=devices,
@@ -126,15 +76,43 @@ def inspect_file(path: str) -> Inspection:
         prefixes=prefixes,
         classes=classes,
         checksums_verified=checked.checksummed,
-        findings=findings + _obstacles(path, format, devices, [] if findings else classes, prefixes),
+        findings=findings + _obstacles(path, format, devices, [] if needs_trust else classes, prefixes),
+        bytes_in=bytes_in,
+        largest_other=largest_other,
+        files=[os.path.basename(file) for file in files],
     )
+
+
+def _size_bytes(path: str, format: Format, files: list[str]) -> int:
+    if format is Format.SHARDED:
+        fs, inner = fsspec.url_to_fs(path)
+        return fs.du(inner)
+    total = 0
+    for file in files or [path]:  # the Hub's cache is made of links, whose own size is not the file's
+        with open_file(file) as stream:
+            total += stream.seek(0, 2)
+    return total
+
+
+def _hub_kind(path: str, layout: hub.Layout | None, chosen: list[Weights]) -> str | None:
+    """What the settings beside the weights call them."""
+    if chosen and (adapter := adapter_settings(path, layout, chosen[0].state)) is not None:
+        method, rank, base = (adapter.get(key) for key in ("peft_type", "r", "base_model_name_or_path"))
+        details = [method, rank and f"rank {rank}"]
+        kind = "PEFT adapter" + (f" ({', '.join(str(one) for one in details if one)})" if any(details) else "")
+        return f"{kind}, to be added to {base or 'a base model'}"
+    if layout is None:
+        return None
+    settings = hub.read_settings(layout.folder, hub.CONFIG) or {}
+    names = (settings.get(key) for key in ("architectures", "architecture", "_class_name", "model_type"))
+    name = next((name[0] if isinstance(name, list) else name for name in names if name), None)
+    return f"weights of {name}" if name else "state dict"
 
 
 def _number(content: Any, *names: str) -> int | None:
     values: list[Any] = [content.get(name) for name in names] if isinstance(content, Mapping) else []
     # Skip tensors: only their metadata was read.
-    numbers = [value for value in values if hasattr(value, "__index__") and not hasattr(value, "__len__")]
-    return int(numbers[0]) if numbers else None
+    return next((int(number) for number in values if isinstance(number, Integral)), None)
 
 
 def _kind(content: Any, chosen: list[Weights], format: Format, path: str) -> str:
@@ -166,7 +144,7 @@ def _prefixes(chosen: list[Weights]) -> list[str]:
 
 def _obstacles(path: str, format: Format, devices: list[str], classes: list[str], prefixes: list[str]) -> list[Finding]:
     name = PurePath(path)
-    target = shlex.quote(f"{name.stem}-portable{name.suffix or '.ckpt'}")
+    target = shlex.quote(f"{name.stem}-portable{name.suffix if name.suffix and format is not Format.HUB else '.ckpt'}")
     convert = f"use load_model, or run `lightning-devguard convert {shlex.quote(path)} {target}`."
     found = []
     if format is Format.SHARDED:
@@ -174,13 +152,16 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
         found.append(Finding("error", "sharded-folder", path, message, convert))
     elif foreign := [device for device in devices if device not in ("cpu", "meta")]:
         here = "such as this one" if not all(map(_is_available, foreign)) else "though this one has it"
-        message = f"Its tensors are on {', '.join(foreign)}: plain torch.load fails on a machine without that, {here}."
+        names = format_names(foreign, most=8)
+        message = f"Its tensors are on {names}: plain torch.load fails on a machine without that, {here}."
         found.append(Finding("error", "device-tensors", foreign[0], message, f'pass map_location="cpu", {convert}'))
     if classes:
         message = f"It pickles {format_names(classes)}, which torch.load refuses under its default weights_only=True."
         found.append(Finding("error", "pickled-classes", classes[0], message, convert))
     if prefixes:
-        message = f"Keys start with {prefixes[0]!r}, as under DataParallel or torch.compile; a plain model's do not."
+        message = (
+            f"Keys start with {prefixes[0][:100]!r}, as under DataParallel or torch.compile; a plain model's do not."
+        )
         found.append(Finding("note", "wrapped-keys", prefixes[0], message, "load_model matches them to the model."))
     return found
 
@@ -188,4 +169,5 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
 def _is_available(device: str) -> bool:
     kind, _, index = device.partition(":")
     accelerator = torch.accelerator.current_accelerator()
-    return accelerator is not None and accelerator.type == kind and int(index or 0) < torch.accelerator.device_count()
+    indices = ["", *map(str, range(torch.accelerator.device_count()))] if accelerator is not None else []
+    return index in indices and getattr(accelerator, "type", None) == kind

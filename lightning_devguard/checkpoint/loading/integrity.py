@@ -1,12 +1,14 @@
 """Find missing or changed bytes. A zip checkpoint carries a CRC for each record, which `torch.load` never checks."""
 
 import contextlib
+import os
 import zipfile
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import IO
 
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
-from lightning_devguard.checkpoint.loading import limits, sharded
+from lightning_devguard.checkpoint.loading import hub, limits, sharded
 from lightning_devguard.checkpoint.loading.formats import (
     DamageError,
     Format,
@@ -17,6 +19,7 @@ from lightning_devguard.checkpoint.loading.formats import (
 from lightning_devguard.checkpoint.loading.pickle_scan import PARSE_ERRORS, PickleScan, has_checksums, scan_pickle
 from lightning_devguard.checkpoint.loading.safetensors_header import read_header
 from lightning_devguard.compat.serialization import open_with_torchs_zip_reader
+from lightning_devguard.findings import format_names
 
 _BLOCK = 1 << 20
 _DIRECTORY_FLAG = 0x10
@@ -27,10 +30,12 @@ class Checked:
     """Without `checksummed`, only the length of the tensor data is known to be right.
 
     `scans` has the pickles that had to be scanned, by the path of their file, so that a load need not repeat that.
+    `keys` are those at the file's top level, if it is a dict.
     """
 
     checksummed: bool = False
     scans: dict[str, PickleScan] = field(default_factory=dict)
+    keys: Collection[str] | None = None
 
 
 def require_intact(path: str) -> None:
@@ -51,19 +56,33 @@ def check(path: str, format: Format) -> Checked:
             )
             verdicts = [piece.checksummed for piece in pieces]
             return Checked(all(verdicts))
+        if format is Format.HUB:
+            return _check_layout(hub.find_layout(path))
         with open_file(path) as stream:
             return _check_stream(stream, format, path)
 
 
+def _check_layout(layout: hub.Layout) -> Checked:
+    results = []
+    for path in layout.files:
+        with open_file(path) as stream:
+            results.append(result := _check_stream(stream, identify_stream(stream, path), path))
+        if absent := [key for key in layout.promised.get(path, ()) if key not in (result.keys or ())]:
+            where = f"{format_names(absent)} in {os.path.basename(path)}"
+            raise DamageError(layout.folder, f"is incomplete: its index expects {where}, which does not have that")
+    scans = {path: scan for result in results for path, scan in result.scans.items()}
+    return Checked(all(result.checksummed for result in results), scans)
+
+
 def _check_stream(stream: IO[bytes], format: Format, path: str) -> Checked:
     if format is Format.SAFETENSORS:
-        read_header(stream, path)
-        return Checked()
+        return Checked(keys=read_header(stream, path).keys())
     scan = scan_pickle(stream, format, path)
+    keys = scan.literal.keys() if isinstance(scan.literal, dict) else None
     if format is Format.PRE_ZIP:
         _check_pre_zip(stream, scan, path)
-        return Checked(False, {path: scan})
-    return Checked(_check_zip(stream, scan, path), {path: scan})
+        return Checked(False, {path: scan}, keys)
+    return Checked(_check_zip(stream, scan, path), {path: scan}, keys)
 
 
 def _check_pre_zip(stream: IO[bytes], scan: PickleScan, path: str) -> None:

@@ -1,57 +1,76 @@
 """Put saved weights into a model: all of them, exactly, or none."""
 
-import difflib
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_devguard.checkpoint.loading.hub import part_of_whole
 from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state, strip_wrapper_names
+from lightning_devguard.checkpoint.loading.mismatch import Mismatch, mismatch_error, shape_of
+from lightning_devguard.checkpoint.loading.reparametrized import reconcile
 from lightning_devguard.checkpoint.manifest import CheckpointError
 from lightning_devguard.findings import echo, format_names, printable
-
-_LISTED = 20
-
-
-class MismatchError(CheckpointError):
-    """The file and the model differ in their keys. Each argument is a line of the message."""
-
-    def __str__(self) -> str:
-        return "\n".join(map(printable, self.args))
+from lightning_devguard.state.tree import is_ignored
 
 
-class _KeyMismatch(NamedTuple):
-    missing: list[str]
-    extra: list[str]
-    reshaped: list[str]
+def load_weights(
+    model: nn.Module, saved: Mapping[str, Any], path: str, ignore: Sequence[str] = (), optional: Collection[str] = ()
+) -> None:
+    """Load `saved` into `model`. If they do not fit, raise with every difference and leave the weights as they were.
 
+    Args:
+        model: The model, on the CPU.
+        saved: The file's weights.
+        path: The file, for messages.
+        ignore: The user's globs of keys that may be missing, extra or of another shape.
+        optional: Keys of the model that this kind of file does not hold, such as the base model's for an adapter.
+    """
 
-def load_weights(model: nn.Module, saved: Mapping[str, Any], path: str) -> None:
-    """Load `saved` into `model`. If they do not fit, raise with every difference and leave the weights as they were."""
+    def is_accepted(key: str) -> bool:
+        return key in optional or is_ignored(key, ignore) or is_ignored(strip_wrapper_names(key), ignore)
+
     own = model.state_dict(keep_vars=True)
-    state = rename_state(saved, match_keys(saved, own))
-    _complete_ties(state, own, path)
     tensors = {key: value for key, value in own.items() if isinstance(value, Tensor)}
-    mismatch = _KeyMismatch(
-        [key for key in own if key not in state],
-        [key for key in state if key not in own],
-        [key for key in tensors if key in state and _shape(own[key]) not in ("lazy", _shape(state[key]))],
-    )
     try:
-        if any(mismatch) and any(mismatch := _trial_load(model, state, own, mismatch)):
-            raise _describe(mismatch, state, own, f"{path} does not fit {type(model).__name__}")
+        reconciled = reconcile(saved, model, own)
+        state = rename_state(reconciled.state, match_keys(reconciled.state, own))
+        _complete_ties(state, own, path)
+        reshaped = [key for key in tensors if key in state and shape_of(own[key]) not in ("lazy", shape_of(state[key]))]
+        for key in (skipped := [key for key in reshaped if key not in optional and is_accepted(key)]):
+            del state[key]
+        mismatch = Mismatch(
+            [key for key in own if key not in state and not is_accepted(key)],
+            [key for key in state if key not in own and not is_accepted(key)],
+            [key for key in reshaped if key in state],
+        )
+        if mismatch and (mismatch := _trial_load(model, state, own, mismatch, is_accepted)):
+            headline = f"{path} does not fit {type(model).__name__}"
+            raise mismatch_error(headline, mismatch, state, own, reconciled.differences, part_of_whole(path))
+        if ignore and own and not state.keys() & own.keys():
+            raise CheckpointError(
+                f"{path} has no key in common with {type(model).__name__}, so nothing was loaded.\n"
+                "  Fix: load it without ignore= to see how they differ."
+            )
         match_saved_dtypes(model, tensors, state, path)
         model.load_state_dict(state, strict=False)
     except RuntimeError as error:
         raise CheckpointError(f"{type(model).__name__} refused {path}: {' '.join(str(error).split())}") from error
+    reconciled.announce(printable(path))
+    if skipped:
+        echo(f"load_model: left {format_names(skipped)} as built, since the shape in {printable(path)} differs.")
 
 
 def _trial_load(
-    model: nn.Module, state: Mapping[str, Any], own: Mapping[str, Any], mismatch: _KeyMismatch
-) -> _KeyMismatch:
+    model: nn.Module,
+    state: Mapping[str, Any],
+    own: Mapping[str, Any],
+    mismatch: Mismatch,
+    is_accepted: Callable[[str], bool],
+) -> Mismatch:
     """The mismatch that remains when the layers load `state` themselves, tried on copies of the model's tensors.
 
     Some layers accept a difference: BatchNorm adds its counter to old files, and observers resize themselves.
@@ -69,13 +88,8 @@ def _trial_load(
         for tensor, data in originals:
             tensor.data = data
     # A model that leaves frozen layers out of its own `state_dict` does not expect them back.
-    return _KeyMismatch([key for key in result.missing_keys if key in own], result.unexpected_keys, [])
-
-
-def _shape(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return type(value).__name__
-    return "lazy" if is_lazy(value) else str(tuple(value.shape))
+    missing = [key for key in dict.fromkeys(result.missing_keys) if key in own and not is_accepted(key)]
+    return Mismatch(missing, [key for key in result.unexpected_keys if not is_accepted(key)], [])
 
 
 def _complete_ties(state: dict[str, Any], own: Mapping[str, Any], path: str) -> None:
@@ -103,40 +117,6 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
-def _closest_key(key: str, value: Any, others: Mapping[str, Any]) -> str | None:
-    """The other side's key that most probably means the same tensor."""
-    name = strip_wrapper_names(key)
-    fitting = {strip_wrapper_names(other): other for other, item in others.items() if _shape(item) == _shape(value)}
-    for other, real in fitting.items():
-        if other.endswith(f".{name}") or name.endswith(f".{other}"):
-            return real
-    close = difflib.get_close_matches(name, fitting, n=1, cutoff=0.4)
-    return fitting[close[0]] if close else None
-
-
-def _describe(
-    mismatch: _KeyMismatch, state: Mapping[str, Any], own: Mapping[str, Any], headline: str
-) -> CheckpointError:
-    missing, extra = {key: own[key] for key in mismatch.missing}, {key: state.get(key) for key in mismatch.extra}
-
-    def with_match(key: str, value: Any, others: Mapping[str, Any], whose: str) -> str:
-        match = _closest_key(key, value, others)
-        return f"{key} {_shape(value)}" + (f", likely the {whose}'s {match}" if match else "")
-
-    lines = [f"{headline}, so nothing was loaded."]
-    for title, keys, detail in (
-        ("Missing from the file", mismatch.missing, lambda key: with_match(key, own[key], extra, "file")),
-        ("Extra in the file", mismatch.extra, lambda key: with_match(key, extra[key], missing, "model")),
-        ("Of another shape", mismatch.reshaped, lambda k: f"{k} {_shape(state[k])}, but {_shape(own[k])} in the model"),
-    ):
-        if keys:
-            lines += [f"  {title} ({len(keys)}):", *(f"    {detail(key)}" for key in keys[:_LISTED])]
-        if len(keys) > _LISTED:
-            lines.append(f"    and {len(keys) - _LISTED} more")
-    lines.append("  Fix: build the model with the layers, names and sizes that it had when it was saved.")
-    return MismatchError(*lines)
-
-
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     return torch.finfo(wide).eps <= torch.finfo(narrow).eps and torch.finfo(wide).max >= torch.finfo(narrow).max
 
@@ -161,7 +141,7 @@ def match_saved_dtypes(model: nn.Module, own: Mapping[str, Tensor], state: Mappi
         return
     first, dtype = next(iter(changed.items()))
     names = format_names(changed, most=1)
-    echo(f"load_model: made {names} {dtype}, since {own[first].dtype} would round the values in {path}.")
+    echo(f"load_model: made {names} {dtype}, since {own[first].dtype} would round the values in {printable(path)}.")
     cast_all = {torch.float64: model.double, torch.float32: model.float}.get(dtype)
     if cast_all and {needed[key] for key in needed if own[key].is_floating_point()} == {dtype}:
         # Unsaved buffers and Lightning's `dtype` have to follow, or the first forward pass fails.

@@ -226,14 +226,14 @@ class _Scanner:
             if sets_items or op.startswith("APPEND"):
                 (self._found.dict_classes if sets_items else self._found.list_classes).add(target.name)
                 self._kept(items)
-        elif type(target) is not (dict if sets_items or op == "BUILD" else list):
-            raise TypeError(f"{op} cannot change a {type(target).__name__}")
-        elif sets_items:
+        elif sets_items and isinstance(target, dict):
             for key, value in zip(items[::2], items[1::2], strict=True):
                 # Any other key may be too deep to hash, so it is kept as a value.
                 target.update({key: value} if isinstance(key, _SCALARS) else {object(): (key, value)})
-        elif op != "BUILD":
+        elif op in ("APPEND", "APPENDS", "ADDITEMS") and isinstance(target, list):
             target += items
+        elif not (op == "BUILD" and isinstance(target, dict)):
+            raise TypeError(f"{op} cannot change a {type(target).__name__}")
         return target
 
     def _call(self, function: Any, arguments: Any) -> Any:

@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -14,8 +15,8 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
-from lightning_devguard.checkpoint.loading import integrity, sharded
-from lightning_devguard.checkpoint.loading.formats import DamageError, Format, identify, identify_stream
+from lightning_devguard.checkpoint.loading import hub, integrity, sharded
+from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError, Format, identify, identify_stream
 from lightning_devguard.checkpoint.loading.limits import LimitError, limited_recursion
 from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_pickle
 from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory, contents
@@ -42,11 +43,12 @@ class NeedsTrustError(CheckpointError):
 
 @dataclass(frozen=True)
 class FileContents:
-    """A file's content, with what its pickles say of devices and classes."""
+    """A file's content, with what its pickles say of devices and classes. A Hugging Face folder has a `layout`."""
 
     content: Any
     format: Format
     scans: list[PickleScan]
+    layout: hub.Layout | None = None
 
     @property
     def devices(self) -> list[str]:
@@ -55,12 +57,13 @@ class FileContents:
 
 def read(path: str, *, weights_only: bool = True) -> FileContents:
     """Check `path` for damage and load it. With `weights_only`, unknown objects come back as placeholders."""
+    format = None
     try:
         format = identify(path)
         checked = integrity.check(path, format)
         return _read(path, format, checked, weights_only=weights_only, metadata_only=False)
     except LimitError:
-        if weights_only:
+        if weights_only or format in (Format.HUB, Format.SAFETENSORS):
             raise
     return _read_without_limits(path)
 
@@ -106,20 +109,40 @@ def _read(
         # For a sharded folder's metadata only small non-tensor values are loaded, so their data is kept.
         return _load_safely(stream, scan, name, metadata_only=metadata_only and format is not Format.SHARDED)
 
+    def load_file(name: str, inner: Format | None = None) -> Any:
+        with open_file(name) as stream:
+            if (inner or identify_stream(stream, name)) is Format.SAFETENSORS:
+                return _load_safetensors(stream, name, metadata_only)
+            return load(name, stream)
+
     with translate_io_errors(path):
         if format is Format.SHARDED:
             return FileContents(sharded.join(path.rstrip("/"), load, metadata_only=metadata_only), format, scans)
-        with open_file(path) as stream:
-            if format is Format.SAFETENSORS:
-                return FileContents(_load_safetensors(stream, path, metadata_only), format, scans)
-            return FileContents(load(path, stream), format, scans)
+        if format is Format.HUB:
+            layout = hub.find_layout(path)
+            return FileContents(_joined(layout, load_file), format, scans, layout)
+        return FileContents(load_file(path, format), format, scans)
+
+
+def _joined(layout: hub.Layout, load_file: Callable[[str], Any]) -> Any:
+    """The weights of all the shards. Where two hold one key, the index decides."""
+    if len(layout.files) == 1:
+        return load_file(layout.files[0])
+    state: dict[str, Any] = {}
+    for path in layout.files:
+        if not isinstance(shard := contents(load_file(path)), dict):
+            raise DamageError(path, "is no shard: it holds no named weights")
+        if not layout.promised and (repeated := state.keys() & shard.keys()):
+            raise DamageError(layout.folder, f"has {repeated.pop()} in two shards, and no index to say which is right")
+        state = shard | state | {key: shard[key] for key in layout.promised.get(path, ())}
+    return state
 
 
 def _read_without_limits(path: str) -> FileContents:
     """Leave a trusted file to torch. The check for damage needs the scan that the limits stopped."""
     fs, inner = fsspec.url_to_fs(path)
     with translate_io_errors(path):
-        if fs.isdir(inner):
+        if fs.exists(f"{inner}/{SHARD_INDEX}"):
             content = sharded.join(path.rstrip("/"), lambda name, data: _load_trusted(data, name), trusted=True)
             return FileContents(content, Format.SHARDED, [])
         with open_file(path) as stream:
@@ -192,4 +215,5 @@ def _load_safetensors(stream: IO[bytes], path: str, metadata_only: bool) -> dict
     fs, inner = fsspec.url_to_fs(path)
     if isinstance(fs, LocalFileSystem):
         return safetensors.torch.load_file(inner)
+    stream.seek(0)
     return safetensors.torch.load(stream.read())

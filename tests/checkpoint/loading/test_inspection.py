@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,9 @@ import safetensors.torch
 import torch
 
 from lightning_devguard.checkpoint.loading.inspect import inspect_file
-from tests.checkpoint.files import GPU_FILES, CreatesFile, portable, saved
+from lightning_devguard.findings import Finding
+from lightning_devguard.parity.report import ParityReport
+from tests.checkpoint.files import GPU_FILES, CreatesFile, lightning, portable, saved
 from tests.data.gpu.digits_model import FOLDER
 
 
@@ -53,3 +57,24 @@ def test_a_file_that_the_safe_loader_refuses_is_still_described():
 def test_torchscript():
     torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("traced.pt")
     assert "TorchScript archive, which is code as well as weights" in str(inspect_file("traced.pt"))
+
+
+def test_where_the_bytes_are():
+    model = torch.nn.Linear(100, 100, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(100)).sum().backward()
+    optimizer.step()
+    state = {"a.weight": model.weight, "tied.weight": model.weight}
+    found = inspect_file(saved(lightning(state, optimizer_states=[optimizer.state_dict()], ema=[torch.ones(10_000)])))
+    assert found.bytes_in == {"weights": 40_000, "optimizer": 80_004, "rest": found.size_bytes - 120_004}
+    assert re.search(r"Bytes     weights 40.0kB, optimizer 80.0kB, the rest 4\d.\dkB, mostly ema\n", str(found))
+
+
+def test_the_text_fits_on_one_screen():
+    state = {f"net{number}.module.weight": torch.ones(1) for number in range(50)}
+    layers = [torch.nn.ReLU, torch.nn.Tanh, torch.nn.GELU, torch.nn.SiLU, torch.nn.ELU]
+    found = inspect_file(saved(portable(1) | {"state_dict": state, "layers": layers}))
+    stored = [Finding("error", "kind", f"path{number}", "A message\n  on two lines.", "A fix.") for number in range(9)]
+    lines = str(dataclasses.replace(found, report=ParityReport.of(stored))).splitlines()
+    assert len(lines) <= 24
+    assert all(part in "\n".join(lines) for part in ("and 47 more", "and 2 more", "A fix.", "more stored findings"))

@@ -1,0 +1,46 @@
+"""Published folders load to the model that their own library gives."""
+
+import pytest
+import torch
+
+from lightning_devguard import load_model
+from lightning_devguard.checkpoint.loading.convert import convert
+from lightning_devguard.checkpoint.loading.inspect import inspect_file
+
+pytestmark = pytest.mark.ecosystem
+
+
+def download(name):
+    hub = pytest.importorskip("huggingface_hub")
+    return hub.snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+
+
+def assert_same_weights(found, expected):
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_resnet18():
+    folder = download("timm/resnet18.a1_in1k")
+    found = inspect_file(folder)
+    assert (found.kind, found.values, found.loads_anywhere) == ("weights of resnet18", 11_699_132, True)
+    timm = pytest.importorskip("timm")
+    convert(folder, "resnet.pt")
+    expected = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    for path in (folder, "resnet.pt"):
+        assert_same_weights(load_model(timm.create_model("resnet18"), path), expected)
+
+
+def test_distilgpt2_loads_with_the_ignore_that_the_error_offers():
+    cls, folder = pytest.importorskip("transformers").GPT2LMHeadModel, download("distilbert/distilgpt2")
+    with pytest.raises(ValueError, match=r'ignore=\["transformer\.h\.\*\.attn\.bias"\]'):
+        load_model(cls, folder)
+    assert_same_weights(load_model(cls, folder, ignore=["transformer.h.*.attn.bias"]), cls.from_pretrained(folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "class_name"),
+    [("openai/whisper-tiny", "WhisperForConditionalGeneration"), ("facebook/dinov2-small", "Dinov2Model")],
+)
+def test_a_model_is_built_from_its_folder(name, class_name):
+    cls, folder = getattr(pytest.importorskip("transformers"), class_name), download(name)
+    assert_same_weights(load_model(cls, folder), cls.from_pretrained(folder))
