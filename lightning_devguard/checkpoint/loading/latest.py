@@ -84,7 +84,7 @@ def _manifest(path: str) -> Mapping[str, Any] | None:
 
 def _non_finite_weights(weights: Mapping[str, torch.Tensor], buffers: Any) -> list[str]:
     """`buffers` may hold anything. In a file that does not list them, infinity may be a mask's, so only NaN counts."""
-    buffers = buffers if isinstance(buffers, list) else None
+    buffers = buffers if isinstance(buffers, (list, tuple)) else None
 
     def is_sound(tensor: torch.Tensor) -> bool:
         if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_meta:
