@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from benchmarks.saving import device_options
 from lightning_devguard import DeviceGuard
 
 
@@ -54,14 +55,18 @@ class ResNet50(pl.LightningModule):
 
 
 class Stopwatch(pl.Callback):
+    def __init__(self, on_trained):
+        self.on_trained = on_trained
+
     def on_train_end(self, trainer, model):
         if model.on_gpu:
             torch.cuda.synchronize()
         self.trained = time.perf_counter()
+        self.on_trained(self.trained - self.started)
 
 
-def timed_fit(arguments, precision, *callbacks):
-    """Seconds until the last epoch has ended, and from there until `fit` returns."""
+def timed_fit(arguments, precision, *callbacks, on_trained=lambda seconds: None):
+    """Seconds until the last epoch has ended, which `on_trained` gets at once, and from there until `fit` returns."""
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     labels = [torch.randint(10, (arguments.batch,)) for _ in range(4)]
@@ -71,18 +76,17 @@ def timed_fit(arguments, precision, *callbacks):
     )
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(
-            accelerator=arguments.accelerator,
-            devices=1,
+            **device_options(arguments.accelerator),
             precision="32-true" if precision == "tf32" else precision,
             max_epochs=arguments.epochs,
-            callbacks=[watch := Stopwatch(), *callbacks],
+            callbacks=[watch := Stopwatch(on_trained), *callbacks],
             default_root_dir=folder,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        model, start = ResNet50(), time.perf_counter()
+        model, watch.started = ResNet50(), time.perf_counter()
         trainer.fit(model, train, val)
-        return watch.trained - start, time.perf_counter() - watch.trained
+        return watch.trained - watch.started, time.perf_counter() - watch.trained
 
 
 def main():

@@ -81,8 +81,8 @@ def wait_for_background(folder, expected):
 class Stopwatch(Callback):
     """Goes before the other callbacks, and `stop` after them, so that all their hooks count."""
 
-    def __init__(self, folder, saves, turn):
-        self.folder, self.saves, self.turn = Path(folder), saves, turn
+    def __init__(self, folder, saves, turn, on_pause):
+        self.folder, self.saves, self.turn, self.on_pause = Path(folder), saves, turn, on_pause
         self.pauses, self.extra_device_bytes = [], 0
 
     def on_train_batch_end(self, trainer, module, *_):
@@ -99,6 +99,7 @@ class Stopwatch(Callback):
                 extra = torch.cuda.max_memory_allocated() - self.allocated
                 self.extra_device_bytes = max(self.extra_device_bytes, extra)
             self.pauses.append(time.perf_counter() - self.started)
+            self.on_pause(self.pauses, self.extra_device_bytes)
         wait_for_background(self.folder, f"epoch={epoch - 1}-*.ckpt" if epoch and self.saves else None)
         self.turn.release()
         time.sleep(0.01)
@@ -118,7 +119,7 @@ class BareCopy(Callback):
             buffer.copy_(tensor, non_blocking=True)
 
 
-def measure(name, way, options, turn):
+def measure(name, way, options, turn, on_pause=lambda pauses, extra_device_bytes: None):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = MODELS[name][0](options)
@@ -131,7 +132,7 @@ def measure(name, way, options, turn):
             ASYNC: lambda: ModelCheckpoint(folder, save_top_k=-1),  # it would delete on the training thread
             GUARD: lambda: DeviceGuard(folder, **guard_options),
         }[way]()
-        watch = Stopwatch(folder, saves=way not in (BARE, COPY), turn=turn)
+        watch = Stopwatch(folder, saves=way not in (BARE, COPY), turn=turn, on_pause=on_pause)
         callbacks = [watch, callback, LambdaCallback(on_train_batch_start=watch.stop)]
         plugins = [AsyncCheckpointIO()] if way == ASYNC else []
         with open(f"{folder}/output", "w") as output, contextlib.redirect_stderr(output), turn:

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_devguard import rehearsal
+
 
 class Stack(pl.LightningModule):
     """Square layers with about this many parameters, trained by Adam on one batch an epoch."""
@@ -97,12 +99,16 @@ class TokenLoop(Validated):
         self.log("val_loss", hidden.square().mean(), batch_size=1)
 
 
+def device_options(accelerator):
+    """The Trainer arguments for one "cpu", "cuda" or "simulated" device."""
+    return rehearsal() if accelerator == "simulated" else {"accelerator": accelerator, "devices": 1}
+
+
 def fit(model, callbacks, epochs, accelerator="cpu", **options):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     trainer = pl.Trainer(
-        accelerator=accelerator,
-        devices=1,
+        **device_options(accelerator),
         max_epochs=epochs,
         callbacks=callbacks,
         logger=False,

@@ -8,8 +8,6 @@ or run, if accuracy is over one point from the live one, or if `torch.testing.as
 """
 
 import argparse
-import contextlib
-import io
 import logging
 import os
 import subprocess
@@ -17,66 +15,15 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
 
-import lightning.pytorch as pl
 import torch
 
 from benchmarks.parity.controls import CONTROLS
 from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import BODIES, X, Y
-from benchmarks.parity.runner import is_named, run_case
-from lightning_devguard import rehearsal
+from benchmarks.parity.runner import CASES, judge_case
 from lightning_devguard.parity.worker.check_layers import OUTPUT_LIMIT
 from tests.shared_worker import shared_worker
-
-CASES = FAULTS | CONTROLS
-
-
-class LiveLogits(pl.Callback):
-    def on_validation_start(self, trainer, model):
-        self.logits = []
-
-    def on_validation_batch_end(self, trainer, model, outputs, *args):
-        self.logits.append(outputs.detach().cpu())
-
-
-@dataclass
-class Row:
-    name: str
-    arch: str
-    precision: str
-    checkpoint: str
-    live: torch.Tensor
-    alarm: bool
-    named: bool
-    verdict: str
-    layer_error: float
-
-
-def trainer_options(precision):
-    """The simulated device has no autocast, so without a GPU the mixed precisions run on the CPU."""
-    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    options = {"precision": "32-true" if precision == "tf32" else precision}
-    return options if "mixed" in precision and not torch.cuda.is_available() else options | rehearsal()
-
-
-def run(name, arch, precision, folder, layer_errors):
-    case, live, options = CASES[name], LiveLogits(), trainer_options(precision)
-    if case.needs_device and "accelerator" not in options:
-        return None
-    layer_errors.clear()
-    with contextlib.redirect_stderr(io.StringIO()):
-        guard = run_case(case, arch, Path(tempfile.mkdtemp(dir=folder)), live, **options)
-    (report,) = guard.reports
-    warned = any(finding.severity != "note" for finding in guard.findings)
-    alarm = report.verdict == "fail" if case.kind else warned or report.verdict != "pass"
-    named = bool(case.kind) and is_named(case, report)
-    if (alarm and not case.kind) or (case.kind and not named):
-        print(f"MISSED: {name}, {arch}, {precision}", *guard.findings, sep="\n", flush=True)
-    worst = max(layer_errors, default=0.0)
-    return Row(name, arch, precision, report.checkpoint, torch.cat(live.logits), alarm, named, report.verdict, worst)
 
 
 def reload_all(listing):
@@ -160,7 +107,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, shared_worker() as shared, shared.in_use():
         names = CONTROLS if arguments.controls_only else CASES
         grid = [(name, arch, p) for p in arguments.precisions for arch in arguments.architectures for name in names]
-        rows = [row for cell in grid if (row := run(*cell, folder, shared.layer_errors))]
+        rows = [row for cell in grid if (row := judge_case(*cell, folder, shared.layer_errors))]
         return print_table(rows, list(baseline_alarms(rows, folder)))
 
 

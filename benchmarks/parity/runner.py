@@ -1,13 +1,22 @@
-"""Train one case under the guard."""
+"""Train one case under the guard, and judge what it says."""
 
+import contextlib
+import io
+import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 
+from benchmarks.parity.controls import CONTROLS
+from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import Case, loaders
-from lightning_devguard import DeviceGuard
+from lightning_devguard import DeviceGuard, rehearsal
 from lightning_devguard.parity.report import ParityReport
+
+CASES = FAULTS | CONTROLS
 
 
 def run_case(case: Case, arch: str, folder: Path, *callbacks: pl.Callback, **options: Any) -> DeviceGuard:
@@ -24,3 +33,49 @@ def is_named(case: Case, report: ParityReport) -> bool:
     """The first error, which is the one that a user acts on, has the planted kind and path."""
     first = next((finding for finding in report.findings if finding.severity == "error"), None)
     return first is not None and first.kind == case.kind and first.path.startswith(case.path)
+
+
+class LiveLogits(pl.Callback):
+    def on_validation_start(self, trainer, model):
+        self.logits = []
+
+    def on_validation_batch_end(self, trainer, model, outputs, *args):
+        self.logits.append(outputs.detach().cpu())
+
+
+@dataclass
+class Row:
+    name: str
+    arch: str
+    precision: str
+    checkpoint: str
+    live: torch.Tensor
+    alarm: bool
+    named: bool
+    verdict: str
+    layer_error: float
+
+
+def trainer_options(precision):
+    """The simulated device has no autocast, so without a GPU the mixed precisions run on the CPU."""
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    options = {"precision": "32-true" if precision == "tf32" else precision}
+    return options if "mixed" in precision and not torch.cuda.is_available() else options | rehearsal()
+
+
+def judge_case(name, arch, precision, folder, layer_errors):
+    """Run a case by name, and print what the guard missed. None if the case needs a device and has none."""
+    case, live, options = CASES[name], LiveLogits(), trainer_options(precision)
+    if case.needs_device and "accelerator" not in options:
+        return None
+    layer_errors.clear()
+    with contextlib.redirect_stderr(io.StringIO()):
+        guard = run_case(case, arch, Path(tempfile.mkdtemp(dir=folder)), live, **options)
+    (report,) = guard.reports
+    warned = any(finding.severity != "note" for finding in guard.findings)
+    alarm = report.verdict == "fail" if case.kind else warned or report.verdict != "pass"
+    named = bool(case.kind) and is_named(case, report)
+    if (alarm and not case.kind) or (case.kind and not named):
+        print(f"MISSED: {name}, {arch}, {precision}", *guard.findings, sep="\n", flush=True)
+    worst = max(layer_errors, default=0.0)
+    return Row(name, arch, precision, report.checkpoint, torch.cat(live.logits), alarm, named, report.verdict, worst)

@@ -34,7 +34,8 @@ def _members(holder: Any) -> dict[Any, Any]:
     """What a dict, a class, or a plain object such as parsed arguments holds."""
     if isinstance(holder, dict):
         return holder
-    is_plain = not isinstance(holder, (types.ModuleType, types.FunctionType, nn.Module, torch.Tensor))
+    # `@torch.autocast("cuda")` does nothing on a machine without a GPU. Moved to the CPU, it would round there.
+    is_plain = not isinstance(holder, (types.ModuleType, types.FunctionType, nn.Module, torch.Tensor, torch.autocast))
     return dict(getattr(holder, "__dict__", {})) if is_plain else {}
 
 

@@ -1,0 +1,105 @@
+"""Everything that needs a real GPU, in under eight minutes, with one table at the end.
+
+    python -m benchmarks.gpu
+    python -m benchmarks.gpu --parts pause resnet
+
+It needs pytest beside the package's own dependencies, and no network. The sizes suit a GPU with 16 GB, 16 cores, 32 GB
+of host memory and 20 GB in the temporary folder. Without CUDA it runs a small sample on the simulated device, which
+shows that the command works and measures no GPU. The exit status is 1 if a target is missed or a row is incomplete.
+"""
+
+import argparse
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import lightning
+import psutil
+import torch
+
+from benchmarks.gpu.launch import Launch, run_jobs
+from benchmarks.gpu.table import MET, NOT_JUDGED, PRECISIONS, ROWS, format_details, format_table, table_lines
+
+# The parts of a phase run side by side. A timed part has the machine to itself. Each phase has this share of the time,
+# and what it leaves goes to the later ones.
+PHASES = {("tests", "idioms", "runs", "parity"): 0.28, ("pause",): 0.33, ("resnet",): 0.39}
+TEST_SHARDS = 6
+
+
+def plan(simulated):
+    """The jobs of each part."""
+
+    def job(module, rows, *arguments):
+        return Launch(f"benchmarks.gpu.{module}", rows, *arguments)
+
+    shards = 1 if simulated else TEST_SHARDS
+    architectures = [["mlp"]] if simulated else [["mlp", "transformer"], ["cnn", "lstm"]]
+    return {
+        "tests": [job("device_tests", ["tests"], shard, shards) for shard in range(shards)],
+        "idioms": [job("idioms", ["device name", "device object", "autocast", "autocast decorator"])],
+        "runs": [job("runs", ["lstm", "resume"])],
+        "parity": [
+            job("cases", [f"controls {precision}", f"faults {precision}"], precision, *names)
+            for names in architectures
+            for precision in PRECISIONS
+        ],
+        "pause": [job("pause", ["pause", "pause memory"])],
+        "resnet": [job("resnet", ["resnet", "resnet verdicts", "resnet memory"])],
+    }
+
+
+def run_phases(parts, accelerator, end):
+    phases = [(share, [job for name in names for job in parts.get(name, [])]) for names, share in PHASES.items()]
+    phases = [(share, jobs) for share, jobs in phases if jobs]
+    cores = len(psutil.Process().cpu_affinity()) if hasattr(psutil.Process, "cpu_affinity") else psutil.cpu_count()
+    for index, (share, jobs) in enumerate(phases):
+        deadline = time.time() + (end - time.time()) * share / sum(later for later, _ in phases[index:])
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            run_jobs(jobs, Path(scratch), accelerator, deadline, at_once=cores)
+
+
+def heading(simulated):
+    versions = f"torch {torch.__version__}, Lightning {lightning.__version__}, Python {sys.version.split()[0]}"
+    if simulated:
+        return (
+            f"SIMULATED DEVICE, {versions}\nNo GPU ran, and no figure is a GPU's. These are samples at small sizes. "
+            "The mixed precisions ran on the CPU in\nbfloat16, and regions of CUDA autocast did nothing."
+        )
+    return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, {versions}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    names = [name for phase in PHASES for name in phase]
+    parser.add_argument("--parts", nargs="+", choices=names, default=names)
+    parser.add_argument("--seconds", type=float, default=460, help="after which every job has been stopped")
+    parser.add_argument("--simulated", action="store_true", help="use the simulated device even if there is a GPU")
+    parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "devguard-gpu.log"))
+    options = parser.parse_args()
+    began = psutil.Process().create_time()  # the imports count
+    began = began if 0 <= time.time() - began < 120 else time.time()  # a restored virtual machine's clock jumps
+    try:
+        options.log.write_text("")
+    except OSError as error:
+        parser.error(f"cannot write the log: {error}")
+    simulated = options.simulated or not torch.cuda.is_available()
+    print(title := heading(simulated), flush=True)
+    parts = {name: jobs for name, jobs in plan(simulated).items() if name in options.parts}
+    jobs = [job for part in parts.values() for job in part]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run_phases(parts, "simulated" if simulated else "cuda", began + options.seconds)
+    except KeyboardInterrupt:
+        print("Interrupted.")
+    finally:
+        lines = table_lines([row for row in ROWS if any(row in job.rows for job in jobs)], jobs)
+        table = f"{title}\n\n{format_table(lines)}\n\nTook {time.time() - began:.0f} s. The log is {options.log}."
+        print(f"\n{format_details(jobs)}\n{table}", flush=True)
+        options.log.write_text("".join(f"=== {job.name}\n{job.output}\n" for job in jobs) + f"{table}\n")
+    return int(any(line.status not in (MET, NOT_JUDGED) for line in lines))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
