@@ -1,6 +1,9 @@
+import importlib.metadata
+
 import pytest
 import torch
 from lightning.pytorch import callbacks
+from packaging.version import Version
 
 from lightning_devguard import rehearsal
 from lightning_devguard.checkpoint.saving import saver
@@ -18,6 +21,13 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(saver, "_SLOW_AFTER_S", 120)  # a busy test machine is not a slow disk
     torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        name, least = marker.args
+        if Version(importlib.metadata.version(name)) < Version(least):
+            pytest.skip(f"needs {name} {least}")
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_devguard import DeviceGuard
+from lightning_devguard.compat.lightning import loads_weights_only
 from tests.toys import Classifier, X, Y, make_trainer
 
 
@@ -83,7 +84,8 @@ def fit(model, folder="run", ckpt_path=None, callbacks=(), weights_only=None, **
     """Fit with the guard in the middle of `callbacks`, and return the guard."""
     guard = DeviceGuard(folder, keep_last=-1, parity_batches=0)
     trainer = make_trainer(*callbacks[:1], guard, *callbacks[1:], **options)
-    trainer.fit(model, ckpt_path=ckpt_path, weights_only=weights_only)
+    trust = {"weights_only": weights_only} if loads_weights_only(trainer) else {}
+    trainer.fit(model, ckpt_path=ckpt_path, **trust)
     return guard
 
 

@@ -169,6 +169,8 @@ class ModelLoader:
             return unverified(loader, f"{loader} raised {format_error(error)}", "pass a load_fn that works on one CPU.")
         message = f"{loader} raised {format_error(error)} in a new process without a GPU."
         fix = "save every constructor argument and name no device there; if you load another way, pass it as load_fn."
+        if self.code.load_fn is not None:
+            fix = 'call load_fn(path) in a new Python process to see the traceback, and load with map_location="cpu".'
         return Finding("error", "load-error", loader, message, fix)
 
     def _key_error(self, loader: str, text: str) -> Finding:
