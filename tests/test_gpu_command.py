@@ -36,6 +36,18 @@ if behaviour == "hangs":
 """
 
 
+def stops(pid):
+    """A signal takes a moment, and in a container nobody may collect the orphan."""
+    for _ in range(100):
+        try:
+            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
+                return True
+        except psutil.NoSuchProcess:
+            return True
+        time.sleep(0.1)
+    return False
+
+
 def test_every_row_stands_in_the_table_whatever_becomes_of_its_job(tmp_path, monkeypatch):
     (tmp_path / "stand_in.py").write_text(JOB)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -53,7 +65,7 @@ def test_every_row_stands_in_the_table_whatever_becomes_of_its_job(tmp_path, mon
         (child, "OUT OF TIME"),
         ("no result", "OUT OF TIME"),
     ]
-    assert not psutil.pid_exists(int(child)) or psutil.Process(int(child)).status() == psutil.STATUS_ZOMBIE
+    assert stops(int(child))
     assert re.search(r"ResNet-50 fit, against stock +no result +at most 1.02x +OUT OF TIME", format_table(lines))
     assert re.search(r"(?s)device-side assert.*b went wrong", format_details(jobs))
 
@@ -81,7 +93,8 @@ def outside_imports(path, seen):
 def test_the_jobs_and_the_device_tests_import_no_test_extra():
     listed = re.search(r"(?s)\ndependencies = \[(.*?)\n\]", (ROOT / "pyproject.toml").read_text())[1]
     own = {name.replace("-", "_") for name in re.findall(r'^ +"([\w-]+)', listed, re.MULTILINE)}
-    allowed = {*sys.stdlib_module_names, *own, "lightning_devguard", "pytest", "yaml"}  # Lightning needs yaml
+    theirs = {"pytorch_lightning", "yaml", "markdown"}  # these come with Lightning and TensorBoard
+    allowed = {*sys.stdlib_module_names, *own, *theirs, "lightning_devguard", "pytest"}
     tests, seen = files_with_device_tests(), set()
     assert ROOT / "tests/placement/test_cases.py" in tests
     files = [*tests, *(ROOT / "tests").rglob("conftest.py"), *(ROOT / "benchmarks/gpu").glob("*.py")]
