@@ -119,8 +119,8 @@ def test_a_healthy_run_has_a_card_and_its_monitored_metric_first():
     best = ModelCheckpoint(filename="<b>|*best*", monitor="val_loss")
     trainer = fit(Everyday(), best, logger=(board := TensorBoardLogger(".")), max_epochs=2)
     head, shipped, newest, first = card(board)
-    assert head == ["File", "Step", "Verdict", "val_loss live", "val_loss reloaded", "val_acc live", "val_acc reloaded"]
-    assert newest[:5] == ["epoch=1-step=8.ckpt", "8", "pass", *[f"{trainer.callback_metrics['val_loss']:.4g}"] * 2]
+    assert head == ["File", "Verdict and cause", "val_loss live", "val_loss reloaded", "val_acc live", "val_acc reloaded"]
+    assert newest[:4] == ["epoch=1-step=8.ckpt", "pass", *[f"{trainer.callback_metrics['val_loss']:.4g}"] * 2]
     assert (first[0], shipped[1:]) == ("epoch=0-step=4.ckpt", newest[1:])
     assert shipped[0].startswith("&#60;b&#62;&#124;&#42;best&#42;.ckpt")
     (category,) = Layout.FromString(shown(board, "custom_scalars__config__")).category
@@ -130,6 +130,5 @@ def test_a_healthy_run_has_a_card_and_its_monitored_metric_first():
 
 def test_the_card_of_a_faulty_run_has_the_cause_and_the_layer():
     fit(Mixed(), logger=(board := TensorBoardLogger(".")))
-    _, file, _, layer = card(board)
-    assert (file[2], file[-1], layer[0]) == ("<strong>fail</strong>", "mix (random-state)", "forward")
-    assert float(layer[1]) > 0.5
+    assert card(board)[1][1] == "<strong>fail</strong> mix"
+    assert float(re.search(rb"\*\*forward\*\* (\S+)", shown(board, "DeviceGuard/0_files/text_summary"))[1]) > 0.5

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from lightning_devguard.findings import format_names
 from lightning_devguard.parity.file_check import FileCheck
 
 _MOST_ROWS, _MOST_METRICS = 30, 3
@@ -22,15 +23,14 @@ def _table(rows: Sequence[Iterable[str]]) -> str:
 
 def _files(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
     tags = [(f"{name}/{side}", f"{name} {word}") for name in metrics for side, word in _SIDES]
-    rows = [["File", "Step", "Verdict", *(_text(title) for _, title in tags), "Cause"]]
+    rows = [["File", "Verdict and cause", *(_text(title) for _, title in tags)]]
     for check in checks:
         report, scalars = check.report, check.result.scalars
         name = os.path.basename(check.path) + (f" ({check.label})" if check.label else "")
-        causes = [f"{one.path} ({one.kind})" for one in report.findings if one.severity == "error"]
-        values = [f"{scalars[tag]:.4g}" if tag in scalars else "" for tag, _ in tags]
-        verdict = report.verdict if report.verdict == "pass" else f"**{report.verdict}**"
-        rows.append([_text(name), str(check.step), verdict, *values, _text(", ".join(causes[:2]))])
-    return _table(rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows])
+        causes = dict.fromkeys(one.path for one in report.findings if one.severity == "error")
+        verdict = report.verdict if report.verdict == "pass" else f"**{report.verdict}** {_text(format_names(causes))}"
+        rows.append([_text(name), verdict, *(f"{scalars[tag]:.4g}" if tag in scalars else "" for tag, _ in tags)])
+    return _table(rows)
 
 
 def _layers(check: FileCheck) -> str:
@@ -38,8 +38,8 @@ def _layers(check: FileCheck) -> str:
     if not (errors := {layer: error for layer, error in check.result.layer_errors.items() if error}):
         return f"After a reload of {name}, no output that was compared differs."
     how = "as validated" if check.result.layer_error is None else "in strict precision"
-    rows = [["Layer", f"Relative error, {how}"], *([_text(layer), f"{error:.2g}"] for layer, error in errors.items())]
-    return f"The layers that differ most after a reload of {name}:\n\n{_table(rows)}"
+    layers = ", ".join(f"**{_text(layer)}** {error:.2g}" for layer, error in errors.items())
+    return f"The layers that differ most after a reload of {name} (relative error, {how}): {layers}"
 
 
 def card(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
@@ -49,5 +49,5 @@ def card(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
         passed = sum(check.report.verdict == "pass" for check in earlier)
         parts.append(f"Earlier files that passed: {passed} of {len(earlier)}.")
     if compared := [check for check in checks if check.result.layer_errors]:
-        parts.append(_layers(max(compared, key=lambda check: (check.result.layer_error is not None, check.step or 0))))
+        parts.insert(0, _layers(max(compared, key=lambda check: (check.result.layer_error is not None, check.step or 0))))
     return "\n\n".join(parts)
