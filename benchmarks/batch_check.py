@@ -1,15 +1,17 @@
-"""What the batch check adds to the smallest training step: one Linear(4, 4) and a dict of three tensors.
+"""What the guard adds to the smallest training step: one Linear(4, 4) and a dict of three tensors.
 
-One Trainer alternates between the guard and an empty callback in short blocks, so that both meet the same noise. The
-figure is the median, over neighbouring blocks, of the ratio of their median step times.
+Two Trainers, one with the guard and one with an empty callback, take turns in short blocks, so that both meet the same
+noise. The figure is the median, over neighbouring blocks, of the ratio of their median step times.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import logging
 import statistics
 import tempfile
+import threading
 import time
 import warnings
 
@@ -19,44 +21,62 @@ from torch.utils.data import DataLoader
 
 from lightning_devguard import DeviceGuard
 
-BLOCK = 20
+BLOCK, SETTLING = 25, 5  # a block's first steps pay for the change of Trainer
 
 
 class Smallest(pl.LightningModule):
-    def __init__(self, contenders):
+    def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(4, 4)
-        self.contenders, self.times, self.last = contenders, [[] for _ in contenders], None
 
     def training_step(self, batch, batch_idx):
         return ((self.layer(batch["x"]) - batch["y"]) * batch["weight"]).square().mean()
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        now = time.perf_counter()
-        if batch_idx % BLOCK:  # a block's first step pays for the change of callback
-            self.times[batch_idx // BLOCK % 2].append(now - self.last)
-        self.trainer.callbacks[0] = self.contenders[(batch_idx + 1) // BLOCK % 2]
-        self.last = time.perf_counter()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
 
+class TakeTurns(pl.Callback):
+    def __init__(self, own, other):
+        self.own, self.other, self.blocks, self.stamps = own, other, [], []
+
+    def on_train_start(self, trainer, pl_module):
+        self.own.acquire()
+
+    def on_train_batch_end(self, *_):
+        self.stamps.append(time.perf_counter())
+        if len(self.stamps) == BLOCK:
+            settled, self.stamps = self.stamps[SETTLING:], []
+            self.blocks.append(1e6 * statistics.median(b - a for a, b in itertools.pairwise(settled)))
+            self.other.release()
+            self.own.acquire()
+
+    def on_fit_end(self, *_):
+        self.other.release()
+
+
 def measure(callback, batch, steps):
-    model = Smallest([callback, pl.Callback()])
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[callback], enable_model_summary=False, **quiet)
+    def fit(callback, turns):
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[callback, turns], enable_model_summary=False, **quiet)
+        trainer.fit(Smallest(), DataLoader(range(steps), collate_fn=lambda _: batch))
+        return trainer.strategy.root_device
+
+    first, second = threading.Semaphore(1), threading.Semaphore(0)
+    own, empty = TakeTurns(first, second), TakeTurns(second, first)
+    # The guard stays on the main thread, where it also watches for signals.
+    thread = threading.Thread(target=fit, args=(pl.Callback(), empty), daemon=True)
+    thread.start()
     with contextlib.redirect_stderr(io.StringIO()):  # the guard's summary
-        trainer.fit(model, DataLoader(range(steps), collate_fn=lambda _: batch))
-    size = BLOCK - 1
-    own, empty = ([statistics.median(t[i : i + size]) * 1e6 for i in range(0, len(t), size)] for t in model.times)
-    ratio = statistics.median(a / b for a, b in zip(own, empty, strict=True))
-    return statistics.median(empty), ratio, trainer.strategy.root_device
+        device = fit(callback, own)
+    thread.join()
+    ratio = statistics.median(a / b for a, b in zip(own.blocks, empty.blocks, strict=True))
+    return statistics.median(empty.blocks), ratio, device
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=8000, help="steps for each row; a multiple of 40")
+    parser.add_argument("--steps", type=int, default=8000, help="steps of each Trainer, for each row")
     steps = parser.parse_args().steps
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

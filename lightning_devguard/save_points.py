@@ -1,10 +1,13 @@
 """The points of a fit at which a checkpoint can be taken, and the ranks' agreement on whether one is taken there."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat import loops, stopping
@@ -18,6 +21,10 @@ if TYPE_CHECKING:
 
 # How long to wait for the first optimizer step of manual optimization. Lightning cannot count a bare optimizer's steps.
 _FIRST_STEP_S = 10.0
+# How long a signal waits for an optimizer step. After that the file is saved with the gradients accumulated so far.
+_ACCUMULATION_S = 2.0
+# Each rank has gradients of its own, and all of them travel to every rank.
+_GATHERED_GRADIENT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -76,14 +83,21 @@ class SavePoints:
             self._reach(False, signals)
 
     def _after_batch(self) -> None:
-        trainer, step = self._trainer, self._trainer.global_step
+        step = self._trainer.global_step
         due = self._schedule.due(step, time.monotonic())
         if due or self._signals.pending or not self._alone:
             due, signals = self._agree(due)
-            # An epoch's last batch is followed by its end hooks, and by the save that includes them.
-            if (due or signals) and not self._any_rank(stopping.epoch_is_ending(trainer) or self._holds_gradients()):
+            if (due or signals) and not self._must_wait():
                 self._reach(True, signals)
         self._step = step
+
+    def _must_wait(self) -> bool:
+        waited = time.monotonic() - (self._signals.since() or math.inf)
+        # The next optimizer step would leave a validation's weights behind.
+        is_urgent = self._any_rank(self._schedule.validation_is_unsaved or waited >= _ACCUMULATION_S)
+        needs_step = self._would_lose_gradients() if is_urgent else self._holds_gradients()
+        # An epoch's last batch is followed by its end hooks, and by the save that includes them.
+        return self._any_rank(needs_step or stopping.epoch_is_ending(self._trainer))
 
     def _after_epoch(self) -> None:
         trainer, is_last = self._trainer, internals.is_last_epoch(self._trainer)
@@ -104,12 +118,13 @@ class SavePoints:
         if self._trainer.sanity_checking:
             if signals == self._signals.numbers[-1:]:  # SIGTERM alone. Nothing has been trained, so nothing is lost.
                 self._reach(False, signals)
-        elif not self._any_rank(self._holds_gradients() or self._polls.must_finish()):
+        elif not self._any_rank(self._would_lose_gradients() or self._polls.must_finish()):
             self._reach(True, signals)
 
     def _reach(self, save: bool, signals: Sequence[int], *, ends_epoch: bool = False, is_last: bool = False) -> None:
         # A tuner sets the callbacks aside to run steps of its own, which it then undoes.
         is_tuning = not any(callback in self._callbacks for callback in self._trainer.callbacks)  # type: ignore[attr-defined]
+        self._signals.learn_of(signals)
         if signals or not is_tuning:
             self._act(SavePoint(save and not is_tuning, signals, ends_epoch, is_last and not signals))
         if save and not is_tuning:
@@ -124,12 +139,26 @@ class SavePoints:
     def _any_rank(self, flag: bool) -> bool:
         return bool(max_over_ranks(self._trainer, [flag])[0])
 
+    def _would_lose_gradients(self) -> bool:
+        """Whether gradients are being accumulated that a portable checkpoint cannot hold."""
+        trainer = self._trainer
+        if not self._holds_gradients():
+            return False
+        if not trainer.lightning_module.automatic_optimization or internals.is_sharded(trainer):
+            return True
+        nbytes = sum(p.grad.nbytes for p in self._parameters() if p.grad is not None and not p.grad.is_sparse)
+        return not self._alone and nbytes * trainer.world_size > _GATHERED_GRADIENT_BYTES
+
+    def _parameters(self) -> Iterator[Tensor]:
+        return (
+            p for optimizer in self._trainer.optimizers for group in optimizer.param_groups for p in group["params"]
+        )
+
     def _holds_gradients(self) -> bool:
-        """Whether gradients are being accumulated. No checkpoint has them."""
+        """Whether gradients are being accumulated. They enlarge a file, and stock Lightning resumes without them."""
         trainer = self._trainer
         if trainer.lightning_module.automatic_optimization:
             return stopping.is_accumulating(trainer)
         if trainer.global_step != self._step or (not self._step and time.monotonic() > self._started + _FIRST_STEP_S):
             return False
-        groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
-        return any(p.grad is not None and bool(p.grad.any()) for group in groups for p in group["params"])
+        return any(p.grad is not None and bool(p.grad.any()) for p in self._parameters())

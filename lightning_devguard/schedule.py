@@ -14,9 +14,11 @@ class Schedule:
     train_time_interval: timedelta | None = None
     next_step: float = math.inf
     next_time: float = math.inf
+    validation_is_unsaved: bool = False
 
     def restart(self, step: int, now: float) -> None:
         """Call this when training starts, and at each save."""
+        self.validation_is_unsaved = False
         if self.every_n_train_steps:
             self.next_step = (step // self.every_n_train_steps + 1) * self.every_n_train_steps
         if self.train_time_interval:
@@ -24,12 +26,11 @@ class Schedule:
 
     def due(self, step: int, now: float) -> bool:
         """With several optimizers `global_step` can pass over a multiple, so it need not equal one."""
-        return step >= self.next_step or now >= self.next_time
+        return step >= self.next_step or now >= self.next_time or self.validation_is_unsaved
 
     def due_after_epoch(self, epochs_done: int) -> bool:
         return bool(self.every_n_epochs) and epochs_done % self.every_n_epochs == 0
 
     def after_validation(self, *, counted_in_steps: bool) -> None:
         """Where epochs do not pace a run, its validations take their place, unless the user asked for fewer files."""
-        if counted_in_steps and self.every_n_epochs == 1:
-            self.next_time = -math.inf
+        self.validation_is_unsaved = counted_in_steps and self.every_n_epochs == 1

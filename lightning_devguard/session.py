@@ -153,10 +153,9 @@ class Session:
 
         with stopping.editing_checkpoints(trainer, make_resumable):
             self._signals.deliver(point.signals)
-        if trainer.received_sigterm and stopping.is_spawned(trainer):
-            self.close()
-            raise self._signals.exit_exception()
-        if trainer.received_sigterm and not point.ends_epoch:  # there Lightning raises, once it has counted the epoch
+        # At an epoch's end Lightning raises by itself, once it has counted the epoch.
+        if trainer.received_sigterm and (not point.ends_epoch or stopping.is_spawned(trainer)):
+            self.close()  # `on_exception` does not reach the guard in a spawned rank, or under a tuner
             raise self._signals.exit_exception()
 
     def _after_training(self) -> None:

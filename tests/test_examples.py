@@ -1,11 +1,15 @@
 """The examples and configs, run as their docstrings say."""
 
+import itertools
 import runpy
+import signal
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from tests.end_to_end.processes import ROOT, run_python
 
@@ -44,6 +48,28 @@ def test_resume_elsewhere(run, accelerator):
     assert "Finished on the CPU at step 64" in out
     assert "bf16-mixed" in err
     assert "epoch 3: pass" in err
+
+
+def test_the_preemptible_job_ends_as_the_unbroken_one(run, monkeypatch):
+    def step_then_signal(optimizer, *args, **kwargs):
+        if next(calls) in (5, 23):
+            signal.raise_signal(signal.SIGTERM)
+        return step(optimizer, *args, **kwargs)
+
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that seed_everything's variables are removed afterwards
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    unbroken = run("preemptible.py", "unbroken", "--steps=40").out.splitlines()[-1]
+    calls, step = itertools.count(1), torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", step_then_signal)
+    for _ in range(2):
+        with pytest.raises(SIGTERMException):
+            run("preemptible.py", "preempted", "--steps=40")
+    out, err = run("preemptible.py", "preempted", "--steps=40")
+    assert out.splitlines()[-1] == unbroken
+    assert unbroken.startswith("Finished at step 40")
+    assert "SIGTERM at step 5. Saved" in err
+    assert "SIGTERM at step 23. Saved" in err
+    assert "DeviceGuard warning" not in err
 
 
 def test_rehearse(run, accelerator):

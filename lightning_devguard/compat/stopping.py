@@ -4,11 +4,11 @@
 """
 
 import contextlib
-import signal
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import signal_handling, worker
 
 from lightning_devguard.compat.patching import ContextFactory, around_next_call, patched, wrap_method
 
@@ -125,11 +125,30 @@ def editing_checkpoints(trainer: "Trainer", edit: Callable[[dict[str, Any]], Non
     return wrap_method(trainer._checkpoint_connector, "dump_checkpoint", dump)
 
 
-def sigterm_handler_in_loader_workers(handler: Callable[..., None]) -> Patch:
-    """Give `handler` to the DataLoader workers that are forked from now on. Torch sets its own as each one starts."""
+def _run_new_worker(action: Callable[[], None], *args: Any) -> None:
+    with _after(signal_handling, "_set_worker_signal_handlers", action):
+        worker._worker_loop(*args)
 
-    def set_handlers(torchs_own: Callable[[], None]) -> None:
-        torchs_own()
-        signal.signal(signal.SIGTERM, handler)
 
-    return wrap_method(signal_handling, "_set_worker_signal_handlers", set_handlers)
+class _WorkerLoop:
+    """Torch's function for a DataLoader worker. A worker that is not forked gets it pickled, and inherits no patch."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action, self._loop = action, worker._worker_loop
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self._loop(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (_run_new_worker, self._action)
+
+
+@contextlib.contextmanager
+def after_loader_workers_set_handlers(action: Callable[[], None]) -> Iterator[None]:
+    """Run `action`, which must be picklable, in each new DataLoader worker once torch has set its signal handlers."""
+    is_torchs_own = getattr(worker._worker_loop, "__module__", None) == worker.__name__
+    with (
+        _after(signal_handling, "_set_worker_signal_handlers", action),
+        patched(worker, "_worker_loop", _WorkerLoop(action)) if is_torchs_own else contextlib.nullcontext(),
+    ):
+        yield

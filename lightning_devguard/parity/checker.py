@@ -20,7 +20,7 @@ from lightning_devguard.parity.model_checkpoints import ModelCheckpoints
 from lightning_devguard.parity.queue import CheckQueue
 from lightning_devguard.parity.recorded_scores import recorded_scores, worse_than_recorded
 from lightning_devguard.parity.recorder import PendingSidecar, Recorder
-from lightning_devguard.parity.report import ParityReport, unverified
+from lightning_devguard.parity.report import NOT_VALIDATED, UNVERIFIED, ParityReport, unverified
 from lightning_devguard.parity.runner import CheckRunner
 from lightning_devguard.parity.stored import CHECK_AGAIN, find_report
 from lightning_devguard.parity.verdicts import Verdicts
@@ -72,6 +72,7 @@ class ParityChecker:
         self._resumed: ParityReport | None = None
         self._patience_s = _SHORT_WAIT_S if trainer.state.fn == "fit" else _LONG_WAIT_S
         self._is_waiting = False
+        self._announced = "pass"  # the last verdict that was printed, or that needs no line
         self._cleanup = contextlib.ExitStack()
         if trainer.state.fn != "fit" and settings.parity_batches:
             self._cleanup.enter_context(wrap_method(trainer.strategy, "load_checkpoint", self._load))
@@ -182,6 +183,8 @@ class ParityChecker:
         if self._queue is None:
             return FileCheck(None, None)
         check, self._sidecar = self._check_of(checkpoint, training_is_over=training_is_over)
+        is_validated = self._recorder is None or self._recorder.logger_step is not None
+        check.between_validations = self._trainer.enable_validation and not (is_validated or training_is_over)
         return check
 
     def submit(self, check: FileCheck, written: "Future[str]") -> None:
@@ -327,13 +330,17 @@ class ParityChecker:
 
     def _add_portable(self, check: FileCheck, report: ParityReport) -> None:
         self._released.append((check.path, report.verdict == "pass"))
-        before = self.checks[-1].report.verdict if self.checks else "pass"
-        if report.verdict != before and not self._is_waiting:  # after training, the summary is about to say it
+        # That such a file lacks a validation asks nothing of the user. Its own report still says so.
+        quiet_kinds = (UNVERIFIED, NOT_VALIDATED) if check.between_validations else ()
+        findings = [one for one in report.findings if one.severity != "note" or one.kind not in quiet_kinds]
+        is_news = report.verdict != self._announced and (bool(findings) or report.verdict != "unverified")
+        if is_news and not self._is_waiting:  # after training, the summary is about to say it
+            self._announced = report.verdict
             echo(f"DeviceGuard: the CPU reload of epoch {report.epoch}: {report.headline()}")
         self.checks.append(check)
         if self._recorder is not None and check.result.batches and not check.result.whole:
             self._recorder.record_at_most(check.result.batches)
-        for finding in report.findings:
+        for finding in findings:
             self._log.add(finding)
 
     def _name_the_layer(self, check: FileCheck) -> None:

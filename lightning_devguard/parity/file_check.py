@@ -27,6 +27,7 @@ class FileCheck:
         label: What the file is to the user, such as "ModelCheckpoint's best file".
         fixes: Fixes that suit this file better than the worker's, by the kind of finding.
         from_this_run: False for a portable file whose run ended before its check.
+        between_validations: Whether the file was saved while training went on towards its next validation.
         result: The worker's answer, once the check has finished.
         sidecar: The name in the guard's folder of the sidecar that the file was held against.
     """
@@ -44,6 +45,7 @@ class FileCheck:
     label: str = ""
     fixes: Mapping[str, str] = field(default_factory=dict)
     from_this_run: bool = True
+    between_validations: bool = False
     result: CheckResult = field(default_factory=CheckResult)
     fingerprint: str = ""
     sidecar: str | None = None

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_devguard.compat import stopping
 from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.preemption.loader_workers import workers_outlive_sigterm
+from lightning_devguard.preemption.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 _DUPLICATE_S = 1.0
 # What a real second SIGTERM leaves for the save.
 _LAST_CHANCE_S = 2.0
+# And for the exit that follows, before the process ends without any cleanup.
+_EXIT_S = 3.0
 # How long a dying parent may still show as the parent.
 _PARENT_EXIT_S = 0.3
 
@@ -46,11 +49,13 @@ class HeldSignals:
         self.numbers = list(dict.fromkeys([requeue or signal.SIGTERM, signal.SIGTERM]))  # in the order of delivery
         self.pending: dict[int, float] = {}  # when each arrived
         self.gave_up = False
+        self._elsewhere: dict[int, float] = {}
         self._handlers: dict[int, _Handler] = {}
         self._duplicates_until: dict[int, float] = {}
         self._delivering: int | None = None
         self._last_chance: threading.Timer | None = None
         self._give_up_at, self._closed = 0.0, False
+        self._watchdog = Watchdog(self._holds_sigterm, _DUPLICATE_S, _LAST_CHANCE_S + _EXIT_S)
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -61,6 +66,7 @@ class HeldSignals:
                 # The user's start hooks may set handlers of their own.
                 patches.enter_context(stopping.before_first_batches(self._trainer, self._intercept))
                 patches.enter_context(workers_outlive_sigterm())
+                patches.enter_context(self._watchdog.watching())
             yield
         self._closed = True
         self._cancel_last_chance()
@@ -69,8 +75,13 @@ class HeldSignals:
             self.deliver([signal.SIGTERM])
 
     def since(self) -> float | None:
-        """When the oldest undelivered signal arrived."""
-        return min(list(self.pending.values()), default=None)
+        """When the oldest undelivered signal arrived, or this rank learned that another one has it."""
+        return min([*self.pending.values(), *self._elsewhere.values()], default=None)
+
+    def learn_of(self, numbers: Iterable[int]) -> None:
+        """Note signals that some rank has. If this one gets the same later, that is still its first."""
+        for number in numbers:
+            self._elsewhere.setdefault(number, time.monotonic())
 
     def deliver(self, numbers: Iterable[int]) -> None:
         """Run these signals' handlers, also on a rank that did not get the signal itself."""
@@ -85,6 +96,7 @@ class HeldSignals:
                 if self._trainer.world_size > 1 or self._trainer.received_sigterm:
                     self._duplicates_until[number] = time.monotonic() + _DUPLICATE_S
                 self.pending.pop(number, None)
+                self._elsewhere.pop(number, None)
                 if number == signal.SIGTERM:
                     self._cancel_last_chance()
 
@@ -92,6 +104,10 @@ class HeldSignals:
         """Lightning's exit on SIGTERM. A spawned rank needs a status, or its main process waits for it for ever."""
         exception = lightning_package(self._trainer).utilities.exceptions.SIGTERMException
         return exception(128 + signal.SIGTERM) if stopping.is_spawned(self._trainer) else exception()
+
+    def _holds_sigterm(self) -> bool:
+        is_intercepted = signal.getsignal(signal.SIGTERM) is self._handlers.get(signal.SIGTERM)
+        return is_intercepted and time.monotonic() >= self._duplicates_until.get(signal.SIGTERM, 0.0)
 
     def _intercept(self) -> None:
         for number in self.numbers:
@@ -141,6 +157,7 @@ class HeldSignals:
             self.pending.setdefault(signal.SIGTERM, time.monotonic())
 
     def _cancel_last_chance(self) -> None:
+        self._watchdog.reset()
         if self._last_chance is not None:
             self._last_chance.cancel()
             self._last_chance = None

@@ -26,7 +26,8 @@ class ValidationPolls:
         self._trainer, self._signals = trainer, signals
         self._started, self._last_duration = 0.0, math.inf
         self._weights: WeightSnapshot | None = None
-        self._batches, self._next_poll, self._polled_at = 0, 1.0, 0.0
+        self._batches, self._polled_at = 0, 0.0
+        self._first_poll = self._next_poll = 1.0  # in batches
 
     @contextlib.contextmanager
     def validation(self) -> Iterator[None]:
@@ -37,7 +38,11 @@ class ValidationPolls:
             with contextlib.suppress(Exception):  # without a snapshot, `must_finish` goes by the hooks
                 self._weights = self._snapshot()
         self._started = time.monotonic()
-        self._restart_polls(1)
+        # A rank with an empty loader would never reach that loader's end.
+        sources = (self._trainer.lightning_module, getattr(self._trainer, "datamodule", None))
+        may_be_empty = any(getattr(one, "allow_zero_length_dataloader_with_multiple_devices", False) for one in sources)
+        self._first_poll = math.inf if may_be_empty else 1.0
+        self._restart_polls(self._first_poll)
         try:
             yield
         finally:
@@ -61,7 +66,7 @@ class ValidationPolls:
     def before_loader_end(self) -> None:
         if self._next_poll != math.inf:
             max_over_ranks(self._trainer, [True, 0.0, *(False for _ in self._signals.numbers)])
-        self._restart_polls(1)
+        self._restart_polls(self._first_poll)
 
     def must_finish(self) -> bool:
         """Whether this validation may end soon anyway, or has changed the weights, as swapping in an average does."""

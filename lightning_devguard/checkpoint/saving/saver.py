@@ -56,6 +56,7 @@ class Saver:
         self._idle = threading.Event()
         self._idle.set()
         self._cancelled = threading.Event()  # of the pending write
+        self._pending = ""  # the stem of the file that was last handed to the writer
         self._closed = False
         self._slow_at = 0.0
         self._failure: Finding | None = None
@@ -107,7 +108,7 @@ class Saver:
             self._examine(checkpoint, live)
             # In a list that the writer empties, so that the sidecar's data is freed as soon as it is written.
             sidecars = [] if sidecar is None else [sidecar]
-            self._cancelled = threading.Event()
+            self._cancelled, self._pending = threading.Event(), stem
             self._in_background(partial(self._write, stem, copy or live, sidecars, future), live.nbytes)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
@@ -139,6 +140,8 @@ class Saver:
                 continue
             if self._cancelled.is_set() or now > max(signalled_at, self._slow_at - _SLOW_AFTER_S) + _SIGNAL_GRACE_S:
                 self.drop_pending()
+                if self._pending:  # a writer that is stuck cannot say so itself
+                    self._log.add(self._not_written(self._pending, CancelledError()))
                 return False
         return True
 

@@ -1,0 +1,297 @@
+"""Real signals to a fit in this process."""
+
+import os
+import signal
+import socket
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, LearningRateFinder
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_devguard import DeviceGuard, latest_checkpoint, save_points
+from lightning_devguard.checkpoint.saving import saver
+from lightning_devguard.preemption import signals, validation
+from tests.checkpoint.saving.savers import Gate, of_kind
+from tests.preemption.jobs import Send, preempted, saved_steps, slurm_variables, start
+from tests.resume.runs import Noisy, batches, noise, plateau, same_weights, seed
+from tests.resume.stops import Logging, assert_same_run, joined, unbroken
+from tests.toys import Classifier, loader, make_trainer, problems
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*sampler has shuffling enabled")
+LOOP = {"max_epochs": 2, "val_check_interval": 0.5, "num_sanity_val_steps": 0}
+
+
+@pytest.fixture(autouse=True)
+def _handlers_are_put_back():
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture
+def _long_validations(monkeypatch):
+    monkeypatch.setattr(validation, "_POLL_S", 0.0)
+
+
+def build():
+    return Logging(lambda: batches(noise), schedule=plateau)
+
+
+@pytest.mark.parametrize(
+    ("hook", "call", "step"),
+    [
+        ("on_train_start", 1, 1),
+        ("on_train_batch_start", 3, 3),
+        ("on_after_backward", 5, 5),
+        ("on_train_batch_end", 4, 4),
+        ("on_validation_batch_start", 2, 2),
+        ("on_validation_end", 2, 4),
+        ("on_train_epoch_end", 1, 4),
+        ("on_save_checkpoint", 1, 5),
+        ("on_train_epoch_start", 2, 5),
+        ("on_train_batch_start", 8, 8),
+    ],
+)
+def test_sigterm_at_any_moment_loses_no_step(hook, call, step, capsys):
+    parts = preempted(build, [Send(hook, call)], **LOOP)
+    assert len(parts[0].seen) == step
+    assert f"SIGTERM at step {step}. Saved {os.path.abspath('run')}" in capsys.readouterr().err
+    assert_same_run(unbroken(build, **LOOP), parts)
+
+
+def test_a_job_that_is_preempted_after_every_step(accelerator):
+    parts = preempted(build, [Send("on_train_batch_start") for _ in range(7)], **LOOP, **accelerator)
+    assert [len(part.seen) for part in parts] == [1] * 8
+    assert_same_run(unbroken(build, **LOOP, **accelerator), parts)
+
+
+@pytest.mark.usefixtures("_long_validations")
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_a_long_validation_is_left_and_repeated(accumulate):
+    options = LOOP | {"accumulate_grad_batches": accumulate}
+    parts = preempted(build, [sender := Send("on_validation_batch_end", 2)], **options)
+    assert (sender.calls, parts[0].validations) == (2, [])
+    assert_same_run(unbroken(build, **options), parts)
+
+
+@pytest.mark.usefixtures("_long_validations")
+def test_a_validation_with_averaged_weights_swapped_in_is_finished_first():
+    def average():
+        return [EMAWeightAveraging(decay=0.5)]
+
+    parts = preempted(build, [sender := Send("on_validation_batch_end", 1)], average, **LOOP)
+    assert sender.calls == 4
+    assert_same_run(unbroken(build, average, **LOOP), parts)
+
+
+@pytest.mark.parametrize(("patience_s", "trained"), [(60, 4), (0, 1)])
+def test_accumulated_gradients_get_their_step_unless_that_takes_long(patience_s, trained, monkeypatch):
+    monkeypatch.setattr(save_points, "_ACCUMULATION_S", patience_s)
+    options = {"max_epochs": 2, "accumulate_grad_batches": 4}
+    parts = preempted(build, [Send("on_train_batch_start")], **options)
+    assert len(parts[0].seen) == trained
+    assert_same_run(unbroken(build, **options), parts)
+
+
+class Manual(Noisy):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(super().training_step(batch, batch_idx))
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def test_manual_accumulation_gets_its_step(monkeypatch):
+    monkeypatch.setattr(save_points, "_ACCUMULATION_S", 0)
+    parts = preempted(Manual, [Send("on_train_batch_start")], max_epochs=2)
+    assert len(parts[0].seen) == 2
+    assert same_weights(unbroken(Manual, max_epochs=2), parts[-1])
+
+
+class TunesEachEpoch(LearningRateFinder):
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, trainer, pl_module):
+        self.lr_find(trainer, pl_module)
+
+
+def test_sigterm_before_training_or_in_a_tuner_saves_nothing():
+    assert start(Noisy(), Send("on_sanity_check_start"))[1]
+    model = Noisy()
+    model.lr = 0.02
+    model.on_train_batch_end = lambda *_: signal.raise_signal(signal.SIGTERM)
+    assert start(model, TunesEachEpoch(num_training_steps=20))[1]
+    assert len(model.seen) == 1
+    assert saved_steps() == []
+
+
+def test_sigterm_after_the_last_step_waits_for_the_last_file(monkeypatch):
+    gate = Gate(monkeypatch)
+    opener = LambdaCallback(on_train_end=lambda *_: threading.Timer(0.2, gate.opened.set).start())
+    assert start(Noisy(), Send("on_train_end"), opener)[1]
+    assert saved_steps() == [4]
+
+
+def test_the_users_handler_runs_once_the_file_is_there_and_is_put_back():
+    seen = []
+
+    def handler(number, frame):
+        seen.append((number, saved_steps()))
+
+    signal.signal(signal.SIGTERM, handler)
+    assert start(Noisy(), Send("on_train_batch_start", 2), Send("on_after_backward", 2))[1]
+    assert seen == [(signal.SIGTERM, [2])]
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert signal.set_wakeup_fd(-1) == -1
+    assert "devguard-watchdog" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("passes_on", [True, False])
+def test_a_handler_from_a_start_hook_decides_whether_the_fit_ends(passes_on):
+    seen = []
+
+    def set_handler(*_):
+        def handler(number, frame):
+            seen.append(saved_steps())
+            if passes_on:
+                previous(number, frame)
+
+        previous = signal.signal(signal.SIGTERM, handler)
+
+    seed(0)
+    _, ended = start(model := Noisy(), LambdaCallback(on_train_start=set_handler), Send("on_train_batch_start", 2))
+    assert (seen, ended) == ([[2]], passes_on)
+    assert passes_on or same_weights(model, unbroken(Noisy))
+
+
+def test_a_crash_does_not_swallow_a_waiting_signal():
+    seen = []
+    signal.signal(signal.SIGTERM, lambda number, _: seen.append(number))
+    with pytest.raises(ZeroDivisionError):
+        start(Noisy(), Send("on_train_batch_start"), LambdaCallback(on_after_backward=lambda *_: 1 / 0))
+    assert seen == [signal.SIGTERM]
+
+
+def test_an_event_loops_wakeup_descriptor_is_left_alone():
+    reader, writer = socket.socketpair()
+    with reader, writer:
+        writer.setblocking(False)
+        signal.set_wakeup_fd(writer.fileno())
+        try:
+            assert start(Noisy(), Send("on_train_batch_start"))[1]
+        finally:
+            assert signal.set_wakeup_fd(-1) == writer.fileno()
+        assert reader.recv(9) == bytes([signal.SIGTERM])
+
+
+def test_a_fit_on_another_thread_saves_as_usual():
+    thread = threading.Thread(target=start, args=(Noisy(),))
+    thread.start()
+    thread.join()
+    assert saved_steps() == [4]
+
+
+@pytest.mark.parametrize("second_signal", [False, True])
+def test_a_dead_disk_does_not_keep_the_process(second_signal, monkeypatch):
+    gate, guard = Gate(monkeypatch), DeviceGuard("run", parity_batches=0)
+    monkeypatch.setattr(saver, "_GRACE_S", 0.3)
+    if second_signal:
+        monkeypatch.setattr(signals, "_DUPLICATE_S", 0.0)
+        monkeypatch.setattr(signals, "_LAST_CHANCE_S", 0.05)
+        threading.Thread(target=lambda: gate.reached.acquire(timeout=60) and os.kill(os.getpid(), 15)).start()
+    else:
+        monkeypatch.setattr(saver, "_SIGNAL_GRACE_S", 0.05)
+    started = time.monotonic()
+    try:
+        with pytest.raises(SIGTERMException):
+            make_trainer(guard, Send("on_train_batch_start", 2)).fit(Noisy())
+    finally:
+        gate.opened.set()
+    for writer in (thread for thread in threading.enumerate() if thread.name == "devguard-writer"):
+        writer.join()
+    assert time.monotonic() - started < 15
+    assert "step=2.ckpt was dropped" in str(*of_kind(guard, "save-failed"))
+    assert saved_steps() == []
+
+
+def test_a_full_disk_is_reported_and_the_exit_still_happens(monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(saver, "write_archive", full)
+    guard, ended = start(Noisy(), Send("on_train_batch_start", 2))
+    assert ended
+    assert "No space left" in str(*of_kind(guard, "save-failed"))
+
+
+@pytest.mark.usefixtures("_one_worker")
+def test_the_check_of_a_preempted_runs_last_file_is_made_up_for():
+    with pytest.raises(SIGTERMException):
+        make_trainer(DeviceGuard("run"), Send("on_train_epoch_end")).fit(Classifier(), loader(), loader())
+    guard = DeviceGuard("run", on_unverified="raise")
+    make_trainer(guard).fit(Classifier(), loader(), loader(), ckpt_path=(path := latest_checkpoint("run")))
+    assert guard.report_for(path).verdict == "pass"
+    assert not problems(guard.findings)
+
+
+@pytest.fixture
+def _slurm(monkeypatch, tmp_path):
+    for name, value in slurm_variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
+
+
+class KilledByTheScheduler(Exception):
+    pass
+
+
+def until_requeued(model, *callbacks, **options):
+    def kill(*_):
+        if Path("requeued").exists():
+            raise KilledByTheScheduler
+
+    with pytest.raises(KilledByTheScheduler):
+        start(model, *callbacks, LambdaCallback(on_before_zero_grad=kill), **options)
+
+
+@pytest.mark.usefixtures("_slurm")
+@pytest.mark.parametrize(
+    ("hook", "call"),
+    [("on_after_backward", 3), ("on_validation_batch_start", 2), ("on_train_epoch_end", 1), ("on_save_checkpoint", 1)],
+)
+def test_a_requeued_job_resumes_exactly_from_lightnings_own_file(hook, call):
+    whole = unbroken(build, **LOOP)
+    seed(0)
+    until_requeued(first := build(), Send(hook, call, signal.SIGUSR1), **LOOP)
+    assert Path("requeued").read_text() == "requeue 77\n"
+    assert torch.load("hpc_ckpt_1.ckpt")["global_step"] == saved_steps()[-1] == first.global_step
+    seed(1)
+    first.seen.pop()
+    make_trainer(guard := DeviceGuard("elsewhere", parity_batches=0), **LOOP).fit(second := build())
+    assert_same_run(whole, [first, second])
+    assert not problems(guard.findings)
+
+
+@pytest.mark.usefixtures("_slurm")
+def test_the_sigterm_that_follows_a_requeue_saves_the_steps_since():
+    def both():
+        return [Send("on_train_batch_start", 1, signal.SIGUSR2), Send("on_train_batch_start", 3)]
+
+    plugins = {"plugins": [SLURMEnvironment(requeue_signal=signal.SIGUSR2)]}
+    seed(0)
+    assert start(first := build(), *both(), **LOOP, **plugins)[1]
+    assert (saved_steps(), Path("requeued").read_text()) == ([1, 3], "requeue 77\n")
+    seed(1)
+    start(second := build(), **LOOP)
+    os.remove("hpc_ckpt_1.ckpt")
+    assert joined([first, second], "seen") == unbroken(build, **LOOP).seen
