@@ -119,7 +119,14 @@ def test_a_healthy_run_has_a_card_and_its_monitored_metric_first():
     best = ModelCheckpoint(filename="<b>|*best*", monitor="val_loss")
     trainer = fit(Everyday(), best, logger=(board := TensorBoardLogger(".")), max_epochs=2)
     head, shipped, newest, first = card(board)
-    assert head == ["File", "Verdict and cause", "val_loss live", "val_loss reloaded", "val_acc live", "val_acc reloaded"]
+    assert head == [
+        "File",
+        "Verdict and cause",
+        "val_loss live",
+        "val_loss reloaded",
+        "val_acc live",
+        "val_acc reloaded",
+    ]
     assert newest[:4] == ["epoch=1-step=8.ckpt", "pass", *[f"{trainer.callback_metrics['val_loss']:.4g}"] * 2]
     assert (first[0], shipped[1:]) == ("epoch=0-step=4.ckpt", newest[1:])
     assert shipped[0].startswith("&#60;b&#62;&#124;&#42;best&#42;.ckpt")

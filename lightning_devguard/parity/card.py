@@ -49,5 +49,7 @@ def card(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
         passed = sum(check.report.verdict == "pass" for check in earlier)
         parts.append(f"Earlier files that passed: {passed} of {len(earlier)}.")
     if compared := [check for check in checks if check.result.layer_errors]:
-        parts.insert(0, _layers(max(compared, key=lambda check: (check.result.layer_error is not None, check.step or 0))))
+        parts.insert(
+            0, _layers(max(compared, key=lambda check: (check.result.layer_error is not None, check.step or 0)))
+        )
     return "\n\n".join(parts)

@@ -20,6 +20,7 @@ from lightning_devguard.parity.layer_outputs import Call, cpu_copy, no_side_effe
 from lightning_devguard.parity.precision import live_precision
 from lightning_devguard.parity.reference import LiveState, LiveWeights, Reference
 from lightning_devguard.parity.report import ParityReport, unverified
+from lightning_devguard.parity.room import is_out_of_memory, missing_room
 from lightning_devguard.parity.serialization import ModelReferences, Pickled, dumps, resolver
 from lightning_devguard.parity.state_copies import StateCopier
 from lightning_devguard.parity.worker.causes import stray_layers, unregistered_layer
@@ -53,8 +54,15 @@ def compare(model: nn.Module, *inputs: Any) -> ParityReport:
     except _ModelRaised as raised:
         raise raised.error from None
     except Exception as error:
+        if is_out_of_memory(error):
+            return _short_of_room(f"the copies of the model ran out of memory ({format_error(error)})")
         reason = f"{type(model).__name__} cannot be copied and reloaded ({format_error(error)})"
         return ParityReport.of([unverified("model", reason, "compare the module that it was made from.")])
+
+
+def _short_of_room(reason: str) -> ParityReport:
+    fix = "use a smaller batch or a device with more room, or compare the model's parts one at a time."
+    return ParityReport.of([unverified("model", reason, fix)])
 
 
 class _ModelRaised(Exception):
@@ -64,6 +72,9 @@ class _ModelRaised(Exception):
 
 def _compare(model: nn.Module, inputs: tuple[Any, ...]) -> ParityReport:
     device = next((t.device for t in itertools.chain(model.parameters(), model.buffers())), _CPU)
+    # One copy stands for the live model throughout, and each run is made on a copy of that.
+    if reason := missing_room(model, modules.float_dtype(model), copies=2):
+        return _short_of_room(reason)
     pickled = dumps((inputs, {}), ModelReferences(model))
     modes = {path: on and not model.training for path, on in modules.modes(model).items()}
     # The clone has none of the user's forward hooks, which must not run again.
@@ -100,6 +111,8 @@ def _reference(model: nn.Module, inputs: Pickled, modes: dict[str, bool], device
         try:
             step = _call(clone, args, watcher)
         except Exception as error:
+            if is_out_of_memory(error):  # the copies took the room, so the model is not to blame
+                raise
             raise _ModelRaised(error) from None
     return Reference(
         weights=LiveWeights(saved=checksums, validated=checksums),

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_devguard.compat.torch import holds_no_values, no_collectives
 from lightning_devguard.findings import format_error
@@ -23,14 +23,12 @@ from lightning_devguard.parity.eval_record import OutputCollector, OutputKey
 from lightning_devguard.parity.intercept import Arguments, OutputHook, every_output
 from lightning_devguard.parity.precision import strict_precision
 from lightning_devguard.parity.report import Skipped
+from lightning_devguard.parity.room import is_out_of_memory, missing_room
 from lightning_devguard.parity.serialization import Pickled, TooLargeError, dumps, resolver
-from lightning_devguard.parity.state_copies import tensors_in
 from lightning_devguard.parity.writes import redirect_writes
 from lightning_devguard.state import modules
-from lightning_devguard.state.memory import available_bytes
 from lightning_devguard.state.rng import fork_rng, get_rng_state
 from lightning_devguard.state.sketches import Sketch, distance
-from lightning_devguard.state.unsaved import SHARED_PLACES, is_immutable, unsaved_state
 
 CALL_BYTES = 4 << 20
 _MOST_LEAF_CALLS = 16
@@ -122,38 +120,31 @@ def cpu_copy(model: nn.Module) -> nn.Module:
         return dumps(clone).load(convert=modules.upcast)
 
 
-def _free_bytes(device: torch.device) -> float:
-    if device.type == "cpu":
-        return available_bytes()
-    if device.type != "cuda":
-        return np.inf  # it cannot be asked, so running out is caught instead
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+class _HostOnly(TorchFunctionMode):
+    """Stops code that moves its tensors to a device of its own choosing, such as with `.cuda()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        results = result if isinstance(result, (tuple, list)) else (result,)
+        if any(isinstance(one, Tensor) and not (one.is_cpu or one.is_meta) for one in results):
+            raise RuntimeError("it left the CPU")
+        return result
 
 
-def _missing_room(model: nn.Module, dtype: torch.dtype) -> str:
-    """Why a clone does not fit, if it does not. A quarter of its size is allowed for running it."""
-    unsaved = [v for key, v in unsaved_state(model).items() if key.place not in SHARED_PLACES and not is_immutable(v)]
-    tensors = [*model.parameters(), *model.buffers(), *(t for v in unsaved for t in (tensors_in(v) or {}).values())]
-    tensors = list({id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}.values())
-    for device in {tensor.device for tensor in tensors}:
-        sizes = (
-            t.numel() * max(t.itemsize, dtype.itemsize * t.is_floating_point()) for t in tensors if t.device == device
-        )
-        if (needed := 1.25 * sum(sizes)) > (free := _free_bytes(device)):
-            return f"a copy of the model needs {needed / 1e6:,.0f} MB on {device}, and {free / 1e6:,.0f} MB are free"
-    return ""
-
-
-def _without_unsafe_cuts(model: nn.Module, calls: Sequence[Call], run: Callable[..., Any]) -> list[Call]:
+def _without_unsafe_cuts(
+    model: nn.Module, calls: Sequence[Call], run: Callable[..., Any], dtype: torch.dtype
+) -> list[Call]:
     """A cut call is tried on the CPU first: on a GPU, an index past the cut would destroy the process's context."""
     if not any(call.cut for call in calls):
         return list(calls)
+    if missing_room(model, dtype, copies=2, on=_CPU):  # the copy on the CPU, and the clone of it that runs
+        return [call for call in calls if not call.cut]
     on_cpu, safe = cpu_copy(model), []
     for call in calls:
         with contextlib.suppress(Exception):
             if call.cut:
-                run(on_cpu, [call], device=_CPU)
+                with _HostOnly():
+                    run(on_cpu, [call], device=_CPU)
             safe.append(call)
     return safe
 
@@ -198,20 +189,21 @@ def record_layers(
 ) -> LayerOutputs | Skipped:
     """Run the calls twice on `device`, which tells the layers that sample. `model` is left as it was."""
     dtype = modules.strict_dtype(modules.float_dtype(model))
-    if reason := _missing_room(model, dtype):
+    if reason := missing_room(model, dtype):
         return Skipped(reason, expected=True, short_of_room=True)
     run_any = functools.partial(run_layers, modes=modes, definitions=definitions, dtype=dtype, weights=weights)
     run = functools.partial(run_any, model, device=device)
     try:
         with no_side_effects(device):
-            safe = _without_unsafe_cuts(model, calls, run_any)
+            safe = _without_unsafe_cuts(model, calls, run_any, dtype)
             found = _run_twice(run, safe, modes, device)
             if found.sampled and not found.outputs:
                 # The noise comes first and reaches every output. A layer that is given the same inputs still compares.
                 found = _run_twice(run, _leaf_calls(run, safe), modes, device)
-    except (torch.OutOfMemoryError, MemoryError):
-        return Skipped(f"{device} ran out of memory for a float32 copy of the model", expected=True, short_of_room=True)
     except Exception as error:
+        if is_out_of_memory(error):
+            reason = f"{device} ran out of memory for a float32 copy of the model"
+            return Skipped(reason, expected=True, short_of_room=True)
         return Skipped(f"a float32 copy of the live model does not run ({format_error(error)})", expected=True)
     found.left_out.extend(call.layer for call in calls if call not in safe)
     return found

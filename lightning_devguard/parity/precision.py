@@ -1,6 +1,7 @@
 """How coarsely the live run computed, and the switches that make a comparison compute in plain float32."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
@@ -58,22 +59,31 @@ def _restore_precision(owner: Any, before: str) -> None:
         owner.fp32_precision = before
 
 
+def _switch_attribute(stack: contextlib.ExitStack, owner: Any, name: str, off: Any) -> None:
+    _switch(stack, functools.partial(getattr, owner, name), functools.partial(setattr, owner, name), off)
+
+
 def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
+    """From torch 2.9 each operator has a switch, which inherits from its backend's until it is set.
+
+    cuDNN's two cannot be put back into their first state. So this goes from the top down, and sets only a switch that
+    is still on, which shows that it has been set before. Torch raises where an old switch disagrees with a new one.
+    """
     backends: Any = torch.backends
-    if not hasattr(backends.cudnn, "conv"):  # before torch 2.9, which has a switch for each operator
-        _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
-        _switch(stack, lambda: backends.cudnn.allow_tf32, lambda on: setattr(backends.cudnn, "allow_tf32", on), False)
-        return
-    owners = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
-    reduced = [*owners, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    reduced = [owner for owner in reduced if owner.fp32_precision not in ("ieee", "none")]
-    for owner in reduced:  # undone last, since the old setters below overwrite these
-        stack.callback(_restore_precision, owner, owner.fp32_precision)
-    # Torch raises if the old switches disagree with the new ones, so both are set.
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    per_operator = hasattr(cudnn, "conv")
+    if per_operator and _matmul_precision() != "highest":
+        for owner in (backends.cuda.matmul, mkldnn.matmul):  # the old setter overwrites both, also as it is undone
+            stack.callback(_restore_precision, owner, owner.fp32_precision)
     _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
-    _switch(stack, lambda: backends.cudnn.allow_tf32, lambda on: setattr(backends.cudnn, "allow_tf32", on), False)
-    for owner in reduced:
-        owner.fp32_precision = "ieee"
+    if per_operator:
+        _switch_attribute(stack, backends, "fp32_precision", "ieee")
+        _switch_attribute(stack, cudnn, "fp32_precision", "ieee")
+    if not per_operator or cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32":
+        _switch_attribute(stack, cudnn, "allow_tf32", False)
+    if per_operator:
+        for owner in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
+            _switch_attribute(stack, owner, "fp32_precision", "ieee")
 
 
 def no_fused_transformer() -> contextlib.ExitStack:
@@ -103,11 +113,10 @@ def _no_autocast(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def strict_precision(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Compute in plain `dtype`: no autocast, TF32, fused transformer path, compilation or gradients."""
-    cudnn = torch.backends.cudnn
     with no_fused_transformer() as stack:
         _turn_off_tf32(stack)
         # Benchmarking the check's own shapes could change which kernel a later fit picks for them.
-        _switch(stack, lambda: cudnn.benchmark, lambda on: setattr(cudnn, "benchmark", on), False)
+        _switch_attribute(stack, torch.backends.cudnn, "benchmark", False)
         _switch(stack, torch.get_default_dtype, torch.set_default_dtype, dtype)
         with _no_autocast(device), torch.compiler.set_stance("force_eager"), torch.no_grad():
             yield

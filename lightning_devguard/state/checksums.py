@@ -58,20 +58,45 @@ def _sample_positions(count: int, device: torch.device) -> Tensor:
     return torch.from_numpy((np.arange(_SAMPLED) * 0.6180339887498949 % 1 * count).astype(np.int64)).to(device)
 
 
+@functools.lru_cache(maxsize=256)
+def _sample_indices(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
+    """The same positions, as one index for each dimension."""
+    indices = np.unravel_index(_sample_positions(shape.numel(), torch.device("cpu")).numpy(), shape)
+    return tuple(torch.from_numpy(index.copy()).to(device) for index in indices)
+
+
 def _sample(tensor: Tensor) -> Tensor:
-    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])  # `take` lacks some dtypes
-    return bits.take(_sample_positions(tensor.numel(), tensor.device)).view(tensor.dtype)
+    bits = tensor.detach().view(_INTEGERS[tensor.element_size()])  # indexing lacks some dtypes
+    if tensor.is_cpu or tensor.is_cuda:  # the only devices that have `take`, which is the fastest way
+        return bits.take(_sample_positions(tensor.numel(), tensor.device)).view(tensor.dtype)
+    return bits[_sample_indices(tensor.shape, tensor.device)].view(tensor.dtype)
+
+
+def _sum_columns(raw: Tensor) -> Tensor:
+    return raw.view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)
+
+
+@functools.cache
+def _sums_exactly(device: torch.device) -> bool:
+    """Whether sums of int64 wrap there as on the CPU. A backend may saturate, add in floats, or lack the dtype."""
+    raw = torch.frombuffer(bytearray(np.random.RandomState(0).bytes(64 * 8 * _COLUMNS)), dtype=torch.uint8)
+    try:
+        return torch.equal(_sum_columns(raw.to(device)).cpu(), _sum_columns(raw))
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _column_sums(tensor: Tensor) -> Iterator[Tensor]:
-    """Sums of the bytes as wrapping integers, which are exact on any device. Only they need to leave it."""
+    """Sums of the bytes as wrapping integers, which are exact. Only they need to leave a device that can add so."""
+    on_host = not (tensor.is_cpu or _sums_exactly(tensor.device))
     for piece in pieces(tensor.detach()):
+        piece = piece.cpu() if on_host else piece
         if piece.stride(0) != 1 or piece.storage_offset() * piece.element_size() % 8:
             piece = piece.clone(memory_format=torch.contiguous_format)
         raw = piece.view(torch.uint8)
         split = len(raw) - len(raw) % (8 * _COLUMNS)
-        yield raw[:split].view(torch.int64).view(-1, _COLUMNS).sum(0).view(torch.uint8)
-        yield raw[split:]
+        yield _sum_columns(raw[:split])
+        yield raw[split:].clone() if on_host else raw[split:]  # a view would keep the whole host copy alive
 
 
 Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import eval_record, layer_outputs
+from lightning_devguard.parity import eval_record, room
 from lightning_devguard.parity.verify import verify
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
@@ -160,7 +160,7 @@ def test_outputs_that_do_not_fit_in_a_record_are_named(monkeypatch):
 
 
 def test_a_device_without_room_for_a_copy_is_unverified(accelerator, monkeypatch):
-    monkeypatch.setattr(layer_outputs, "_free_bytes", lambda device: 100)
+    monkeypatch.setattr(room, "free_bytes", lambda device: 100)
     report, _ = check(Classifier(), **accelerator)
     assert (report.verdict, problems(report.findings)) == ("unverified", [])
     assert "the layers were not compared one by one, because a copy of the model needs" in str(report)

@@ -52,6 +52,7 @@ def test_the_waits_for_the_device_do_not_grow_with_the_model(device):
             return func(*args, **(kwargs or {}))
 
     tensors = {str(index): torch.randn(20_000, device=device) for index in range(50)}
+    checksums(tensors)  # the first time, the device's sums are tested
     with Waits() as waits:
         checksums(tensors)
     assert waits.count == 2
