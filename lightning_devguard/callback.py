@@ -110,19 +110,19 @@ class DeviceGuard(Callback):
         vars(self).update(state)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        from lightning_devguard.session import Session  # only now, so that importing the guard stays cheap
+        from lightning_devguard.session import open_session  # only now, so that importing the guard stays cheap
 
         if sum(isinstance(callback, DeviceGuard) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("This Trainer has more than one DeviceGuard among its callbacks; keep only one.")
         self._close()
-        self._session = Session(trainer, self._settings, self._results, stage)
+        self._session = open_session(trainer, self._settings, self._results, stage)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._session:
             self._session.on_load_checkpoint(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session:
+        if self._session and self._session.resumer:
             self._session.resumer.on_fit_start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -130,7 +130,7 @@ class DeviceGuard(Callback):
             self._session.on_train_start()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session:
+        if self._session and self._session.resumer:
             self._session.resumer.on_train_epoch_start()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

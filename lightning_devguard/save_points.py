@@ -59,13 +59,15 @@ class SavePoints:
         self._callbacks: list[Any] = []
         self._step, self._started = 0, 0.0
 
+    def watching_epochs(self) -> contextlib.AbstractContextManager[None]:
+        return internals.after_each_epoch(self._trainer, self._after_epoch)
+
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching_batches(self) -> Iterator[None]:
         trainer = self._trainer
         with (
             stopping.without_sigterm_broadcast(trainer),  # `_agree` takes its place, so a step has no more collectives
             stopping.after_each_batch(trainer, self._after_batch),
-            internals.after_each_epoch(trainer, self._after_epoch),
             internals.around_evaluation(trainer, self._around_validation),
             stopping.after_each_validation_batch(trainer, self._after_validation_batch),
             stopping.before_each_loader_end(trainer, self._polls.before_loader_end),

@@ -17,6 +17,7 @@ from lightning_devguard.checkpoint.saving.capture import capture, unsupported_st
 from lightning_devguard.checkpoint.saving.saver import Saver
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat import stopping
+from lightning_devguard.compat.self_check import Feature, turned_off
 from lightning_devguard.distributed import Results, share_findings
 from lightning_devguard.findings import FindingError, FindingLog, echo
 from lightning_devguard.parity.checker import ParityChecker
@@ -45,10 +46,10 @@ def _versions(trainer: "Trainer") -> dict[str, str]:
 class Session:
     """Made in `Callback.setup`. In a fit every rank takes part in a save; rank 0 alone records, writes and checks."""
 
-    def __init__(self, trainer: "Trainer", settings: Settings, results: Results, stage: str) -> None:
-        self._trainer, self._settings = trainer, settings
-        rank = f" (rank {trainer.global_rank})" if trainer.global_rank else ""
-        self._log = FindingLog(results.findings, f"DeviceGuard{rank}")
+    def __init__(
+        self, trainer: "Trainer", settings: Settings, results: Results, stage: str, log: FindingLog, off: set[Feature]
+    ) -> None:
+        self._trainer, self._settings, self._log, self._off = trainer, settings, log, off
         self._run_id, self._versions = uuid.uuid4().hex, _versions(trainer) if stage == "fit" else {}
         self._saver: Saver | None = None
         self._parity: ParityChecker | None = None
@@ -56,18 +57,21 @@ class Session:
         with contextlib.ExitStack() as cleanup:
             self.placement = PlacementChecker(trainer, self._log, settings.on_mismatch, settings.ignore)
             cleanup.callback(self.placement.close)
-            self.resumer = Resumer(trainer, self._log, settings.dirpath)
-            cleanup.callback(self.resumer.close)
-            self._changes = TrainingChanges(trainer, self._log)
-            if stage == "fit":
+            self.resumer = None if Feature.RESUME in off else Resumer(trainer, log, settings.dirpath)
+            self._changes = TrainingChanges(trainer, log) if self.resumer and stage == "fit" else None
+            if self.resumer:
+                cleanup.callback(self.resumer.close)
+            if self._changes:
                 cleanup.enter_context(self._changes.watching())
             if stage != "predict" and settings.saves and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 if trainer.is_global_zero:
-                    self._parity = ParityChecker(trainer, settings, self._log, results.verdicts, self._run_id)
+                    self._parity = ParityChecker(
+                        trainer, settings, log, results.verdicts, self._run_id, is_on=Feature.RELOAD not in off
+                    )
                     cleanup.callback(self._parity.close)  # after the saver's, so that it finds the last file written
-                if stage == "fit":
+                if stage == "fit" and Feature.SAVING not in off:
                     self._prepare_to_save(cleanup)
-                else:
+                elif stage != "fit" and Feature.RELOAD not in off:
                     cleanup.enter_context(internals.around_evaluation(trainer, self._evaluation))
             self._cleanup = cleanup.pop_all()
 
@@ -76,16 +80,20 @@ class Session:
         if unsupported := unsupported_strategy(trainer):
             self._log.add(unsupported, quiet=not trainer.is_global_zero)
             return
-        self._signals = HeldSignals(trainer)
+        self._signals = HeldSignals(
+            trainer, None if Feature.PREEMPTION in self._off else stopping.requeue_signal(trainer)
+        )
         self._saver = Saver(trainer, settings.dirpath, settings.keep_last, self._log, self._signals.since)
         cleanup.callback(self._close_saver)
         if self._parity is not None:
             self._parity.watch_fit()
-        cleanup.enter_context(self._signals.holding())
         schedule = Schedule(settings.every_n_epochs, settings.every_n_train_steps, settings.train_time_interval)
         self._points = SavePoints(trainer, schedule, self._signals, self._at_save_point)
-        cleanup.enter_context(self._points.watching())
-        cleanup.enter_context(stopping.after_training(trainer, self._after_training))
+        cleanup.enter_context(self._points.watching_epochs())
+        if Feature.PREEMPTION not in self._off:
+            cleanup.enter_context(self._signals.holding())
+            cleanup.enter_context(self._points.watching_batches())
+            cleanup.enter_context(stopping.after_training(trainer, self._after_training))
 
     def _close_saver(self) -> None:
         if self._saver is not None:
@@ -103,15 +111,18 @@ class Session:
         self._stop_on_verdict(final=bool(self._trainer.ckpt_path))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.resumer.on_load_checkpoint(checkpoint)
-        self._changes.resume(checkpoint, self.resumer.manifest_of(checkpoint))
+        if self.resumer:
+            self.resumer.on_load_checkpoint(checkpoint)
+        if self.resumer and self._changes:
+            self._changes.resume(checkpoint, self.resumer.manifest_of(checkpoint))
         if self._parity is not None:
             self._parity.recall_verdict()
         self._stop_on_verdict()
 
     def on_train_start(self) -> None:
-        self.resumer.on_train_start()
-        self._changes.on_train_start()
+        if self.resumer and self._changes:
+            self.resumer.on_train_start()
+            self._changes.on_train_start()
         if self._saver is None or self._points is None:
             return
         self._saver.start()
@@ -147,7 +158,7 @@ class Session:
 
         def make_resumable(checkpoint: dict[str, Any]) -> None:
             """For the file that Lightning writes before a requeue, and loads by itself at the next start."""
-            if saved and "optimizer_states" in checkpoint:
+            if saved and self.resumer and "optimizer_states" in checkpoint:
                 self.resumer.prepare(checkpoint)
                 checkpoint[MANIFEST_KEY] = saved[0].to_dict()
 
@@ -183,15 +194,16 @@ class Session:
             resume=resume_state,
             inputs=self._parity.inputs if self._parity else {},
             buffers=self._constant_buffers,
-            training=self._changes.describe(checkpoint),
+            training=self._changes.describe(checkpoint) if self._changes else {},
         )
 
     def _save(self, *, training_is_over: bool) -> tuple[Manifest, Future[str]] | None:
         """On rank 0, return the file's manifest and its path to come."""
-        resume_state, checkpoint = self.resumer.state(), capture(self._trainer)
+        resume_state, checkpoint = self.resumer.state() if self.resumer else {}, capture(self._trainer)
         if checkpoint is None or self._saver is None or self._parity is None:
             return None
-        self.resumer.prepare(checkpoint)
+        if self.resumer:
+            self.resumer.prepare(checkpoint)
         record = self._parity.record(checkpoint, training_is_over=training_is_over)
         manifest = self._manifest(resume_state, checkpoint)
         written = self._saver.save(checkpoint, manifest, record.write_sidecar)
@@ -230,7 +242,7 @@ class Session:
             files = None if self._saver is None else self._saver.files
             checks, others = (self._parity.checks, self._parity.other_reports) if self._parity else ([], [])
             batches, device = self.placement.batches_checked, str(trainer.strategy.root_device)
-            obstacle = self._changes.obstacle(files[-1]) if files else ""
+            obstacle = self._changes.obstacle(files[-1]) if files and self._changes else ""
             is_strict = internals.loads_weights_only(trainer)
             findings = [one for one in self._log.findings if is_strict or one.kind != "refused-by-weights-only"]
             echo(summary(batches, device, files, checks, others, findings, self._log.unprinted, obstacle))
@@ -238,3 +250,14 @@ class Session:
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def open_session(trainer: "Trainer", settings: Settings, results: Results, stage: str) -> Session | None:
+    """A session without the features whose private names have moved. None if that is all of them."""
+    rank = f" (rank {trainer.global_rank})" if trainer.global_rank else ""
+    log, (off, warning) = FindingLog(results.findings, f"DeviceGuard{rank}"), turned_off(trainer)
+    if warning is not None:
+        log.add(warning, quiet=not trainer.is_global_zero or warning in results.findings)
+    if settings.on_unverified == "raise" and off & {Feature.ALL, Feature.SAVING, Feature.RELOAD}:
+        raise FindingError(f"DeviceGuard stopped the run (on_unverified='raise'): {warning}")
+    return None if Feature.ALL in off else Session(trainer, settings, results, stage, log, off)

@@ -7,8 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 from lightning_devguard.compat.patching import patched
 
@@ -53,14 +52,14 @@ def iterate_watching_indices(loader: Any, watcher: IndexWatcher) -> Any:
 
     With workers, the iterator's constructor already takes the first indices, so its class is patched meanwhile.
     """
-    take, sampler = _BaseDataLoaderIter._next_index, loader._index_sampler
+    take, sampler = dataloader._BaseDataLoaderIter._next_index, loader._index_sampler
 
     def take_first(iterator: Any) -> Any:
         return watcher(lambda: take(iterator)) if iterator._index_sampler is sampler else take(iterator)
 
     if workers_running(loader):
         vars(loader._iterator).pop("_next_index", None)
-    with patched(_BaseDataLoaderIter, "_next_index", take_first):
+    with patched(dataloader._BaseDataLoaderIter, "_next_index", take_first):
         iterator: Any = iter(loader)
     # Workers end when their iterator is freed, which a reference cycle would put off.
     take_next = type(iterator)._next_index.__get__(weakref.proxy(iterator))

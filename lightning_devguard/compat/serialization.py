@@ -1,24 +1,44 @@
-"""The private torch names that reading a checkpoint relies on. `tests/test_compat_serialization.py` pins each one."""
+"""The private torch names behind a checkpoint file. `tests/test_compat_serialization.py` pins each one."""
 
 import functools
+import operator
 from collections.abc import Set
 from typing import IO, Any
 
 import torch
-from torch import Tensor, _utils, _weights_only_unpickler
+from torch import Tensor
 
 # Before torch 2.7, `skip_data` concerns saving only, and a load under it still reads the tensors.
 LOAD_SKIPS_DATA = torch.__version__ >= "2.7"
+# The class that the file format names for each dtype. A tensor whose dtype is not here is left to torch's own pickling.
+STORAGE_CLASSES = {
+    dtype: getattr(torch, name)
+    for dtype, name in getattr(torch.storage, "_dtype_to_storage_type_map", dict)().items()
+    if not name.startswith("Q")  # quantised tensors have more arguments
+}
+# Equal for two storages that are the same memory.
+storage_identity = operator.attrgetter("_cdata")
+
+
+def tensor_rebuilder() -> Any:
+    """The function that the file format names for a dense tensor."""
+    return torch._utils._rebuild_tensor_v2
+
+
+def zip_writer(stream: IO[bytes]) -> Any:
+    """The writer behind `torch.save`, which itself cannot take a finished pickle. It writes checksums."""
+    return torch._C.PyTorchFileWriter(stream, True)
 
 
 def allowed_by_default() -> Set[str]:
     """The classes and functions that `weights_only=True` accepts. Torch has no public list."""
-    return _weights_only_unpickler._get_allowed_globals().keys()
+    return torch._weights_only_unpickler._get_allowed_globals().keys()
 
 
 def python3_name(module: str, name: str) -> str:
     """The full name by which the safe loader knows a global. Pickle protocol 2 spells names as Python 2 did."""
-    return ".".join(_utils.NAME_MAPPING.get((module, name), (_utils.IMPORT_MAPPING.get(module, module), name)))
+    tables = torch._utils
+    return ".".join(tables.NAME_MAPPING.get((module, name), (tables.IMPORT_MAPPING.get(module, module), name)))
 
 
 @functools.lru_cache(maxsize=64)

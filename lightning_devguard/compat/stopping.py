@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data._utils import signal_handling, worker
+import torch.utils.data
 
 from lightning_devguard.compat.patching import ContextFactory, around_next_call, patched, wrap_method
 
@@ -126,15 +126,15 @@ def editing_checkpoints(trainer: "Trainer", edit: Callable[[dict[str, Any]], Non
 
 
 def _run_new_worker(action: Callable[[], None], *args: Any) -> None:
-    with _after(signal_handling, "_set_worker_signal_handlers", action):
-        worker._worker_loop(*args)
+    with _after(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", action):
+        torch.utils.data._utils.worker._worker_loop(*args)
 
 
 class _WorkerLoop:
     """Torch's function for a DataLoader worker. A worker that is not forked gets it pickled, and inherits no patch."""
 
     def __init__(self, action: Callable[[], None]) -> None:
-        self._action, self._loop = action, worker._worker_loop
+        self._action, self._loop = action, torch.utils.data._utils.worker._worker_loop
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         self._loop(*args, **kwargs)
@@ -146,9 +146,10 @@ class _WorkerLoop:
 @contextlib.contextmanager
 def after_loader_workers_set_handlers(action: Callable[[], None]) -> Iterator[None]:
     """Run `action`, which must be picklable, in each new DataLoader worker once torch has set its signal handlers."""
+    worker = torch.utils.data._utils.worker
     is_torchs_own = getattr(worker._worker_loop, "__module__", None) == worker.__name__
     with (
-        _after(signal_handling, "_set_worker_signal_handlers", action),
+        _after(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", action),
         patched(worker, "_worker_loop", _WorkerLoop(action)) if is_torchs_own else contextlib.nullcontext(),
     ):
         yield

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
-from torch.utils._python_dispatch import TorchDispatchMode  # documented, but it has no public home
 
+# Importing this module must not fail. `self_check` keeps the guard from using a name that is missing.
+TorchDispatchMode: Any = getattr(sys.modules.get("torch.utils._python_dispatch"), "TorchDispatchMode", object)
 # The names under which torch.compile, FSDP and activation checkpointing keep the module that they wrap.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
 # Where `module.compile()` keeps its compiled function, and the method that runs a module's hooks and `forward`.
@@ -23,7 +24,7 @@ PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 UNSAVED_BUFFERS = "_non_persistent_buffers_set"
 MODULE_ATTRIBUTES = frozenset({*vars(nn.Module()), COMPILED_CALL})
 # Whether this thread runs under `torch.func`, whose tensors are of no use outside it.
-under_function_transform = torch._C._are_functorch_transforms_active
+under_function_transform: Any = getattr(torch._C, "_are_functorch_transforms_active", None)
 
 
 def flatten_together(tensors: Sequence[Tensor]) -> Tensor:
@@ -36,9 +37,9 @@ def holds_no_values() -> bool:
     """Whether this thread runs under `torch.func`, a tracer or CUDA graph capture, where tensors cannot be read."""
     return (
         under_function_transform()
-        or torch._C._is_tracing()
-        or torch.compiler._is_compiling_flag  # as in `torch.export`
-        or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+        or torch.jit.is_tracing()
+        or torch.compiler.is_compiling()  # as in `torch.export`
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
 

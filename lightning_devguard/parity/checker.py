@@ -50,7 +50,7 @@ class ParityChecker:
     """
 
     def __init__(
-        self, trainer: "Trainer", settings: Settings, log: FindingLog, verdicts: Verdicts, run_id: str
+        self, trainer: "Trainer", settings: Settings, log: FindingLog, verdicts: Verdicts, run_id: str, *, is_on: bool
     ) -> None:
         self.checks: list[FileCheck] = []
         self.other_reports: list[tuple[str, ParityReport]] = []
@@ -74,7 +74,8 @@ class ParityChecker:
         self._is_waiting = False
         self._announced = "pass"  # the last verdict that was printed, or that needs no line
         self._cleanup = contextlib.ExitStack()
-        if trainer.state.fn != "fit" and settings.parity_batches:
+        self._is_on, self._checks_files = is_on, is_on and bool(settings.parity_batches)
+        if trainer.state.fn != "fit" and self._checks_files:
             self._cleanup.enter_context(wrap_method(trainer.strategy, "load_checkpoint", self._load))
 
     def close(self) -> None:
@@ -140,15 +141,16 @@ class ParityChecker:
 
     def watch_fit(self) -> None:
         """Call this while the model is still untrained."""
-        self._make_recorder()
+        if self._is_on:  # with parity_batches=0, the recorder still takes the statistics of the inputs
+            self._make_recorder()
         if self._recorder is not None:
             self._cleanup.enter_context(internals.around_evaluation(self._trainer, self._recorder.around_evaluation))
-        if self._settings.parity_batches:
+        if self._checks_files:
             self._cleanup.enter_context(wrap_method(self._trainer.strategy, "save_checkpoint", self._save))
 
     def recall_verdict(self) -> None:
         """Repeat the stored findings on the file that a fit resumes from, if it failed its check."""
-        if self._trainer.state.fn != "fit" or not self._settings.parity_batches or not self._trainer.ckpt_path:
+        if self._trainer.state.fn != "fit" or not self._checks_files or not self._trainer.ckpt_path:
             return
         path, stored = os.fspath(self._trainer.ckpt_path), None
         with self._log.warn_on_error("reading the stored report"), contextlib.suppress(CheckpointError):
@@ -161,7 +163,7 @@ class ParityChecker:
             self._log.add(dataclasses.replace(finding, message=message, fix=fix))
 
     def on_train_start(self) -> None:
-        if self._settings.parity_batches:
+        if self._checks_files:
             self._start_worker()
 
     def on_train_batch_start(self) -> bool:
@@ -219,7 +221,7 @@ class ParityChecker:
 
     def check_other_files(self, kept: Sequence[str]) -> None:
         """Check ModelCheckpoint's files, and the resumed one if no file followed it. `kept` are the portable files."""
-        if not self._settings.parity_batches:
+        if not self._checks_files:
             return
         resumed = self._resumed
         if resumed is not None and resumed.checkpoint is not None and not self.checks:
@@ -309,7 +311,8 @@ class ParityChecker:
         """Report the checks that have finished. Return the portable files that are done with, and which passed."""
         self._publish_finished()
         with self._log.warn_on_error("logging findings"):
-            self._curves.log_findings(list(self._log.findings), internals.logger_step(self._trainer))
+            step = internals.logger_step(self._trainer) if self._is_on else self._trainer.global_step
+            self._curves.log_findings(list(self._log.findings), step)
         released, self._released = self._released, []
         return released
 

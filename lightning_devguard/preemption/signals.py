@@ -43,9 +43,8 @@ class _Handler:
 class HeldSignals:
     """Notes the signals that arrive in one fit. Their own handlers, the user's and Lightning's, run in `deliver`."""
 
-    def __init__(self, trainer: "Trainer") -> None:
+    def __init__(self, trainer: "Trainer", requeue: int | None) -> None:
         self._trainer, self._pid, self._parent = trainer, os.getpid(), os.getppid()
-        requeue = stopping.requeue_signal(trainer)
         self.numbers = list(dict.fromkeys([requeue or signal.SIGTERM, signal.SIGTERM]))  # in the order of delivery
         self.pending: dict[int, float] = {}  # when each arrived
         self.gave_up = False

@@ -22,6 +22,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor, TypedStorage, UntypedStorage
 
+from lightning_devguard.compat.serialization import STORAGE_CLASSES, storage_identity, tensor_rebuilder, zip_writer
 from lightning_devguard.state.memory import available_bytes
 
 _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
@@ -30,12 +31,6 @@ _TOLERATED_WASTE = 2**20
 _ARGUMENTS_TO_COME = (object(),)
 # What the pickle says for them. Random, so that no data holds it. A number, since a string would be memoised.
 _PLACEHOLDER = uuid.uuid4().int
-# The file format names a storage class for each dtype but the newest ones. Torch has no public table of them.
-_STORAGE_CLASSES = {
-    dtype: getattr(torch, name)
-    for dtype, name in torch.storage._dtype_to_storage_type_map().items()
-    if not name.startswith("Q")  # quantised tensors have more arguments
-}
 _NEVER_STORAGES = frozenset({str, int, tuple, dict, Tensor, types.FunctionType})  # a short cut for the commonest
 # How a dense tensor reads its storage: dtype, offset, shape, strides and `requires_grad`.
 _Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...], bool]
@@ -71,7 +66,7 @@ class Snapshot:
 def _arguments(layout: _Layout, stored: int) -> tuple[bytes, bytes]:
     """The pickled arguments that rebuild a tensor, up to and from the key of its storage of `stored` bytes."""
     dtype, offset, shape, strides, requires_grad = layout
-    before = 2 * pickle.MARK + _opcodes("storage", _STORAGE_CLASSES[dtype])
+    before = 2 * pickle.MARK + _opcodes("storage", STORAGE_CLASSES[dtype])
     after = _opcodes("cpu", stored // dtype.itemsize) + pickle.TUPLE + pickle.BINPERSID
     return before, after + _opcodes(offset, tuple(shape), strides, requires_grad, OrderedDict()) + pickle.TUPLE
 
@@ -145,7 +140,7 @@ class _Pickler(pickle.Pickler):
     def _reduce_tensor(self, tensor: Tensor) -> Any:
         """Note an ordinary dense tensor, and leave any other to torch. A Parameter is pickled by way of a tensor."""
         dtype = tensor.dtype
-        if dtype not in _STORAGE_CLASSES or tensor.layout is not torch.strided or tensor.__dict__:
+        if dtype not in STORAGE_CLASSES or tensor.layout is not torch.strided or tensor.__dict__:
             return NotImplemented
         if tensor.is_nested or tensor.is_meta or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
             return NotImplemented
@@ -156,10 +151,10 @@ class _Pickler(pickle.Pickler):
         self.positions.append(position)
         # Equal layouts are kept once, since thousands of new tuples would set off the garbage collector.
         self.layouts.append(self._distinct.setdefault(layout, layout))
-        return torch._utils._rebuild_tensor_v2, _ARGUMENTS_TO_COME  # the function that the file format names
+        return tensor_rebuilder(), _ARGUMENTS_TO_COME
 
     def _position(self, storage: UntypedStorage, dtype: torch.dtype) -> int:
-        position = self._seen[dtype].setdefault(storage._cdata, count := len(self.storages))
+        position = self._seen[dtype].setdefault(storage_identity(storage), count := len(self.storages))
         if position == count:
             self.storages.append(storage)
             self.sizes.append(storage.nbytes())
@@ -192,8 +187,7 @@ def write_archive(snapshot: Snapshot, file: IO[bytes], cancelled: threading.Even
     sink, pickled = _Sink(file, cancelled), snapshot.pickled()
     # Torch makes five writes a record. Gathered, they run no Python, which would take the GIL from training.
     with io.BufferedWriter(sink, 2**20) as buffered:
-        # The writer behind `torch.save`, which itself cannot take a finished pickle.
-        archive: Any = torch._C.PyTorchFileWriter(buffered, True)
+        archive = zip_writer(buffered)
         try:
             archive.write_record("data.pkl", pickled, len(pickled))
             archive.write_record("byteorder", sys.byteorder, len(sys.byteorder))
