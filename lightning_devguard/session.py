@@ -15,6 +15,7 @@ import torch
 from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, Manifest
 from lightning_devguard.checkpoint.saving.capture import capture, unsupported_strategy
 from lightning_devguard.checkpoint.saving.saver import Saver
+from lightning_devguard.checkpoint.saving.shards import too_large_to_gather
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat import stopping
 from lightning_devguard.compat.self_check import Feature, turned_off
@@ -22,7 +23,7 @@ from lightning_devguard.distributed import Results, share_findings
 from lightning_devguard.findings import FindingError, FindingLog, echo
 from lightning_devguard.parity.checker import ParityChecker
 from lightning_devguard.placement.checker import PlacementChecker
-from lightning_devguard.preemption.ranks import wait_for_ranks
+from lightning_devguard.preemption.ranks import other_ranks_waiting, wait_for_ranks
 from lightning_devguard.preemption.signals import HeldSignals
 from lightning_devguard.resume.resumer import Resumer
 from lightning_devguard.resume.training_changes import TrainingChanges
@@ -104,8 +105,11 @@ class Session:
     @contextlib.contextmanager
     def _evaluation(self) -> Iterator[None]:
         """Surrounds the loop of `validate` or `test`, and checks the file that it was given, if any."""
-        with contextlib.nullcontext() if self._parity is None else self._parity.checking_ckpt_path():
+        checking = contextlib.nullcontext() if self._parity is None else self._parity.checking_ckpt_path()
+        with contextlib.ExitStack() as until_checked, checking:
             yield
+            if self._trainer.ckpt_path:
+                until_checked.enter_context(other_ranks_waiting(self._trainer))
         for _, report in self._parity.other_reports if self._parity else ():
             echo(evaluation_summary(report))
         self._stop_on_verdict(final=bool(self._trainer.ckpt_path))
@@ -199,14 +203,25 @@ class Session:
 
     def _save(self, *, training_is_over: bool) -> tuple[Manifest, Future[str]] | None:
         """On rank 0, return the file's manifest and its path to come."""
-        resume_state, checkpoint = self.resumer.state() if self.resumer else {}, capture(self._trainer)
-        if checkpoint is None or self._saver is None or self._parity is None:
+        sharded_bytes = too_large_to_gather(self._trainer)
+        resume_state = self.resumer.state() if self.resumer else {}
+        checkpoint = capture(self._trainer, in_shards=bool(sharded_bytes))
+        if checkpoint is None or self._saver is None:
             return None
         if self.resumer:
             self.resumer.prepare(checkpoint)
-        record = self._parity.record(checkpoint, training_is_over=training_is_over)
         manifest = self._manifest(resume_state, checkpoint)
-        written = self._saver.save(checkpoint, manifest, record.write_sidecar)
+        if self._parity is None:  # only a save in shards has work for the other ranks
+            self._saver.save_shards(checkpoint, manifest, sharded_bytes)
+            return None
+        if sharded_bytes:
+            record, written = (
+                self._parity.check_of_shards(),
+                self._saver.save_shards(checkpoint, manifest, sharded_bytes),
+            )
+        else:
+            record = self._parity.record(checkpoint, training_is_over=training_is_over)
+            written = self._saver.save(checkpoint, manifest, record.write_sidecar)
         self._parity.submit(record, written)
         return manifest, written
 
@@ -228,14 +243,15 @@ class Session:
     def on_fit_end(self) -> None:
         """Wait for the last write and the open checks, print the summary, and raise if either must stop the fit."""
         trainer, failure = self._trainer, ""
-        if self._saver is not None and self._parity is not None:
-            try:
-                self._saver.finish()
-            except FindingError as error:
-                failure = str(error)
-            self._parity.wait()
-            self._publish()
-            self._parity.check_other_files(self._saver.files)
+        with other_ranks_waiting(trainer):
+            if self._saver is not None and self._parity is not None:
+                try:
+                    self._saver.finish()
+                except FindingError as error:
+                    failure = str(error)
+                self._parity.wait()
+                self._publish()
+                self._parity.check_other_files(self._saver.files)
         share_findings(trainer, self._log)
         if trainer.is_global_zero:
             self._publish()

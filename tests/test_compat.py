@@ -208,7 +208,7 @@ def test_around_evaluation_surrounds_the_first_and_last_hooks(pl, model):
 @pytest.mark.parametrize(("call", "stage"), [("validate", "validation"), ("test", "test")])
 def test_an_evaluation_outside_a_fit_is_surrounded_and_its_logged_values_are_known(pl, model, call, stage):
     events, patches = [], contextlib.ExitStack()
-    setattr(model, f"{stage}_step", lambda batch, index: model.log("by_step", 2.0))
+    setattr(model, f"{stage}_step", lambda batch, batch_idx: model.log("by_step", 2.0))
     setattr(model, f"on_{stage}_epoch_end", lambda: model.log("by_hook", 3.0))
 
     def setup(trainer):
@@ -255,7 +255,7 @@ def test_logger_step_is_the_step_that_loggers_get(pl, model):
         ("FSDPStrategy", "state_dict_type", "sharded", "full"),
     ],
 )
-def test_consolidated_checkpoints_equals_the_constructors_choice(pl, strategy, option, sharded, whole):
+def test_checkpoint_format_equals_the_constructors_choice(pl, strategy, option, sharded, whole):
     def settings(instance):
         return {name: value for name, value in vars(instance).items() if isinstance(value, (bool, str))}
 
@@ -264,10 +264,13 @@ def test_consolidated_checkpoints_equals_the_constructors_choice(pl, strategy, o
 
     trainer = types.SimpleNamespace(strategy=build(sharded))
     assert internals.saves_shards(trainer)
-    with internals.consolidated_checkpoints(trainer):
+    with internals.checkpoint_format(trainer, in_shards=False):
         assert not internals.saves_shards(trainer)
         assert settings(trainer.strategy) == settings(build(whole))
     assert settings(trainer.strategy) == settings(build(sharded)) != settings(build(whole))
+    trainer.strategy = build(whole)
+    with internals.checkpoint_format(trainer, in_shards=True):
+        assert settings(trainer.strategy) == settings(build(sharded))
 
 
 def test_logged_by_steps_gives_running_values(pl, model):

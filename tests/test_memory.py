@@ -25,6 +25,19 @@ def test_the_tightest_enclosing_limit_counts_and_idle_cache_is_free(cgroups):
     assert memory.available_bytes() == 450
 
 
+@pytest.mark.parametrize(
+    ("membership", "limit", "usage", "prefix"),
+    [
+        ("0::/", "memory.max", "memory.current", ""),
+        ("4:memory:/", "memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_the_cache_of_a_dataset_that_is_read_again_is_free_too(cgroups, membership, limit, usage, prefix):
+    cgroups({"membership": membership, limit: 3200, usage: 3150})
+    cgroups({limit.rpartition(".")[0] + ".stat": f"{prefix}active_file 2700\n{prefix}inactive_file 50\nshmem 100"})
+    assert memory.available_bytes() == 2800
+
+
 def test_a_version_1_container_that_sees_its_group_as_the_root(cgroups):
     cgroups({"membership": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc"})
     cgroups({"memory/memory.limit_in_bytes": 1000, "memory/memory.usage_in_bytes": 900})

@@ -131,10 +131,11 @@ def logger_step(trainer: "Trainer") -> int:
 
 
 @contextlib.contextmanager
-def consolidated_checkpoints(trainer: "Trainer") -> Iterator[None]:
-    """Make a sharding strategy gather one checkpoint on rank 0. It offers that choice only in its constructor."""
+def checkpoint_format(trainer: "Trainer", *, in_shards: bool) -> Iterator[None]:
+    """Choose whether a sharding strategy gathers one checkpoint on rank 0. It offers that only in its constructor."""
+    choices = {"_save_distributed_checkpoint": in_shards, "_state_dict_type": "sharded" if in_shards else "full"}
     with contextlib.ExitStack() as stack:
-        for name, value in (("_save_distributed_checkpoint", False), ("_state_dict_type", "full")):
+        for name, value in choices.items():
             if hasattr(trainer.strategy, name):
                 stack.enter_context(patched(trainer.strategy, name, value))
         yield
@@ -272,6 +273,24 @@ def saves_shards(trainer: "Trainer") -> bool:
         getattr(strategy, "_save_distributed_checkpoint", False)
         or getattr(strategy, "_state_dict_type", "") == "sharded"
     )
+
+
+def has_flat_shards(trainer: "Trainer") -> bool:
+    """Whether each rank's parameters are flat pieces of the whole ones, as under `FSDPStrategy`."""
+    return isinstance(trainer.strategy, lightning_package(trainer).strategies.FSDPStrategy)
+
+
+def shard_replicas(trainer: "Trainer") -> int:
+    """How many ranks hold each of those pieces. It is more than one with `NO_SHARD` and the hybrid strategies."""
+    root: Any = trainer.strategy.model
+    if getattr(getattr(root, "sharding_strategy", None), "name", "") == "NO_SHARD":
+        return trainer.world_size
+    return max(1, trainer.world_size // getattr(root, "world_size", trainer.world_size))
+
+
+def sharded_weights_key(trainer: "Trainer") -> str:
+    """The key under which the strategy looks for the weights in a folder of shards."""
+    return "model" if has_flat_shards(trainer) else "state_dict"
 
 
 def is_sharded(trainer: "Trainer") -> bool:

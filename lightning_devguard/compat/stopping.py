@@ -5,6 +5,8 @@
 
 import contextlib
 import functools
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -153,3 +155,24 @@ def after_loader_workers_set_handlers(action: Callable[[], None]) -> Iterator[No
         patched(worker, "_worker_loop", _WorkerLoop(action)) if is_torchs_own else contextlib.nullcontext(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def requeue_deferred() -> Iterator[None]:
+    """Run Lightning's requeue handler after the block, if its signal comes inside. The handler writes a checkpoint."""
+    handlers: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        found = {number: signal.getsignal(number) for number in signal.valid_signals() - {signal.SIGTERM}}
+        handlers = {
+            number: handler for number, handler in found.items() if type(handler).__name__ == "_HandlersCompose"
+        }
+    arrived: set[int] = set()
+    for number in handlers:
+        signal.signal(number, lambda number, _: arrived.add(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in arrived:
+            signal.raise_signal(number)

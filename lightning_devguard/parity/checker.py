@@ -189,6 +189,12 @@ class ParityChecker:
         check.between_validations = self._trainer.enable_validation and not (is_validated or training_is_over)
         return check
 
+    def check_of_shards(self, path: str = "shards") -> FileCheck:
+        """Stands in for the check of a folder that each rank writes a part of."""
+        reason, fix = "it is a folder of shards", "join it with `lightning-devguard convert`, then " + CHECK_AGAIN
+        findings = [unverified(path, reason, fix, expected=True)]
+        return FileCheck(self._trainer.current_epoch, self._trainer.global_step, findings=findings, skipped=True)
+
     def submit(self, check: FileCheck, written: "Future[str]") -> None:
         sidecar, self._sidecar = self._sidecar, None
         if sidecar is not None:
@@ -205,9 +211,7 @@ class ParityChecker:
         if not self._model_checkpoints.is_saving(path := os.fspath(filepath)):
             return save(checkpoint, filepath, *args, **kwargs)
         if internals.saves_shards(self._trainer):
-            reason, fix = "it is a folder of shards", "join it with `lightning-devguard convert`, then " + CHECK_AGAIN
-            findings, sidecar = [unverified(path, reason, fix, expected=True)], None
-            check = FileCheck(self._trainer.current_epoch, self._trainer.global_step, findings=findings, skipped=True)
+            check, sidecar = self.check_of_shards(path), None
         else:
             check, sidecar = self._check_of(checkpoint, training_is_over=False)
         result = save(checkpoint, filepath, *args, **kwargs)

@@ -1,7 +1,9 @@
 """Let the ranks agree. Every rank must make the same calls in the same order."""
 
+import contextlib
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,6 +11,9 @@ import torch.distributed as dist
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+# How often rank 0 tells the others that it is still at work.
+_HEARTBEAT_S = 1.0
 
 
 def max_over_ranks(trainer: "Trainer", values: Sequence[float]) -> Sequence[float]:
@@ -28,3 +33,34 @@ def wait_for_ranks(trainer: "Trainer") -> None:
         work = dist.all_reduce(torch.zeros(1, device=trainer.strategy.root_device), async_op=True)
         while work is not None and not work.is_completed():
             time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def other_ranks_waiting(trainer: "Trainer") -> Iterator[None]:
+    """Hold the other ranks for as long as rank 0 is in the block, where it must start no collective.
+
+    In a single collective they would run into the process group's timeout.
+    """
+    if trainer.world_size == 1 or not dist.is_initialized():
+        yield
+        return
+    if not trainer.is_global_zero:
+        while max_over_ranks(trainer, [False])[0]:
+            pass
+        yield
+        return
+    done = threading.Event()
+
+    def beat() -> None:
+        # If a rank is gone, the main thread learns of it in its own next collective.
+        with contextlib.suppress(RuntimeError):
+            while max_over_ranks(trainer, [not done.wait(_HEARTBEAT_S)])[0]:
+                pass
+
+    thread = threading.Thread(target=beat, name="devguard-heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+    thread.join()

@@ -15,6 +15,7 @@ from lightning_devguard.compat import loops, stopping
 from lightning_devguard.compat.lightning import is_sharded, loads_weights_only, overrides
 from lightning_devguard.findings import Finding, FindingLog, Severity, echo
 from lightning_devguard.resume import optimizers
+from lightning_devguard.resume.cudnn import cudnn_dropout
 from lightning_devguard.resume.early_stop import restore_stop
 from lightning_devguard.resume.freezing import FreezeFlags
 
@@ -124,6 +125,8 @@ class TrainingChanges:
             self._classes, self._initial = _classes(trainer), list(map(optimizers.parameters_of, trainer.optimizers))
             if checkpoint is not None:
                 self._report(restore_stop(trainer, checkpoint, self._saved.get("should_stop")))
+                if self._saved:
+                    self._report(cudnn_dropout(trainer.lightning_module, trainer.strategy.root_device))
                 self._rebuild_optimizers()
                 if paths := self._saved.get("on_device"):
                     optimizers.move_to_device(checkpoint, paths, trainer.strategy.root_device)

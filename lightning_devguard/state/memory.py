@@ -26,10 +26,10 @@ def _room_in_cgroups() -> Iterator[int]:
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers:
-            root, limit, usage, cache = _CGROUPS, "memory.max", "memory.current", "inactive_file"
+            root, limit, usage, prefix = _CGROUPS, "memory.max", "memory.current", ""
         elif "memory" in controllers.split(","):
             root, limit, usage = _CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
-            cache = "total_inactive_file"
+            prefix = "total_"
         else:
             continue
         # Any ancestor may hold the limit, and a container may see its own group mounted as the root.
@@ -37,9 +37,10 @@ def _room_in_cgroups() -> Iterator[int]:
         for folder in (root / part for part in (own, *own.parents)):
             allowed, used = _read(folder / limit), _read(folder / usage)
             if allowed.isdigit() and used.isdigit():
-                # Usage counts idle file cache, which the kernel gives back before it kills anything.
+                # Usage counts the file cache, all of which the kernel gives back before it kills anything.
                 stats = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
-                yield int(allowed) - int(used) + int(stats.get(cache, 0))
+                cache = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+                yield int(allowed) - int(used) + cache
 
 
 def _read(path: Path) -> str:

@@ -71,6 +71,19 @@ def _user_threads_are_running() -> bool:
 
 
 @contextlib.contextmanager
+def _drawing_from_a_copy(device: torch.device) -> Iterator[None]:
+    """Swap a CUDA generator's state for a copy. Unlike setting it back, that does not reseed cuDNN's RNN dropout."""
+    torch.cuda.init()
+    generator = torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    own = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(own)
+
+
+@contextlib.contextmanager
 def fork_rng(device: torch.device | None = None, *, watch_s: float = 0.0) -> Iterator[None]:
     """Undo the draws that the block makes on the host and on `device`.
 
@@ -79,7 +92,12 @@ def fork_rng(device: torch.device | None = None, *, watch_s: float = 0.0) -> Ite
     """
     before, shared = get_rng_state(device), _user_threads_are_running()
     try:
-        yield
+        with (
+            _drawing_from_a_copy(device)
+            if device and device.type == "cuda" and not shared
+            else contextlib.nullcontext()
+        ):
+            yield
     finally:
         if (after := get_rng_state(device)) != before:
             if not (shared or _user_threads_are_running()):

@@ -10,16 +10,23 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.distributed_c10d import _set_pg_timeout
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks.forks import start_ranks, wait_or_kill
 from lightning_devguard import DeviceGuard, latest_checkpoint
-from lightning_devguard.checkpoint.saving import saver
+from lightning_devguard.checkpoint.loading.convert import convert
+from lightning_devguard.checkpoint.saving import saver, shards
+from lightning_devguard.parity.checker import ParityChecker
+from lightning_devguard.preemption import ranks as agreement
 from lightning_devguard.preemption import signals, validation
 from tests.preemption.jobs import Send, saved_steps, slurm_variables
 from tests.resume.runs import Noisy, batches, noise, seed
@@ -182,7 +189,58 @@ def stuck_in_native_code():
     return {"survived_one": survived_one, "status": process.exitcode if wait_or_kill([process], HANG_S) else "hung"}
 
 
+def slow_checks():
+    """Rank 0 waits for its checks for longer than the process group waits for a collective."""
+
+    def job():
+        ParityChecker.wait, agreement._HEARTBEAT_S = lambda *_, **__: time.sleep(4), 0.1
+        shorten = LambdaCallback(on_train_end=lambda *_: _set_pg_timeout(timedelta(seconds=3)))
+        fit(Recorded(), shorten, **TWO)
+
+    return run(job, 2)
+
+
+class Sharded(Recorded):
+    def configure_model(self):
+        fully_shard(self.head, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_end(self):
+        self.head.reshard()
+        weight = self.head.weight.full_tensor()
+        if self.trainer.is_global_zero:
+            Path("weights.json").write_text(json.dumps(weight.tolist()))
+
+
+def too_large_to_gather():
+    def job(base_seed, *callbacks, guard=True):
+        def refuse(strategy):
+            assert strategy._save_distributed_checkpoint, "this would gather the weights"
+            return state_dict(strategy)
+
+        state_dict, ModelParallelStrategy.lightning_module_state_dict = (
+            ModelParallelStrategy.lightning_module_state_dict,
+            refuse,
+        )
+        shards.available_bytes = lambda: 3 * 136 * 4  # the weights and Adam's moments, with nothing to spare
+        fit(Sharded(base_seed), *callbacks, guard=guard, devices=2, strategy=ModelParallelStrategy(2, 1))
+
+    run(lambda: job(0, guard=False), 2)
+    whole = take_weights()
+    statuses = [run(lambda: job(0, Send("on_train_batch_start", 2, ranks=(1,))), 2), run(lambda: job(10), 2)]
+    convert(latest_checkpoint("run"), "joined.ckpt")
+    joined = torch.load("joined.ckpt")
+    return {
+        "statuses": statuses,
+        "steps": saved_steps(),
+        "exact": take_weights() == whole == joined["state_dict"]["head.weight"].tolist(),
+        "moments": list(joined["optimizer_states"][0]["state"][0]["exp_avg"].shape),
+        "warnings": Path("output.txt").read_text().count("DeviceGuard warning"),
+    }
+
+
 SCENARIOS = {
+    "slow_checks": slow_checks,
+    "too_large_to_gather": too_large_to_gather,
     "whichever_rank": whichever_rank,
     "uneven_validation": uneven_validation,
     "requeue": requeue,

@@ -57,3 +57,12 @@ def test_a_dead_disk_keeps_neither_rank(outcome):
 
 def test_a_second_signal_ends_a_process_that_is_stuck_in_native_code(outcome):
     assert outcome("stuck_in_native_code") == {"survived_one": True, "status": 143}
+
+
+def test_other_ranks_outwait_the_checks_at_the_end_of_a_fit(outcome):
+    assert outcome("slow_checks") == [0, 0]
+
+
+def test_a_state_that_is_too_large_to_gather_is_saved_in_shards_and_resumes_exactly(outcome):
+    expected = {"statuses": [[0, 0]] * 2, "steps": [2, 4, 8], "exact": True, "moments": [8, 16], "warnings": 0}
+    assert outcome("too_large_to_gather") == expected

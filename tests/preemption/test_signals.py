@@ -15,6 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_devguard import DeviceGuard, latest_checkpoint, save_points
 from lightning_devguard.checkpoint.saving import saver
+from lightning_devguard.parity.layer_outputs import no_side_effects
 from lightning_devguard.preemption import signals, validation
 from tests.checkpoint.saving.savers import Gate, of_kind
 from tests.preemption.jobs import Send, preempted, saved_steps, slurm_variables, start
@@ -295,3 +296,19 @@ def test_the_sigterm_that_follows_a_requeue_saves_the_steps_since():
     start(second := build(), **LOOP)
     os.remove("hpc_ckpt_1.ckpt")
     assert joined([first, second], "seen") == unbroken(build, **LOOP).seen
+
+
+@pytest.mark.usefixtures("_slurm")
+@pytest.mark.parametrize("stage", ["fit", "validate"])
+def test_a_requeue_keeps_its_file_while_the_guard_is_dropping_writes(stage):
+    def signal_inside(*_):
+        if not Path("requeued").exists():
+            with no_side_effects(torch.device("cpu")):  # as when the layers are compared on the device
+                signal.raise_signal(signal.SIGUSR1)
+
+    trainer = make_trainer(
+        DeviceGuard("run", parity_batches=0), LambdaCallback(on_validation_end=signal_inside), **LOOP
+    )
+    getattr(trainer, stage)(Noisy())
+    assert Path("requeued").read_text() == "requeue 77\n"
+    assert "state_dict" in torch.load("hpc_ckpt_1.ckpt")

@@ -13,9 +13,12 @@ from lightning_devguard.checkpoint.loading.limits import LimitError
 from lightning_devguard.checkpoint.loading.pickle_scan import scan_pickle
 from lightning_devguard.checkpoint.loading.read import manifest_of, read_weights
 from lightning_devguard.checkpoint.manifest import FORMAT_VERSION, MANIFEST_KEY, CheckpointError
+from lightning_devguard.compat.lightning import SHARDED_REST
 from lightning_devguard.compat.torch import WRAPPER_NAMES
 from lightning_devguard.findings import echo, format_names, printable
 from lightning_devguard.state.sketches import pieces
+
+_IN_SHARDS = f"/{SHARDED_REST}"
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
@@ -32,7 +35,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         CheckpointError: The folder cannot be listed, or its newest file is of a newer format version.
     """
     manifests, faults = {}, []
-    for path in find_files(os.fspath(folder), "*.ckpt"):
+    for path in _candidates(os.fspath(folder)):
         try:
             if (manifest := _manifest(path)) is not None:
                 manifests[path] = manifest
@@ -45,17 +48,28 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         else:
             chosen = path
             break
-    outcome = f"Falling back on {chosen}." if chosen else "No sound portable checkpoint is left to resume from."
+    outcome = (
+        f"Falling back on {chosen.removesuffix(_IN_SHARDS)}."
+        if chosen
+        else "No sound portable checkpoint is left to resume from."
+    )
     for fault in faults:
         echo(
             f"DeviceGuard warning: {printable(fault.parts()[0])} latest_checkpoint skipped it.\n  {printable(outcome)}"
         )
-    return chosen
+    return chosen and chosen.removesuffix(_IN_SHARDS)
+
+
+def _candidates(folder: str) -> list[str]:
+    """The files that may hold a manifest. A folder of shards has it in the file that is written last."""
+    return [path for path in find_files(folder, "*pt") if path.endswith((".ckpt", ".ckpt" + _IN_SHARDS))]
 
 
 def _fault(path: str, manifest: Mapping[str, Any]) -> CheckpointError | None:
     """Why training cannot go on from `path`, if there is a reason."""
     try:
+        if path.endswith(_IN_SHARDS):
+            check(shards := path.removesuffix(_IN_SHARDS), identify(shards))
         checked = check(path, Format.ZIP)
     except CheckpointError as error:
         return error
@@ -66,6 +80,8 @@ def _fault(path: str, manifest: Mapping[str, Any]) -> CheckpointError | None:
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise  # falling back from an intact file to an older one would discard training
         return error
+    if path.endswith(_IN_SHARDS):  # its weights may not fit into memory
+        return None
     try:
         diverged = _non_finite_weights(read_weights(path, checked), manifest.get("buffers"))
     except (DamageError, LimitError) as error:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.compat.lightning import consolidated_checkpoints, lightning_package
+from lightning_devguard.compat.lightning import checkpoint_format, lightning_package
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding
 from lightning_devguard.state.rng import fork_rng
@@ -11,19 +11,19 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-def capture(trainer: "Trainer") -> dict[str, Any] | None:
+def capture(trainer: "Trainer", *, in_shards: bool = False) -> dict[str, Any] | None:
     """What Lightning would save now, in one piece and still made of the live tensors. None on all ranks but the first.
 
-    Call it on every rank.
+    Call it on every rank. With `in_shards` a sharding strategy gathers nothing, and each rank gets its own part.
     """
     taken = []
     with (
         fork_rng(trainer.strategy.root_device),  # the user's save hooks may draw numbers
-        consolidated_checkpoints(trainer),
+        checkpoint_format(trainer, in_shards=in_shards),
         patched(trainer.strategy, "save_checkpoint", lambda checkpoint, *args, **kwargs: taken.append(checkpoint)),
     ):
         trainer.save_checkpoint("never-written.ckpt", weights_only=False)
-    return taken[0] if trainer.is_global_zero else None
+    return taken[0] if trainer.is_global_zero or in_shards else None
 
 
 def unsupported_strategy(trainer: "Trainer") -> Finding | None:

@@ -5,8 +5,9 @@ import ctypes
 import dataclasses
 import itertools
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -42,25 +43,31 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
 
 
 class HostBuffer:
-    """One block of host memory, pinned when training runs on CUDA. One thread uses it at a time."""
+    """One block of host memory, pinned when training runs on CUDA. One thread uses it at a time.
+
+    Only `stage` and `free` call CUDA, and training must wait for both: it may be capturing a CUDA graph, and a capture
+    fails if any thread pins memory meanwhile.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._block: Tensor | None = None
-        self._pinned = False
+        self._pinned: bool | None = None  # None until it has been tried
         self._sizes: list[int] = []
         self._slices: list[UntypedStorage] = []  # of the block, with those sizes
 
     def prepare(self, nbytes: int) -> None:
         """Allocate ahead of the first save. What training needs is unknown yet, so only if memory is plentiful."""
-        if 10 * nbytes <= available_bytes():
+        if self._block is None and 10 * nbytes <= available_bytes():
             self._allocate(nbytes)
             if self._block is not None:
                 self._block[:: mmap.PAGESIZE].zero_()  # the kernel supplies a page when it is first written
-                self.pin()
 
-    def stage(self, live: Snapshot) -> Snapshot | None:
-        """A snapshot that training can no longer change, valid until the next. None if the host has no room for it."""
+    def stage(self, live: Snapshot, *, pin: bool = True) -> Snapshot | None:
+        """A snapshot that training can no longer change, valid until the next. None if the host has no room for it.
+
+        Pinning takes longer than it saves in one copy, so `pin` is for a buffer that will be used again.
+        """
         offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in live.sizes)]
         needed, capacity = offsets[-1], 0 if self._block is None else len(self._block)
         if needed + max(needed, below_peak_bytes()) > available_bytes() + capacity:
@@ -73,6 +80,8 @@ class HostBuffer:
                 whole = self._block.untyped_storage()
                 self._slices = [whole[start : start + size] for start, size in zip(offsets, live.sizes, strict=False)]
                 self._sizes = live.sizes
+            if pin:
+                self._pin(self._block)
             self._copy(live, devices)
         # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
         for device in set(devices):
@@ -89,29 +98,35 @@ class HostBuffer:
                 else:
                     large.append((target.data_ptr(), source, size))
             elif size:
-                target.copy_(storage, non_blocking=self._pinned and device.type == "cuda")
+                target.copy_(storage, non_blocking=bool(self._pinned) and device.type == "cuda")
         # One core cannot use all of the memory's bandwidth. Unlike `_memmove`, this one releases the GIL.
         with ThreadPoolExecutor(_COPYING_THREADS, thread_name_prefix="devguard-copy") as threads:
             list(threads.map(lambda move: ctypes.memmove(*move), large))
 
-    def pin(self) -> None:
-        """Page-lock the block, which takes seconds. If CUDA refuses, copies are slower but just as right.
+    def _pin(self, block: Tensor) -> None:
+        """Page-lock the block. If CUDA refuses, copies are slower but just as right.
 
         `pin_memory=True` would round the size up to a power of two and never give the memory back.
         """
-        if self._device.type == "cuda" and self._block is not None and not self._pinned:
-            with torch.cuda.device(self._device):
-                status = torch.cuda.cudart().cudaHostRegister(
-                    self._block.data_ptr(), len(self._block), _PORTABLE_PINNING
-                )
-            self._pinned = int(status) == 0
+        if self._device.type == "cuda" and self._pinned is None:
+            arguments = block.data_ptr(), len(block), _PORTABLE_PINNING
+            self._pinned = self._call_cuda(lambda runtime: runtime.cudaHostRegister(*arguments))
 
     def free(self) -> None:
-        block, pinned, self._block, self._pinned = self._block, self._pinned, None, False
+        block, pinned, self._block, self._pinned = self._block, self._pinned, None, None
         self._sizes, self._slices = [], []
         if block is not None and pinned:
+            self._call_cuda(lambda runtime: runtime.cudaHostUnregister(block.data_ptr()))
+
+    def _call_cuda(self, call: Callable[[Any], Any]) -> bool:
+        """Wait for `call` on a new thread. A failure stays with its thread, whose next kernel launch would raise it."""
+
+        def on_device() -> bool:
             with torch.cuda.device(self._device):
-                torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
+                return int(call(torch.cuda.cudart())) == 0
+
+        with ThreadPoolExecutor(1, thread_name_prefix="devguard-pin") as thread:
+            return thread.submit(on_device).result()
 
     def _allocate(self, nbytes: int) -> None:
         self.free()

@@ -3,7 +3,7 @@
 import errno
 from concurrent.futures import CancelledError
 
-from lightning_devguard.findings import Finding, format_error
+from lightning_devguard.findings import Finding, format_error, format_names
 
 _ELSEWHERE = "pass another folder as DeviceGuard(dirpath=...)"
 
@@ -62,6 +62,30 @@ def no_room_for_copy(folder: str, nbytes: int) -> Finding:
     )
     fix = "leave twice the checkpoint's size free, or save less often with DeviceGuard(every_n_epochs=...)."
     return Finding("note", "synchronous-save", folder, message, fix)
+
+
+def no_rename(folder: str) -> Finding:
+    message = (
+        f"{folder} cannot rename files, so each checkpoint is written twice, and a kill may leave a part of one. "
+        "latest_checkpoint passes over such a file."
+    )
+    fix = "if the folder is a mounted bucket, pass the bucket's URL as DeviceGuard(dirpath=...)."
+    return Finding("note", "no-rename", folder, message, fix)
+
+
+def saved_in_shards(folder: str, nbytes: int) -> Finding:
+    message = (
+        f"The host has too little free memory for the whole training state ({nbytes / 1e6:,.1f} MB), so each rank "
+        "writes its own part while training pauses. Such a checkpoint is a folder, and resumes under the same strategy."
+    )
+    fix = "for one file, run `lightning-devguard convert FOLDER FILE` on a machine with that much memory."
+    return Finding("note", "saved-in-shards", folder, message, fix)
+
+
+def shards_elsewhere(folder: str, path: str, missing: list[str]) -> Finding:
+    message = f"Rank 0 does not see {format_names(missing)} in {path}, so other ranks have written to other disks."
+    fix = f"copy each node's files into that one folder. For later runs, {_ELSEWHERE} that all nodes share."
+    return Finding("warning", "shards-elsewhere", folder, message, fix)
 
 
 def _cause(error: Exception) -> str:

@@ -104,8 +104,9 @@ class Retention:
             try:
                 # The user may have moved the file away, and another run may have taken its name since.
                 if self._is_ours(file):
-                    for suffix in (REPORT_SUFFIX, SIDECAR_SUFFIX, ""):
+                    for suffix in (REPORT_SUFFIX, SIDECAR_SUFFIX):
                         self._folder.remove(file.name + suffix)
+                    self._folder.remove_checkpoint(file.name)
             except Exception as error:
                 with self._lock:
                     self._undeleted.append(file)

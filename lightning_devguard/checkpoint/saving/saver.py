@@ -15,7 +15,9 @@ from lightning_devguard.checkpoint.saving.folder import Fill, default_folder, op
 from lightning_devguard.checkpoint.saving.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.checkpoint.saving.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.checkpoint.saving.retention import Retention, start_daemon
+from lightning_devguard.checkpoint.saving.shards import write_shards
 from lightning_devguard.checkpoint.saving.snapshot import Snapshot, take_snapshot, write_archive
+from lightning_devguard.compat.lightning import SHARDED_REST
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 
 if TYPE_CHECKING:
@@ -28,6 +30,16 @@ _SLOW_BYTES_PER_S = 20e6
 _GRACE_S = 30.0
 # How long a write may hold up a signal, beyond what its size takes at the slow rate. Many schedulers kill after 30 s.
 _SIGNAL_GRACE_S = 20.0
+
+
+def _running_future() -> "Future[str]":
+    future: Future[str] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _stem(manifest: Manifest) -> str:
+    return f"epoch={manifest.epoch}-step={manifest.step}"
 
 
 class UnwritableFolderError(FindingError, OSError):
@@ -69,6 +81,8 @@ class Saver:
                 self._folder = open_folder(location)
                 location = self._folder.location
                 self._folder.probe()
+                if not self._folder.can_rename:
+                    log.add(messages.no_rename(location))
                 self._retention = Retention(self._folder, keep_last, log)
             except Exception as error:
                 problem = messages.unwritable(location, error)
@@ -95,16 +109,14 @@ class Saver:
 
         `sidecar` writes a second file beside it, on the writer thread. Such a checkpoint is kept until `release`.
         """
-        future: Future[str] = Future()
-        future.set_running_or_notify_cancel()
-        stem = f"epoch={manifest.epoch}-step={manifest.step}"
+        future, stem = _running_future(), _stem(manifest)
         if not self.wait():
             self._fail(future, self._not_written(stem, CancelledError()))
             return future
         try:
             checkpoint = with_plain_numbers(checkpoint) | {MANIFEST_KEY: manifest.to_dict()}
             live = take_snapshot(checkpoint)
-            copy = self._buffer.stage(live)
+            copy = self._buffer.stage(live, pin=self._signalled_at() is None)
             self._examine(checkpoint, live)
             # In a list that the writer empties, so that the sidecar's data is freed as soon as it is written.
             sidecars = [] if sidecar is None else [sidecar]
@@ -118,6 +130,47 @@ class Saver:
             self._log.add(messages.no_room_for_copy(self.folder, live.nbytes))
             self.wait()
         return future
+
+    def save_shards(self, checkpoint: dict[str, Any], manifest: Manifest, nbytes: int) -> "Future[str]":
+        """Have every rank write its part of `checkpoint`, of `nbytes` in all. Only rank 0 gets a result."""
+        future, stem, name, reservation = _running_future(), _stem(manifest), "", ""
+        is_first = self._trainer.is_global_zero
+        try:
+            try:
+                if is_first:
+                    if not self.wait():
+                        raise CancelledError
+                    self._buffer.free()
+                    name, reservation = self._folder.reserve(stem)
+            finally:  # the other ranks wait for the path, also if there is none
+                path = self._trainer.strategy.broadcast(name and self._folder.path(name))
+            if path:
+                rest, files = write_shards(self._trainer, checkpoint, path)
+                if is_first:
+                    self._finish_shards(name, rest | {MANIFEST_KEY: manifest.to_dict()}, files)
+                    self._log.add(messages.saved_in_shards(self.folder, nbytes))
+                    self._failure = None
+                    future.set_result(path)
+        except Exception as error:
+            if is_first:
+                self._fail(future, self._not_written(stem, error))
+            with contextlib.suppress(Exception):
+                if name:
+                    self._folder.remove_checkpoint(name)
+        with contextlib.suppress(Exception):
+            if reservation:
+                self._folder.remove(reservation)
+        return future
+
+    def _finish_shards(self, name: str, rest: dict[str, Any], files: set[str]) -> None:
+        """The folder counts as a checkpoint once it has the file with all but the weights and the optimizers."""
+        assert self._retention
+        shards, rest = self._folder.below(name), with_plain_numbers(rest)
+        self._examine(rest, snapshot := take_snapshot(rest))
+        shards.write(SHARDED_REST, partial(write_archive, snapshot))
+        if missing := sorted(file for file in files if shards.identity(file) is None):
+            self._log.add(messages.shards_elsewhere(self.folder, shards.location, missing))
+        self._retention.add(name, held=False)
 
     def release(self, path: str, passed: bool) -> None:
         """Stop holding a file, and prune in the background. Any thread may call this, also after `finish`."""
@@ -195,7 +248,6 @@ class Saver:
             return
         self._failure = None
         future.set_result(self._folder.path(name))
-        self._buffer.pin()
 
     def _write_sidecar(self, name: str, sidecar: Fill) -> None:
         try:

@@ -24,7 +24,6 @@ def test_the_same_memory_serves_each_save_and_grows_when_it_must(device):
     assert first.data_ptr() == second.data_ptr()
     assert (larger.nbytes(), larger[9 * MB - 1]) == (9 * MB, 1)
     if device.type == "cuda":
-        host.pin()
         assert larger.is_pinned()
     host.free()
 
