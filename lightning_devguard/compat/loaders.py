@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, dataloader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
 
 from lightning_devguard.compat.patching import patched
 
@@ -90,7 +90,7 @@ def skip_indices(iterator: Any, batches: int, *, watched: bool) -> None:
 
 
 @contextlib.contextmanager
-def next_pass_reads(loader: Any, batches: list[list[int]]) -> Iterator[None]:
+def next_pass_reads(loader: Any, batches: BatchSampler) -> Iterator[None]:
     """Make an iterator that is started in the block read these batches of indices, in place of the sampler's."""
 
     def use(batch_sampler: Any) -> None:

@@ -1,6 +1,7 @@
 """The private names of Lightning's loops that a resume relies on. `tests/test_compat_loops.py` pins each one."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -188,6 +189,20 @@ def around_each_epoch_start(trainer: "Trainer", around: ContextFactory) -> conte
     patches = contextlib.ExitStack()
     patches.enter_context(wrap_method(progress, "increment_ready", enter))
     patches.enter_context(wrap_method(progress, "increment_started", leave))
+    return patches
+
+
+def request_loaders_through(
+    trainer: "Trainer", through: Callable[[str, Any, Callable[[], Any]], Any]
+) -> contextlib.ExitStack:
+    """Send a fit's calls of `train_dataloader` and `val_dataloader` to `through(name, owner, call)`."""
+
+    def request(source: Any, call: Callable[[], Any]) -> Any:
+        return through(source.name, source.instance, call) if source.is_module() else call()
+
+    patches = contextlib.ExitStack()
+    for source in (trainer.fit_loop._data_source, trainer.fit_loop.epoch_loop.val_loop._data_source):
+        patches.enter_context(wrap_method(source, "dataloader", functools.partial(request, source)))
     return patches
 
 

@@ -13,9 +13,10 @@ from lightning_devguard.compat.lightning import around_evaluation, is_sharded
 from lightning_devguard.findings import Finding, FindingLog, format_names
 from lightning_devguard.resume import running_metrics
 from lightning_devguard.resume.data.position import DataPosition, TrainingData
-from lightning_devguard.resume.epoch_start import EpochStart, has_own_hook
+from lightning_devguard.resume.epoch_attributes import EpochAttributes, has_own_hook
+from lightning_devguard.resume.optimizers import parameters_of
 from lightning_devguard.resume.process_state import ProcessState, capture_process
-from lightning_devguard.resume.rng_state import find_generators
+from lightning_devguard.resume.rng_state import find_generators, named_callbacks
 from lightning_devguard.state.checksums import WeightSnapshot
 from lightning_devguard.state.modules import stored_tensors
 from lightning_devguard.state.tree import map_plain
@@ -30,7 +31,7 @@ class EpochState:
 
     data: dict[str, Any] | None  # None once the epoch has no batch left
     metrics: dict[str, Any]
-    attributes: list[Any]  # that the epoch's start hooks set
+    attributes: list[Any]  # that the epoch's hooks set or reset
     gradients: list[list[Tensor | None]]  # by optimizer, if they are being accumulated
     validation_pending: bool
     changed_at_stop: list[str]  # the weights that end hooks changed when the epoch was cut short
@@ -56,16 +57,12 @@ class _Stop:
     weights: WeightSnapshot | None
 
 
-def _parameters(optimizer: Any) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 class EpochTracker:
     """Follows the epochs of one fit, so that it can be saved after any batch, or during a validation."""
 
     def __init__(self, trainer: "Trainer", log: FindingLog, data: TrainingData) -> None:
         self._trainer, self._log, self._data = trainer, log, data
-        self._epoch_start = EpochStart(trainer, log)
+        self._attributes = EpochAttributes(trainer, log)
         self._generators: dict[str, Any] = {}  # as last found, since the search walks the whole model
         self._validation: _ValidationStart | None = None
         self._stop: _Stop | None = None
@@ -113,13 +110,14 @@ class EpochTracker:
         """Go on inside the saved epoch of `total` batches. The random state and a pending validation are left to do."""
         trainer = self._trainer
         own = saved[trainer.global_rank % len(saved)]
-        findings = list(self._epoch_start.restore(own.attributes))
+        findings = list(self._attributes.restore(own.attributes))
         if places := [DataPosition.of(one.data) for one in saved if one.data]:
-            findings += self._data.restore(places, position, total, self._epoch_start.undone_in_loaders)
+            findings += self._data.restore(places, position, total, self._attributes.undone_in_loaders)
         else:
             self._data.release()
-        # Another number of processes would count a share of the batches twice, or not at all.
-        if len(saved) == trainer.world_size:
+        # Another number of processes would count a share of the batches twice, or not at all. With no batch
+        # left, end hooks still need something to read.
+        if len(saved) == trainer.world_size or not places:
             self._patches.enter_context(running_metrics.restore_metrics(trainer, own.metrics))
         self._restore_gradients([own] if len(saved) == trainer.world_size else saved)
         if own.changed_at_stop:
@@ -138,24 +136,26 @@ class EpochTracker:
         trainer, gradients = self._trainer, []
         if loops.gradients_pending(trainer) and not is_sharded(trainer):
             gradients = [
-                [None if p.grad is None else p.grad.detach().to("cpu", copy=True) for p in _parameters(optimizer)]
+                [None if p.grad is None else p.grad.detach().to("cpu", copy=True) for p in parameters_of(optimizer)]
                 for optimizer in trainer.optimizers
             ]
         data = None if loops.after_last_batch(trainer) else self._data.position().to_dict()
         metrics = running_metrics.capture_metrics(trainer, torchmetrics)
-        return EpochState(data, metrics, self._epoch_start.save(), gradients, validation_pending, [])
+        return EpochState(data, metrics, self._attributes.save(), gradients, validation_pending, [])
 
     def _restore_gradients(self, saved: Sequence[EpochState]) -> None:
         """Give each parameter the mean of the `saved` processes' gradients, as their next step would."""
         for index, optimizer in enumerate(self._trainer.optimizers if saved[0].gradients else ()):
-            for parameter, *own in zip(_parameters(optimizer), *(one.gradients[index] for one in saved), strict=False):
+            for parameter, *own in zip(
+                parameters_of(optimizer), *(one.gradients[index] for one in saved), strict=False
+            ):
                 if found := [gradient for gradient in own if gradient is not None]:
                     parameter.grad = (sum(found[1:], found[0]) / len(saved)).to(parameter)
 
     @contextlib.contextmanager
     def _around_epoch_start(self) -> Iterator[None]:
         self._stop = self._validation = None
-        with self._epoch_start.watching():
+        with self._attributes.watching():
             yield
 
     @contextlib.contextmanager
@@ -179,8 +179,11 @@ class EpochTracker:
         with self._log.warn_on_error("recording the place in the epoch"):
             process, epoch = self.capture()
             assert epoch is not None
-            owners = (model, *trainer.callbacks)  # type: ignore[attr-defined]
-            may_change = any(has_own_hook(owner, "on_train_epoch_end") for owner in owners) and not is_sharded(trainer)
+            callbacks = [one for one in named_callbacks(trainer).values() if has_own_hook(one, "on_train_epoch_end")]
+            may_change = (callbacks or has_own_hook(model, "on_train_epoch_end")) and not is_sharded(trainer)
+            # A checkpoint callback's state names its files, so it has to follow what the hook does to them.
+            callbacks = [one for one in callbacks if one not in trainer.checkpoint_callbacks]
+            states = {one.state_key: one.state_dict() for one in (*callbacks, *trainer.early_stopping_callbacks)}
             groups = [
                 [{name: value for name, value in group.items() if name != "params"} for group in optimizer.param_groups]
                 for optimizer in trainer.optimizers
@@ -190,7 +193,7 @@ class EpochTracker:
                 epoch,
                 schedulers=[_copied(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs],
                 groups=_copied(groups),
-                callbacks={one.state_key: one.state_dict() for one in trainer.early_stopping_callbacks},
+                callbacks=_copied({key: state for key, state in states.items() if state}),
                 weights=WeightSnapshot(stored_tensors(model)) if may_change else None,
             )
 

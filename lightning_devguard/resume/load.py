@@ -172,6 +172,7 @@ class Match:
     path: str
     manifest: Manifest
     loops: dict[str, Any]
+    validated_since: bool
 
 
 def _same_point(content: dict[str, Any], checkpoint: dict[str, Any], manifest: Manifest) -> bool:
@@ -185,6 +186,15 @@ def _same_point(content: dict[str, Any], checkpoint: dict[str, Any], manifest: M
     return same_batch and has_place_in_epoch(manifest) and not any(refused_entries(content["loops"], "loops"))
 
 
+def _validation_counts(checkpoint: dict[str, Any]) -> list[Any]:
+    """What a validation changes in plateau schedulers and in EarlyStopping."""
+    states = [*checkpoint.get("lr_schedulers", ()), *(checkpoint.get("callbacks") or {}).values()]
+    counting = [
+        state for state in states if isinstance(state, dict) and state.keys() & {"num_bad_epochs", "wait_count"}
+    ]
+    return [str(state.get(key)) for state in counting for key in ("last_epoch", "wait_count", "best_score")]
+
+
 def _match_if_same(path: str, checkpoint: dict[str, Any]) -> Match | None:
     """The file at `path`, if it can be read and has the place and the weights of `checkpoint`."""
     with contextlib.suppress(CheckpointError):
@@ -194,7 +204,8 @@ def _match_if_same(path: str, checkpoint: dict[str, Any]) -> Match | None:
             saved, resumed = content["state_dict"], checkpoint["state_dict"]
             pairs = [(value, resumed.get(key)) for key, value in saved.items() if isinstance(value, torch.Tensor)]
             if pairs and all(isinstance(b, torch.Tensor) and a.dtype == b.dtype and a.equal(b) for a, b in pairs):
-                return Match(path, manifest, content["loops"])
+                differs = has_place_in_epoch(manifest) and _validation_counts(content) != _validation_counts(checkpoint)
+                return Match(path, manifest, content["loops"], differs)
     return None
 
 

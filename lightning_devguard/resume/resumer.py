@@ -14,7 +14,9 @@ from lightning_devguard.compat import loops
 from lightning_devguard.compat.patching import patched
 from lightning_devguard.findings import Finding, FindingLog, echo
 from lightning_devguard.resume import adapt, process_state, warnings
+from lightning_devguard.resume.data.datasets import Datasets, dataset_changes, describe_datasets
 from lightning_devguard.resume.data.position import TrainingData
+from lightning_devguard.resume.data.requests import LoaderRequests
 from lightning_devguard.resume.inside_epoch import EpochTracker
 from lightning_devguard.resume.load import (
     dropped_note,
@@ -23,7 +25,7 @@ from lightning_devguard.resume.load import (
     open_checkpoint,
 )
 from lightning_devguard.resume.rng_state import restore_rng_state
-from lightning_devguard.resume.run_config import current_config, dataset_lengths
+from lightning_devguard.resume.run_config import current_config
 from lightning_devguard.resume.saved_run import SavedRun, gather, has_place_in_epoch
 
 if TYPE_CHECKING:
@@ -47,11 +49,13 @@ class Resumer:
         self._dropped: list[RefusedEntry] = []
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(loops.around_restore(trainer, self._around_restore))
-        self._first_lengths: dict[str, int] = {}  # of the datasets, as training started
+        self._first_datasets: Datasets = {}  # as training started
         self._reentering = False
         if trainer.state.fn == "fit":
             self._data = TrainingData(trainer, log, self._before_batches)
             self._patches.callback(self._data.close)
+            self._requests = LoaderRequests(trainer, log)
+            self._patches.callback(self._requests.close)
             self._epochs = EpochTracker(trainer, log, self._data)
             self._patches.callback(self._epochs.close)
 
@@ -64,7 +68,12 @@ class Resumer:
                 loops.mark_epoch_finished(checkpoint)
             elif self._saved.epoch:
                 loops.drop_loader_states(checkpoint)
+            if self._saved.epoch or (
+                self._saved.processes and self._saved.position and self._saved.position.between_epochs
+            ):
                 self._data.hold_back()
+            if draws := self._saved.loader_draws:
+                self._requests.repeat(draws[self._trainer.global_rank % len(draws)])
 
     def manifest_of(self, checkpoint: dict[str, Any]) -> Manifest | None:
         """That of the file which the fit resumes from, or of its portable match. A tuner's own file has none."""
@@ -85,7 +94,7 @@ class Resumer:
         trainer, saved = self._trainer, self._saved
         self._checkpoint = None
         with self._log.warn_on_error("measuring the datasets"):
-            self._first_lengths = dataset_lengths(trainer)
+            self._first_datasets = describe_datasets(trainer)
         if saved is None:
             return
         with self._log.warn_on_error("comparing this run with the saved one"):
@@ -93,8 +102,9 @@ class Resumer:
             self._report[_CHANGED].extend(warnings.hardware_changes(old, new))
             drift = self._report[_DRIFT]
             drift[:0] = [*warnings.precision_drift(old, new), *warnings.batch_drift(trainer, old, new)]
-            if saved.epoch or not trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
-                drift[:0] = warnings.length_changes(saved.lengths, self._first_lengths)
+            # The datasets are those of rank 0, and each reload may bring others.
+            if trainer.is_global_zero and (saved.epoch or not trainer.reload_dataloaders_every_n_epochs):  # type: ignore[attr-defined]
+                drift[:0] = dataset_changes(saved.datasets, self._first_datasets)
             if saved.position and not saved.epoch:
                 drift.extend(warnings.unfinished_epoch(trainer, saved.position))
                 drift.extend(warnings.lost_plateau_steps(trainer, saved.position))
@@ -113,11 +123,15 @@ class Resumer:
         trainer, own, shared = self._trainer, dict[str, Any](), {}
         with self._log.warn_on_error("recording the random state"):
             process, epoch = self._epochs.capture()
-            lengths = {name: [self._first_lengths.get(name, n), n] for name, n in dataset_lengths(trainer).items()}
-            shared = {"conditions": vars(current_config(trainer)), "lengths": lengths}
-            own = {"processes": vars(process)} | ({"epoch": vars(epoch)} if epoch else {})
-            if trainer.world_size > 1 and not (epoch and epoch.data):
-                own["loader_states"] = process_state.loader_states(trainer)
+            datasets = [self._first_datasets, describe_datasets(trainer)]
+            shared = {"conditions": vars(current_config(trainer)), "datasets": datasets}
+            own = {"processes": vars(process), "loader_draws": dict(self._requests.draws)}
+            if epoch:
+                own["epoch"] = vars(epoch)
+            if not (epoch and epoch.data):
+                own["last_passes"] = self._data.last_passes()
+                if trainer.world_size > 1:
+                    own["loader_states"] = process_state.loader_states(trainer)
         gathered = gather(trainer, own)
         return shared | gathered if gathered else {}
 
@@ -170,7 +184,11 @@ class Resumer:
         message = (
             f"The file holds no random state. It was taken from {match.path}, which has the same step and weights."
         )
-        self._report[_ADAPTED].append(Finding("note", "random-state-borrowed", "ckpt_path", message))
+        fix = ""
+        if match.validated_since:
+            message += " That one follows the step's validation, which schedulers and EarlyStopping now miss."
+            fix = f"resume from {match.path}."
+        self._report[_ADAPTED].append(Finding("note", "random-state-borrowed", "ckpt_path", message, fix))
         if has_place_in_epoch(match.manifest):
             checkpoint["loops"] = match.loops  # Lightning saves from a hook, before it has counted the batch
         return match.manifest
@@ -208,7 +226,8 @@ class Resumer:
         is_same_count = len(saved.loader_states) == self._trainer.world_size
         states = saved.loader_states[self._trainer.global_rank] if is_same_count else position.loader_states
         process_state.restore_loaders(self._trainer, states)
-        self._data.note_resumed()
+        is_same_count = len(saved.last_passes) == self._trainer.world_size
+        self._data.resume_after_epoch(saved.last_passes[self._trainer.global_rank] if is_same_count else [])
 
     def _start_next_epoch(self, saved: SavedRun, position: loops.Position) -> bool:
         """Returns whether the RNG state was restored. That comes last, because the other steps may draw numbers."""
@@ -219,7 +238,9 @@ class Resumer:
             if process is not None:
                 process_state.restart_workers(trainer, process, process.workers)
                 self._restore_loaders(saved, position)
-            loops.forget_restart(trainer, new_iterator=bool(process) or process_state.prefetched_wrong_epoch(trainer))
+            self._data.release()
+            anew = bool(saved.processes) or process_state.prefetched_wrong_epoch(trainer)
+            loops.forget_restart(trainer, new_iterator=anew)
         if process is not None:
             restore_rng_state(trainer, process.streams)
         return process is not None

@@ -5,9 +5,9 @@ import functools
 import json
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from lightning_devguard.checkpoint.loading.keys import COMPILED
 from lightning_devguard.compat.loops import fit_loaders
 from lightning_devguard.state.rng import GENERATORS
+from lightning_devguard.state.shared_variables import shared_variables
 from lightning_devguard.state.tree import map_plain
 
 if TYPE_CHECKING:
@@ -62,6 +63,10 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
     if kind in (list, tuple, dict) and len(node) <= _MAX_ITEMS:
         items = list(node.items() if kind is dict else enumerate(node))
         return [(f"[{k!r}]", v) for k, v in items if type(v) not in _SCALARS and isinstance(k, (str, int))]
+    if kind in (MethodType, BuiltinMethodType):  # such as `rng.normal`
+        return [(".__self__", node.__self__)] if _is_generator(node.__self__) else []
+    if kind is functools.partial:
+        return [(".func", node.func), (".args", node.args), (".keywords", node.keywords)]
     attributes = attributes_of(node).copy()
     return [(f".{k}", v) for k, v in attributes.items() if k not in _BOOKKEEPING and type(v) not in _SCALARS]
 
@@ -80,17 +85,39 @@ def objects_under(root: Any, name: str, seen: set[int]) -> Iterator[tuple[str, A
                 queue.append((path + suffix, part, depth + 1))
 
 
-def generators_under(root: Any, name: str, seen: set[int], *, seeds: bool) -> dict[str, Any]:
-    """The generators that `root` holds, by path and kind. With `seeds`, also integers named `seed` or `epoch`."""
-    found = {}
-    for path, node in objects_under(root, name, seen):
-        if issubclass(type(node), GENERATORS):
-            if not isinstance(node, random.SystemRandom):
-                found[f"{path} {_kind(node)}"] = node
-        elif seeds and (attributes := attributes_of(node)):
-            names = (key for key in _SEED_NAMES if type(attributes.get(key)) is int)
-            found |= {f"{path}.{key}": _Seed(attributes, key, id(node)) for key in names}
+def _generators_in_code(objects: list[Any]) -> dict[str, Any]:
+    """Those that the user's methods and functions among `objects` name: globals, class variables and closures."""
+    functions = {str(i): node for i, node in enumerate(objects) if type(node) is FunctionType}
+    as_methods = type("functions", (), functions)()  # `shared_variables` starts from classes
+    found: dict[str, Any] = {}
+    for variable in shared_variables([*objects, as_methods]):
+        if _is_generator(value := variable.get()):
+            found[f"{variable.place} {variable.name}#{len(found)} {_kind(value)}"] = value
     return found
+
+
+def _is_generator(value: Any) -> bool:
+    return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
+
+
+def generators_under(
+    roots: Mapping[str, Any], skipped: Iterable[int] = (), seeded: Container[str] = ()
+) -> dict[str, Any]:
+    """The generators that `roots` hold or name, by path and kind. Objects whose id is `skipped` are not searched.
+
+    Under the `seeded` roots, integers named `seed` or `epoch` count too.
+    """
+    # Each root is searched under its own name only.
+    seen, found, objects = {*skipped, *map(id, roots.values())}, {}, []
+    for name, root in roots.items():
+        for path, node in objects_under(root, name, seen):
+            objects.append(node)
+            if _is_generator(node):
+                found[f"{path} {_kind(node)}"] = node
+            elif name in seeded and (attributes := attributes_of(node)):
+                names = (key for key in _SEED_NAMES if type(attributes.get(key)) is int)
+                found |= {f"{path}.{key}": _Seed(attributes, key, id(node)) for key in names}
+    return found | _generators_in_code(objects)
 
 
 def named_loaders(trainer: "Trainer") -> dict[str, Any]:
@@ -114,11 +141,7 @@ def find_generators(trainer: "Trainer") -> dict[str, Any]:
     modules = dict(trainer.lightning_module.named_modules(prefix="model"))
     # A compiled module and its wrapper share a name, and the inner one comes later.
     roots |= {name.replace(f".{COMPILED}", ""): module for name, module in modules.items()}
-    # Each root is searched under its own name only.
-    seen, found = {id(trainer), *map(id, roots.values())}, dict(GLOBAL_GENERATORS)
-    for name, root in roots.items():
-        found |= generators_under(root, name, seen, seeds=name in dataloaders)
-    return found
+    return GLOBAL_GENERATORS | generators_under(roots, [id(trainer)], seeded=dataloaders)
 
 
 def _without_arrays(state: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from lightning_devguard.compat.loops import Position, fit_loaders
 from lightning_devguard.findings import dtype_name
-from lightning_devguard.resume.data.samples import batch_size, dataset_length
+from lightning_devguard.resume.data.samples import batch_size
 from lightning_devguard.state.modules import stored_tensors
 
 if TYPE_CHECKING:
@@ -62,16 +62,6 @@ def current_config(trainer: "Trainer") -> RunConfig:
         accumulation=accumulation,
         torch_version=str(torch.__version__),
     )
-
-
-def dataset_lengths(trainer: "Trainer") -> dict[str, int]:
-    """By the loader's hook, and by its number where the hook returns several."""
-    lengths = {
-        hook + f"[{index}]" * (len(found) > 1): dataset_length(loader)
-        for hook, found in fit_loaders(trainer).items()
-        for index, loader in enumerate(found)
-    }
-    return {name: length for name, length in lengths.items() if length is not None}
 
 
 def _epoch_length(position: Position | None) -> tuple[int | None, int | None]:

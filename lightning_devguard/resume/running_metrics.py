@@ -1,4 +1,4 @@
-"""The running values of an epoch's metrics: what `self.log` has summed up so far, and the model's torchmetrics."""
+"""The running values of an epoch's metrics: what `self.log` has summed up so far, and the torchmetrics in use."""
 
 import contextlib
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_devguard.compat import results
+from lightning_devguard.resume.rng_state import attributes_of, named_callbacks
 from lightning_devguard.state.modules import is_torchmetric, layers
 from lightning_devguard.state.tree import map_plain
 
@@ -16,8 +17,12 @@ if TYPE_CHECKING:
 
 
 def _metrics(trainer: "Trainer") -> dict[str, Metric]:
-    found = layers(trainer.lightning_module).items()
-    return {path: layer for path, layer in found if is_torchmetric(layer) and isinstance(layer, Metric)}
+    found = dict(layers(trainer.lightning_module))
+    for owner, callback in named_callbacks(trainer).items():
+        for name, value in attributes_of(callback).items():
+            if is_torchmetric(value):
+                found |= dict(value.named_modules(prefix=f"{owner}.{name}"))
+    return {path: layer for path, layer in found.items() if is_torchmetric(layer) and isinstance(layer, Metric)}
 
 
 def copy_torchmetrics(trainer: "Trainer") -> dict[str, dict[str, Any]]:

@@ -33,7 +33,8 @@ def has_place_in_epoch(manifest: Manifest) -> bool:
 class SavedRun:
     """The parts of a checkpoint needed after Lightning has freed it. Only the guard's files have those with a default.
 
-    The lists go by rank. `epoch` is filled for a file from inside an epoch, and `loader_states` for one from its end.
+    The lists go by rank, except `datasets`. `epoch` is filled for a file from inside an epoch. Once the epoch has no
+    batch left, `loader_states` and `last_passes` say where it left the loaders.
     """
 
     step: int
@@ -42,7 +43,9 @@ class SavedRun:
     processes: list[ProcessState] = field(default_factory=list)
     epoch: list[EpochState] = field(default_factory=list)
     loader_states: list[list[Any]] = field(default_factory=list)
-    lengths: dict[str, list[int]] = field(default_factory=dict)
+    loader_draws: list[dict[str, Any]] = field(default_factory=list)
+    last_passes: list[list[Any]] = field(default_factory=list)
+    datasets: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any], manifest: Manifest | None, device: str | None) -> "SavedRun":
@@ -57,5 +60,7 @@ class SavedRun:
             [ProcessState(**state) for state in resume["processes"]],
             [EpochState(**state) for state in resume.get("epoch", ())],
             resume.get("loader_states", []),
-            resume.get("lengths", {}),
+            resume.get("loader_draws", []),
+            resume.get("last_passes", []),
+            resume.get("datasets", []),
         )

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +14,7 @@ from lightning_devguard.compat.loaders import has_persistent_workers
 from lightning_devguard.compat.loops import Position, fit_loaders
 from lightning_devguard.findings import Finding
 from lightning_devguard.resume.data.passes import is_stateful
+from lightning_devguard.resume.data.workers import worker_count
 from lightning_devguard.resume.run_config import RunConfig
 from lightning_devguard.state.tree import walk
 
@@ -100,15 +101,6 @@ def batch_drift(trainer: "Trainer", saved: RunConfig, current: RunConfig) -> Ite
             f"{current.steps_per_epoch} optimizer steps. The schedule holds; batch statistics and rounding differ."
         )
         yield Finding("note", "batches-regrouped", "batch_size", message)
-
-
-def length_changes(saved: Mapping[str, Sequence[int]], current: Mapping[str, int]) -> Iterator[Finding]:
-    """`saved` has each dataset's length at the start of the saved run and at the save, which hooks may make differ."""
-    for name, length in current.items():
-        if name in saved and length not in saved[name]:
-            message = f"The dataset of {name} had {saved[name][-1]} samples at the save and now has {length}."
-            fix = "resume with the saved run's data if the run is to go on as it would have."
-            yield Finding("warning", "dataset-length-changed", name, message, fix)
 
 
 def schedule_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterator[Finding]:
@@ -226,6 +218,15 @@ def unsaved_state(trainer: "Trainer", *, data_is_checked: bool) -> Iterator[Find
                 "exact; random augmentation in the workers is not."
             )
             yield Finding("note", "persistent-workers", hook, message, "pass persistent_workers=False if that matters.")
+    for dataloader in () if data_is_checked else fit_loaders(trainer)["train_dataloader"]:
+        dataset = getattr(dataloader, "dataset", None)
+        if is_stateful(dataset) and not is_stateful(dataloader) and not worker_count(dataloader):
+            message = (
+                f"{type(dataset).__name__} has a state_dict, which {type(dataloader).__name__} does not save. "
+                "The resume is exact only if the dataset starts anew in each epoch."
+            )
+            fix = "use torchdata's StatefulDataLoader from the start of a run."
+            yield Finding("note", "dataset-state-lost", "train_dataloader", message, fix)
     every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
     if every > 1 and trainer.current_epoch % every:
         message = (

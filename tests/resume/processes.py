@@ -7,6 +7,7 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_devguard import DeviceGuard
+from tests.resume import inside_processes
 from tests.resume.runs import Noisy, batches, cosine, fit, noise, portable, seed, stock
 
 
@@ -46,3 +47,4 @@ if __name__ == "__main__":
     run("one-to-two", 2, portable(1, "one"))
     path = stock(Recorded("stock", 0), max_epochs=2, devices=2, strategy="ddp_fork")
     run("stock-two-to-one", 1, path, max_epochs=None, max_steps=16)
+    inside_processes.run_all()

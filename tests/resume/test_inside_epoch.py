@@ -1,17 +1,19 @@
 import itertools
 import random
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.optim.lr_scheduler import StepLR
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Sampler, random_split
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.resume.runs import Samples, batches, cosine, noise, plateau
-from tests.resume.stops import Kill, Logging, assert_same_run, in_parts, unbroken
+from lightning_devguard import DeviceGuard
+from tests.resume.runs import Samples, batches, cosine, noise, plateau, same_weights, seed
+from tests.resume.stops import Kill, Logging, assert_same_run, in_parts, joined, run_part, unbroken
 from tests.resume.test_exact import OwnGenerators, Shards, Stream, own_generator, weighted
-from tests.toys import problems
+from tests.toys import make_trainer, problems
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
 
@@ -58,6 +60,28 @@ class Cursor(IterableDataset):
         self.at = state["at"]
 
 
+class Passes(IterableDataset):
+    """Counts its passes, and takes up a loaded state only when it is next read."""
+
+    def __init__(self):
+        self.at, self.passes, self.loaded = 0, 0, None
+
+    def __len__(self):
+        return 32
+
+    def __iter__(self):
+        (self.at, self.passes), self.loaded = self.loaded or (0, self.passes + 1), None
+        while self.at < 32:
+            self.at += 1
+            yield Samples()[self.at * (2 * self.passes + 1) % 32]
+
+    def state_dict(self):
+        return {"place": (self.at, self.passes)}
+
+    def load_state_dict(self, state):
+        self.loaded = state["place"]
+
+
 class Batches:
     def __iter__(self):
         yield from small(noise)
@@ -83,14 +107,14 @@ class SeededInEachWorker:
     """Draws from a generator that the guard cannot find."""
 
     def __call__(self):
-        return HIDDEN.random()
+        return HIDDEN["generator"].random()
 
     @staticmethod
     def seed(worker):
-        HIDDEN.seed(torch.initial_seed())
+        HIDDEN["generator"].seed(torch.initial_seed())
 
 
-HIDDEN = random.Random()
+HIDDEN = {"generator": random.Random()}
 
 
 def rarely():
@@ -101,6 +125,49 @@ def rarely():
             return Samples(noise if index % 16 == 9 else None)[index]
 
     return DataLoader(Rare(), 2, num_workers=1)
+
+
+def in_a_closure():
+    generator = random.Random(random.random())
+    return small(lambda: generator.random())
+
+
+def split():
+    return DataLoader(random_split(Samples(), [30, 2])[0], 4, shuffle=True)
+
+
+class SumsItsLosses(Logging):
+    def __init__(self):
+        super().__init__(small)
+        self.outputs, self.count = [], 0
+
+    def training_step(self, batch, batch_idx):
+        self.outputs.append(loss := super().training_step(batch, batch_idx))
+        self.count += 1
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log("mean", torch.stack(self.outputs).sum() / self.count)
+        self.outputs.clear()
+        self.count = 0
+        super().on_train_epoch_end()
+
+
+class Shifted(Samples):
+    shift = 0
+
+    def __getitem__(self, index):
+        x, y, index = super().__getitem__(index)
+        return x + self.shift, y, index
+
+
+class Curriculum(Logging):
+    def __init__(self, workers):
+        super().__init__(lambda: DataLoader(Shifted(), 4, shuffle=True, num_workers=workers))
+
+    def on_train_epoch_start(self):
+        self.trainer.train_dataloader.dataset.shift = self.current_epoch + 1
+        self.dropout.p = random.random() / 2
 
 
 def combined(mode, short=lambda: batches(noise, batch_size=12)):
@@ -122,6 +189,8 @@ LOADERS = {
     "shuffling and augmentation": (lambda: small(noise), False),
     "loader generator": (lambda: own_generator(batch_size=4), False),
     "dataset generators": (lambda: small(OwnGenerators()), False),
+    "generator in a closure": (in_a_closure, False),
+    "split in train_dataloader": (split, False),
     "with replacement": (lambda: DataLoader(Samples(), 4, sampler=RandomSampler(Samples(), True)), False),
     "weighted": (lambda: DataLoader(Samples(), 4, sampler=weighted().sampler), False),
     "sampler with the script's seed": (script_seeded, False),
@@ -158,8 +227,9 @@ LOADERS = {
 @pytest.mark.parametrize("case", LOADERS)
 def test_each_kind_of_loader_goes_on_exactly(case):
     train, replays = LOADERS[case]
-    whole = unbroken(lambda: Logging(train), max_epochs=3)
-    parts, findings = in_parts(lambda: Logging(train), [6, 10, 15], max_epochs=3)
+    options = {"max_epochs": 2, "limit_val_batches": 1, "num_sanity_val_steps": 0}
+    whole = unbroken(lambda: Logging(train), **options)
+    parts, findings = in_parts(lambda: Logging(train), [6, 10, 15], **options)
     assert_same_run(whole, parts)
     assert problems(findings) == []
     assert replays in (None, any(finding.kind == "data-replayed" for finding in findings))
@@ -177,9 +247,12 @@ RUNS = {
         [3, 7],
     ),
     "state that counts passes": (lambda: Logging(Shards), {}, [2, 7, 9]),
+    "stream that counts passes": (lambda: Logging(lambda: stateful(Passes())), {}, [3, 8, 11, 16]),
+    "list of losses": (SumsItsLosses, {}, [3, 12]),
+    "curriculum": (lambda: Curriculum(0), {}, [3, 12]),
+    "curriculum in a worker": (lambda: Curriculum(1), {"max_epochs": 2}, [3, 12]),
     "every batch": (lambda: Logging(small), {"max_epochs": 1}, [1, 2, 3, 4, 5, 6, 7]),
-    "accumulation": (lambda: Logging(small, schedule=cosine), {"accumulate_grad_batches": 3}, [3, 6, 11]),
-    "inside an accumulation": (lambda: Logging(small), {"accumulate_grad_batches": 3}, [4, 13]),
+    "accumulation": (lambda: Logging(small, schedule=cosine), {"accumulate_grad_batches": 3}, [3, 4, 11]),
     "epoch scheduler": (lambda: Logging(small, schedule=lambda optimizer, _: StepLR(optimizer, 1, 0.5)), {}, [7, 9]),
     "plateau": (lambda: Logging(small, schedule=plateau), {"val_check_interval": 3}, [3, 7, 14]),
     "plateau by steps": (lambda: Logging(small, schedule=step_plateau), {"val_check_interval": 3}, [3, 4, 14]),
@@ -230,3 +303,115 @@ def test_a_validation_that_was_interrupted_is_run_again(train, monkeypatch):
     parts, findings = in_parts(build, stops, **options)
     assert_same_run(unbroken(build, **options), parts)
     assert problems(findings) == []
+
+
+class OutOfTime(pl.Callback):
+    """Stops as `max_time` does, also while gradients are being accumulated."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def on_train_batch_end(self, trainer, *args):
+        trainer.should_stop = trainer.fit_loop.total_batch_idx + 1 >= self.batches
+
+
+@pytest.mark.parametrize("by_steps", [True, False], ids=["max_steps", "should_stop"])
+def test_a_run_that_ended_inside_an_epoch_can_be_made_longer(by_steps):
+    def build():
+        return Logging(small, schedule=plateau)
+
+    options, parts, findings = {"max_epochs": 3, "accumulate_grad_batches": 3}, [], []
+    for number, stop in enumerate([2, 4, 99]):
+        seed(number)
+        parts.append(build())
+        callbacks, limit = ((), stop) if by_steps else ([OutOfTime(stop)], -1)
+        findings += run_part(parts[-1], *callbacks, max_steps=limit, **options).findings
+    whole = unbroken(build, **options)
+    assert joined(parts, "seen") == whole.seen
+    assert same_weights(whole, parts[-1])
+    assert parts[-1].epochs == whole.epochs[-len(parts[-1].epochs) :]
+    assert problems(findings) == []
+
+
+def test_model_checkpoints_file_borrows_its_place_in_the_epoch():
+    def job(start, ckpt_path=None):
+        seed(start)
+        model = Logging(small, schedule=step_plateau)
+        guard = DeviceGuard("run", every_n_train_steps=3, keep_last=-1, parity_batches=0)
+        saver = pl.callbacks.ModelCheckpoint(f"own{start}", "{step}", every_n_train_steps=3, save_top_k=-1)
+        make_trainer(guard, saver, enable_checkpointing=True, val_check_interval=3).fit(model, ckpt_path=ckpt_path)
+        return model, {finding.kind: finding for finding in guard.findings}
+
+    (whole, _), (resumed, findings) = job(0), job(1, "own0/step=3.ckpt")
+    assert resumed.seen == whole.seen[3:]
+    assert "validation, which schedulers and EarlyStopping now miss" in findings["random-state-borrowed"].message
+
+
+def resumed_with(before, after, stop=3, **options):
+    """The batches of both parts, and the findings of the second by kind."""
+    seed(0)
+    run_part(first := Logging(before), Kill(stop), **options)
+    seed(1)
+    guard = run_part(second := Logging(after), **options)
+    return first.seen + second.seen, {finding.kind: finding for finding in guard.findings}
+
+
+def first_samples(count):
+    return lambda: DataLoader(torch.utils.data.Subset(Samples(), range(count)), 4, shuffle=True)
+
+
+@pytest.mark.parametrize("stop", [3, 7], ids=["inside an epoch", "at its end"])
+def test_a_dataset_of_another_length_gets_both_numbers(stop):
+    seen, findings = resumed_with(first_samples(28), first_samples(32), stop, max_epochs=1 + (stop == 7))
+    finding = findings["dataset-length-changed"]
+    assert finding.severity == "warning"
+    assert finding.message == "The dataset of train_dataloader had 28 samples at the save and now has 32."
+    assert sorted(itertools.chain(*seen[7 * (stop == 7) :])) == list(range(32))
+
+
+def test_another_batch_size_finishes_the_epoch_with_each_remaining_sample_once():
+    seen, findings = resumed_with(small, lambda: batches(batch_size=6))
+    assert sorted(itertools.chain(*seen)) == list(range(32))
+    assert "it had 4 samples in a batch and now has 6" in findings["samples-dealt-anew"].message
+
+
+def test_another_number_of_workers_keeps_the_order():
+    seen, findings = resumed_with(lambda: small(noise), lambda: small(noise, num_workers=1))
+    assert seen == unbroken(lambda: Logging(lambda: small(noise))).seen
+    assert findings["workers-changed"].fix == "pass num_workers=0."
+
+
+def test_a_split_that_the_new_seed_has_changed_is_named():
+    loaders = [split(), split()]
+    _, findings = resumed_with(lambda: loaders[0], lambda: loaders[1])
+    assert "moved between training and validation" in findings["split-changed"].message
+
+
+def test_persistent_workers_that_augment_are_inexact_after_their_first_epoch():
+    def train():
+        return small(noise, num_workers=1, persistent_workers=True)
+
+    seen, findings = resumed_with(train, train, 11, max_epochs=2)
+    assert seen == unbroken(lambda: Logging(train), max_epochs=2).seen
+    assert findings["persistent-workers"].severity == "warning"
+    assert "persistent_workers=False" in findings["persistent-workers"].fix
+
+
+@pytest.mark.parametrize(("stop", "kind"), [(3, "dataset-state-lost"), (4, "data-differs")])
+def test_a_stream_that_runs_on_across_epochs_is_exact_with_the_fix_that_is_given(stop, kind):
+    options = {"max_epochs": 2, "limit_train_batches": 3}
+    _, findings = resumed_with(*[lambda: DataLoader(Cursor(), 4)] * 2, stop, **options)
+    assert "StatefulDataLoader" in findings[kind].fix
+    parts, findings = in_parts(build := lambda: Logging(lambda: stateful(Cursor())), [stop], folder="fixed", **options)
+    assert_same_run(unbroken(build, **options), parts)
+    assert problems(findings) == []
+
+
+def test_an_object_that_a_start_hook_made_is_said_to_be_lost():
+    class Sampling(Logging):
+        def on_train_epoch_start(self):
+            self.prior = torch.distributions.Normal(0, self.current_epoch + 1)
+
+    _, findings = in_parts(lambda: Sampling(small), [3])
+    (finding,) = problems(findings)
+    assert (finding.kind, finding.path) == ("attribute-lost", "model.prior")

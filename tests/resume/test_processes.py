@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from tests.resume.inside_processes import OTHER, SAME
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def test_two_to_two_is_exact_with_a_seed_for_each_rank(result, rank):
 
 
 def test_only_rank_0_prints_the_report(script):
-    assert script[1].count("DeviceGuard: resuming") == 5
+    assert script[1].count("DeviceGuard: resuming") == 5 + 2 * len(SAME) + sum(len(p) - 1 for _, p in OTHER.values())
 
 
 def test_two_to_one_gives_the_numbers_and_the_accumulation_that_keeps_the_schedule(result):
@@ -64,3 +67,25 @@ def test_a_stock_file_under_max_steps_does_not_reenter_its_finished_epoch(result
     run = result("stock-two-to-one")
     assert (run["ended"], run["step"]) == ([2], 16)
     assert "accumulate_grad_batches=2" in warnings(run)["steps-per-epoch-changed"]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("case", SAME)
+def test_two_to_two_is_exact_inside_an_epoch(result, case, rank):
+    whole, parts = result(f"{case} unbroken-0", rank), [result(f"{case}-{number}", rank) for number in range(3)]
+    assert [batch for part in parts for batch in part["seen"]] == whole["seen"]
+    torch.testing.assert_close(parts[-1]["weights"], whole["weights"], rtol=0, atol=0)
+    assert parts[-1]["epochs"][-1] == whole["epochs"][-1]
+    assert [warnings(part) for part in parts] == [{}] * 3
+
+
+@pytest.mark.parametrize("case", OTHER)
+def test_other_processes_finish_the_epoch_with_each_remaining_sample_once(result, case):
+    counts = [processes for processes, _ in OTHER[case][1]]
+    parts = [result(f"{case}-{number}", rank) for number, count in enumerate(counts) for rank in range(count)]
+    seen = [index for part in parts for index in itertools.chain(*part["seen"])]
+    assert set(seen) == set(range(31))
+    assert len(seen) == 30 + counts[-1]
+    assert len(parts[-1]["validations"]) == 1
+    assert "their order, their augmentation and" in parts[-1]["findings"]["samples-dealt-anew"][1]
+    assert set(warnings(parts[-1])) == {"steps-per-epoch-changed"}

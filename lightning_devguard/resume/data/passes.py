@@ -53,8 +53,18 @@ def needs_own_state(loader: Any) -> bool:
     if not loaders.is_torchdata(loader):
         return is_stateful(loader)
     dataset, parts = loader.dataset, (loader.dataset, loader.sampler, loader.batch_sampler)
-    has_iterator = isinstance(dataset, IterableDataset) and not inspect.isgeneratorfunction(type(dataset).__iter__)
+    has_iterator = _streams(loader) and not inspect.isgeneratorfunction(type(dataset).__iter__)
     return has_iterator or any(is_stateful(part) and not loaders.is_torchdata(part) for part in parts)
+
+
+def carries_state(loader: Any) -> bool:
+    """Whether a pass starts from a state that the one before left. New workers get their stream as it first was."""
+    has_new_workers = worker_count(loader) and not loaders.has_persistent_workers(loader)
+    return needs_own_state(loader) and not (has_new_workers and loaders.is_torchdata(loader) and _streams(loader))
+
+
+def _streams(loader: Any) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
 
 
 def copy_state(loader: Any) -> bytes | None:
@@ -91,7 +101,7 @@ class Pass:
         loader = self._loader
         with self._workers.watching():
             iterator = loaders.iterate_watching_indices(loader, self._take_indices) if self.by_index else iter(loader)
-        if self._stateful and self.start_state is None and loaders.is_torchdata(loader):
+        if self.start_state is None and loaders.is_torchdata(loader) and carries_state(loader):
             self.start_state = copy_state(loader)
         return iterator
 
@@ -107,6 +117,11 @@ class Pass:
         if self._worker_count or not self.by_index:
             self.batch_checksum = batch_checksum(batch)  # now, since a training step may edit its batch
         return batch
+
+    def go_on_from(self, batches: int, state: Any, generators: States) -> None:
+        """Continue from a saved pass's snapshot, whose `state` the loader has been given."""
+        self.batches, self._snapshot = batches, (batches, pickle.dumps(state), generators)
+        self._generators.restore(generators)
 
     def skip(self, iterator: Iterator[Any], batches: int) -> None:
         """Count `batches` as fetched without loading them. With workers, those already ordered are still to come."""
@@ -149,6 +164,8 @@ class Pass:
 
     def _take_snapshot(self) -> None:
         """Before a fetch, so that a resume repeats at least one: it may be prefetched, and it proves the state."""
+        if self._snapshot and self._snapshot[0] == self.batches:
+            return  # a state that has just been loaded may not show until the next fetch
         if (started := time.perf_counter()) >= self._snapshot_due:
             state = copy_state(self._loader) if self._stateful else None
             self._snapshot = self.batches, state, self._generators.states()

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import BatchSampler
+
 from lightning_devguard.compat import loaders, loops
 from lightning_devguard.compat.patching import ContextFactory
 from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.resume.data import samples
-from lightning_devguard.resume.data.passes import SavedPass, is_stateful, needs_own_state
-from lightning_devguard.resume.data.seek import Seek
+from lightning_devguard.resume.data.passes import SavedPass, carries_state, is_stateful, needs_own_state
+from lightning_devguard.resume.data.seek import Seek, repeat_end_of_pass
 from lightning_devguard.resume.data.tracked import TrackedLoader
 
 if TYPE_CHECKING:
@@ -88,8 +90,20 @@ class TrainingData:
         for tracked in self._tracked:
             tracked.prepared = None
 
-    def note_resumed(self) -> None:
-        """The loaders may have been given a state, so they no longer count as new."""
+    def last_passes(self) -> list[dict[str, Any] | None]:
+        """At an epoch's end, the pass of each StatefulDataLoader whose dataset carries its state into the next one."""
+        return [
+            vars(one.current.save(False))
+            if one.current and loaders.is_torchdata(one.loader) and carries_state(one.loader)
+            else None
+            for one in self._tracked
+        ]
+
+    def resume_after_epoch(self, last_passes: Sequence[dict[str, Any] | None]) -> None:
+        """Repeat the end of each of `last_passes`. Loading only the final state would leave the next pass empty."""
+        for tracked, saved in zip(self._tracked, last_passes, strict=False):
+            if saved is not None and carries_state(tracked.loader):
+                repeat_end_of_pass(tracked, SavedPass(**saved))
         for tracked in self._tracked:
             tracked.has_run = True
 
@@ -121,13 +135,13 @@ class TrainingData:
         }
         return next((f"it had {old} {what} and now has {new}" for what, (old, new) in pairs.items() if old != new), "")
 
-    def _remaining(self, tracked: TrackedLoader, used: bytes | None) -> list[list[int]] | None:
+    def _remaining(self, tracked: TrackedLoader, used: bytes | None) -> BatchSampler | None:
         if used is None or needs_own_state(tracked.loader):
             return None
         return samples.remaining_batches(tracked.loader, used, self._trainer.world_size, self._trainer.current_epoch)
 
     @contextlib.contextmanager
-    def _reading(self, tracked: TrackedLoader, used: bytes | None, batches: list[list[int]] | None) -> Iterator[None]:
+    def _reading(self, tracked: TrackedLoader, used: bytes | None, batches: BatchSampler | None) -> Iterator[None]:
         """Make the pass that starts in the block read `batches`, which are what `used` leaves, if there are such."""
         with contextlib.nullcontext() if batches is None else loaders.next_pass_reads(tracked.loader, batches):
             yield

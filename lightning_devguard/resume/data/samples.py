@@ -47,7 +47,7 @@ def draws_order_at_once(loader: Any) -> bool:
     sampler = loader.batch_sampler.sampler
     if type(sampler) is RandomSampler or loaders.is_torchdata(sampler):
         return not getattr(sampler, "replacement", False) and len(sampler) <= len(loader.dataset)
-    return type(sampler) in _DRAW_AT_ONCE
+    return type(sampler) in (*_DRAW_AT_ONCE, list)
 
 
 def _pack(used: np.ndarray) -> bytes:
@@ -91,7 +91,7 @@ def _epoch_samples(sampler: Any, processes: int) -> np.ndarray | None:
     return first if np.array_equal(first, second) and np.diff(first).all() else None
 
 
-def remaining_batches(loader: Any, used: bytes, processes: int, seed: int) -> list[list[int]] | None:
+def remaining_batches(loader: Any, used: bytes, processes: int, seed: int) -> BatchSampler | None:
     """This process's batches of the samples that are not in `used`. None if the loader has no such set.
 
     Every process computes the same order, and pads or drops its end as the DistributedSampler would.
@@ -102,14 +102,17 @@ def remaining_batches(loader: Any, used: bytes, processes: int, seed: int) -> li
     sampler, size = loader.batch_sampler.sampler, loader.batch_sampler.batch_size
     if (samples := _epoch_samples(sampler, processes)) is None:
         return None
-    samples = samples[~_unpack(used, length)[samples]]
+    unused = samples[~_unpack(used, length)[samples]]
+    # An epoch without a last batch would lose its validation and its scheduler step.
+    least = getattr(sampler, "num_replicas", 1) * (size if loader.batch_sampler.drop_last else 1)
+    samples = np.concatenate([unused, np.resize(samples, max(0, least - len(unused)))])
     if not isinstance(sampler, SequentialSampler) and getattr(sampler, "shuffle", True):
         samples = samples[torch.randperm(len(samples), generator=torch.Generator().manual_seed(seed)).numpy()]
     if isinstance(sampler, DistributedSampler):
         shares, extra = divmod(len(samples), sampler.num_replicas)
         shares += bool(extra) and not sampler.drop_last
         samples = np.resize(samples, shares * sampler.num_replicas)[sampler.rank :: sampler.num_replicas]
-    return list(BatchSampler(samples.tolist(), size, loader.batch_sampler.drop_last))
+    return BatchSampler(samples.tolist(), size, loader.batch_sampler.drop_last)
 
 
 def union(used: Sequence[bytes | None], length: int | None) -> bytes | None:

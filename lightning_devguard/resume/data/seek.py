@@ -13,9 +13,24 @@ from tqdm import tqdm
 from lightning_devguard.compat import loaders
 from lightning_devguard.compat.patching import ContextFactory
 from lightning_devguard.findings import Finding, echo
-from lightning_devguard.resume.data.passes import SavedPass, copy_state, needs_own_state
+from lightning_devguard.resume.data.passes import SavedPass, carries_state, copy_state, needs_own_state
 from lightning_devguard.resume.data.tracked import TrackedIterator, TrackedLoader
 from lightning_devguard.resume.data.workers import GLOBAL, worker_count
+
+
+def _from_snapshot(tracked: TrackedLoader, saved: SavedPass) -> TrackedIterator:
+    assert saved.snapshot is not None
+    iterator = tracked.restart(saved, copy.deepcopy(saved.snapshot[1]))
+    iterator.record.go_on_from(*saved.snapshot)
+    return iterator
+
+
+def repeat_end_of_pass(tracked: TrackedLoader, saved: SavedPass) -> None:
+    """Leave a stateful loader's dataset as the `saved` pass left it."""
+    if saved.snapshot is not None and saved.snapshot[1] is not None:
+        iterator = _from_snapshot(tracked, saved)
+        for _ in range(saved.batches - iterator.record.batches + saved.finished):
+            next(iterator, None)
 
 
 @dataclass
@@ -33,7 +48,7 @@ class Seek:
         """Leave the iterator in `tracked.prepared`, and say what that cost and how it differs."""
         saved, loader = self.saved, self.tracked.loader
         start_state = saved.start_state
-        if needs_own_state(loader) and start_state is None and (state := copy_state(loader)):
+        if carries_state(loader) and start_state is None and (state := copy_state(loader)):
             start_state = pickle.loads(state)  # the saved pass was the first of a new loader
         iterator, started = self._from_state() or self._by_index(), time.monotonic()
         if iterator is None:
@@ -47,19 +62,20 @@ class Seek:
             iterator.waiting.clear()
         self.tracked.prepared = iterator
 
+    def _as_at_the_start(self) -> contextlib.AbstractContextManager[object]:
+        return self.before_hooks() if self.saved.before_hooks else contextlib.nullcontext()
+
     def _restart(self, state: object = None) -> TrackedIterator:
-        with self.before_hooks() if self.saved.before_hooks else contextlib.nullcontext():
+        with self._as_at_the_start():
             return self.tracked.restart(self.saved, state)
 
     def _from_state(self) -> TrackedIterator | None:
         saved = self.saved
         if saved.snapshot is None or saved.snapshot[1] is None or (GLOBAL in saved.workers_drew and self._can_replay()):
             return None
-        batches, state, generators = saved.snapshot
         with contextlib.suppress(Exception):  # a replay needs no state, and raises the same if the data is at fault
-            iterator = self._restart(copy.deepcopy(state))
-            iterator.record.batches = batches
-            self.tracked.generators().restore(generators)
+            with self._as_at_the_start():
+                iterator = _from_snapshot(self.tracked, saved)
             self._fetch_the_rest(iterator)
             if self._same_batch(iterator) or (saved.workers_drew and not self._can_replay()):
                 return iterator
@@ -143,7 +159,7 @@ class Seek:
             message = f"Batch {saved.batches} of {self.name} is not the one that the saved run got. "
             message += order if same_order else "Samples may repeat or be skipped in this epoch."
             fix = (
-                f"keep the data and num_workers={saved.workers}, and draw from the global generators or from one "
-                "that is an attribute of the dataset or sampler."
+                f"keep the data and num_workers={saved.workers}. Give the dataset a generator of its own with a fixed "
+                "seed. If it keeps other state, use StatefulDataLoader and give it state_dict() and load_state_dict()."
             )
             yield Finding("warning", "data-differs", self.name, message, fix)

@@ -77,7 +77,7 @@ class TrackedLoader:
     def generators(self) -> Generators:
         """They are looked up for each pass, since a hook or the pass before may have replaced one."""
         seen = {id(self._trainer), id(self._trainer.lightning_module)}
-        found = GLOBAL_GENERATORS | generators_under(self.loader, "loader", seen, seeds=True)
+        found = GLOBAL_GENERATORS | generators_under({"loader": self.loader}, seen, seeded=["loader"])
         if self._generators is None or not self._generators.are(found):
             self._generators = Generators(found)
         return self._generators

@@ -41,7 +41,7 @@ class _WatchingCollate:
         return batch
 
     def _marks(self) -> list[tuple[int, Callable[[], Any], Any]]:
-        own = generators_under([getattr(get_worker_info(), "dataset", None), self._collate], "", set(), seeds=False)
+        own = generators_under({"dataset": getattr(get_worker_info(), "dataset", None), "collate": self._collate})
         groups = enumerate((GLOBAL_GENERATORS, own))
         markers = [(kind, change_marker(generator)) for kind, group in groups for generator in group.values()]
         return [(kind, marker, marker()) for kind, marker in markers]

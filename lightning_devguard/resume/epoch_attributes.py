@@ -1,12 +1,15 @@
-"""What the user's `on_train_epoch_start` hooks have set. Lightning does not call them for an epoch that it re-enters.
+"""The plain attributes that belong to an epoch: those that its start hooks set, and those that its end hooks reset.
 
-Calling them again could prune twice or step a scheduler twice, so the attributes that they assign are saved instead.
+Lightning does not call `on_train_epoch_start` for an epoch that it re-enters. Calling it again could prune twice or
+step a scheduler twice, so the attributes are saved instead.
 """
 
 import contextlib
 import copy
 import dis
 import functools
+import inspect
+import itertools
 from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -30,6 +33,8 @@ _ABSENT = object()
 _DATA = "train_dataloader"
 _EDITED_IN_PLACE = (list, np.ndarray, torch.Tensor)
 _SAVED_ELSEWHERE = RUN_ATTRIBUTES | {"training"}
+_EPOCH_HOOKS = ("on_train_epoch_start", "on_train_epoch_end")
+_BATCH_HOOKS = ("training_step", "on_train_batch_start", "on_train_batch_end")
 _ACCUMULATION = ("trainer", "accumulate_grad_batches")
 
 
@@ -38,10 +43,28 @@ def has_own_hook(owner: Any, hook: str) -> bool:
     return not str(getattr(getattr(owner, hook), "__module__", "")).startswith(tuple(f"{n}." for n in NAMESPACES))
 
 
+def _code(owner: Any, hook: str) -> CodeType | None:
+    return getattr(inspect.unwrap(getattr(owner, hook)), "__code__", None)
+
+
 @functools.lru_cache(maxsize=64)
-def _assigned_in(code: CodeType | None) -> frozenset[str]:
-    """`self.total = 0` changes nothing in the first epoch, and yet it marks a value that belongs to the epoch."""
-    return frozenset(op.argval for op in (dis.get_instructions(code) if code else ()) if op.opname == "STORE_ATTR")
+def _reset_in(code: CodeType | None) -> frozenset[str]:
+    """The attributes that `code` assigns or clears."""
+    pairs = itertools.pairwise(dis.get_instructions(code) if code else ())
+    return frozenset(
+        op.argval
+        for op, following in pairs
+        if op.opname == "STORE_ATTR" or (op.opname == "LOAD_ATTR" and following.argval == "clear")
+    )
+
+
+def _running_values(owner: Any) -> set[str]:
+    """Such as a list of losses that each step adds to. Watching would miss `self.total = 0` in the first epoch."""
+    names = set(_reset_in(_code(owner, "on_train_epoch_start")))
+    if at_end := _reset_in(_code(owner, "on_train_epoch_end")):
+        codes = filter(None, (_code(owner, hook) for hook in _BATCH_HOOKS if hasattr(owner, hook)))
+        names |= at_end.intersection(name for code in codes for name in code.co_names)
+    return (names & vars(owner).keys()) - _SAVED_ELSEWHERE
 
 
 def _contents(path: str, attributes: Mapping[str, Any]) -> dict[str, int]:
@@ -64,7 +87,7 @@ def _assign(attributes: dict[str, Any], name: str, value: Any, in_place: bool) -
     return old
 
 
-class EpochStart:
+class EpochAttributes:
     """Learns which attributes the hooks of one fit assign, saves their values, and gives them to a resumed fit."""
 
     def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
@@ -77,7 +100,7 @@ class EpochStart:
         """Surrounds an epoch's start hooks."""
         accumulation, before = self._trainer.accumulate_grad_batches, []
         with self._log.warn_on_error("following the epoch's start hooks"):
-            if self._hooks():
+            if any(has_own_hook(owner, "on_train_epoch_start") for owner in self._hook_owners().values()):
                 before = [(path, live, dict(live), _contents(path, live)) for path, live in self._owners().items()]
         yield
         if accumulation != self._trainer.accumulate_grad_batches:
@@ -85,12 +108,11 @@ class EpochStart:
         with self._log.warn_on_error("following the epoch's start hooks"):
             for path, live, old, contents in before:
                 self._compare(path, live, old, contents)
-            for path, owner in self._hooks().items():
-                names = _assigned_in(getattr(owner.on_train_epoch_start, "__code__", None)) - _SAVED_ELSEWHERE
-                self._in_place |= {(path, name): False for name in names if name in vars(owner)}
 
     def save(self) -> list[tuple[str, str, bool, str, Any]]:
         """For each attribute its owner, its name, whether it was edited in place, its type, and its value or None."""
+        for path, owner in self._hook_owners().items():
+            self._in_place |= {(path, name): False for name in sorted(_running_values(owner))}
         owners, encoder, saved = self._owners() | self._trainers() if self._in_place else {}, Encoder(_BUDGET), []
         for (path, name), in_place in self._in_place.items():
             if (value := owners.get(path, {}).get(name, _ABSENT)) is not _ABSENT:
@@ -119,11 +141,14 @@ class EpochStart:
         if lost:
             severity: Severity = "note" if all(lost.values()) else "warning"
             message = (
-                f"on_train_epoch_start had set {format_names(lost)}, which a checkpoint cannot hold, and Lightning "
-                "does not call it again inside an epoch."
+                f"A checkpoint cannot hold {format_names(lost)}, which the epoch's hooks set. Lightning does not call "
+                "on_train_epoch_start again inside an epoch."
             )
-            fix = "set the same in on_train_start, where current_epoch is that of the resumed epoch."
-            yield Finding(severity, "epoch-start-lost", next(iter(lost)), message, fix)
+            fix = (
+                "set the same in on_train_start, where current_epoch is that of the resumed epoch, or keep it with "
+                "on_save_checkpoint and on_load_checkpoint."
+            )
+            yield Finding(severity, "attribute-lost", next(iter(lost)), message, fix)
 
     @contextlib.contextmanager
     def undone_in_loaders(self) -> Iterator[None]:
@@ -142,23 +167,22 @@ class EpochStart:
             if isinstance(callback, (callbacks.ProgressBar, callbacks.StochasticWeightAveraging)):
                 callback.on_train_epoch_start(trainer, trainer.lightning_module)
 
-    def _hooks(self) -> dict[str, Any]:
-        """The model and the callbacks that have a hook of their own."""
-        owners = {"model": self._trainer.lightning_module} | self._callbacks()
-        return {path: owner for path, owner in owners.items() if has_own_hook(owner, "on_train_epoch_start")}
-
-    def _callbacks(self) -> dict[str, Any]:
+    def _hook_owners(self) -> dict[str, Any]:
+        """The model, and the callbacks that have an epoch hook of their own."""
         kinds = lightning_package(self._trainer).callbacks
         called_again = (kinds.ProgressBar, kinds.StochasticWeightAveraging)
-        found = named_callbacks(self._trainer).items()
-        return {p: c for p, c in found if has_own_hook(c, "on_train_epoch_start") and not isinstance(c, called_again)}
+        return {"model": self._trainer.lightning_module} | {
+            path: callback
+            for path, callback in named_callbacks(self._trainer).items()
+            if any(has_own_hook(callback, hook) for hook in _EPOCH_HOOKS) and not isinstance(callback, called_again)
+        }
 
     def _owners(self) -> dict[str, dict[str, Any]]:
         """The live attributes of everything that a hook is likely to change, by the owner's path."""
         trainer, model = self._trainer, self._trainer.lightning_module
         modules = {join("model", path): layer for path, layer in layers(model).items()}
         roots = {path: loader for path, loader in named_loaders(trainer).items() if path.startswith(_DATA)}
-        roots |= {"datamodule": getattr(trainer, "datamodule", None), "model": model} | self._callbacks()
+        roots |= {"datamodule": getattr(trainer, "datamodule", None)} | self._hook_owners()
         # Optimizers and schedulers have their own state, and a logger's belongs to the old process.
         others = (trainer, *trainer.optimizers, *(c.scheduler for c in trainer.lr_scheduler_configs), *trainer.loggers)
         seen = set(map(id, (*others, *modules.values(), *roots.values())))
