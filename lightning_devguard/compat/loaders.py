@@ -1,4 +1,4 @@
-"""The private names of torch's and torchdata's DataLoader. `tests/test_compat_loops.py` pins each one."""
+"""The private names of torch's and torchdata's DataLoader. `tests/resume/test_inside_epoch.py` exercises them."""
 
 import collections
 import contextlib

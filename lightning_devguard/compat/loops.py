@@ -1,4 +1,7 @@
-"""The private names of Lightning's loops that a resume relies on. `tests/test_compat_loops.py` pins each one."""
+"""The private names of Lightning's loops that a resume relies on.
+
+`tests/test_compat_loops.py` pins those for an epoch's end. `tests/resume/test_inside_epoch.py` exercises the rest.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The private names behind the running values of logged metrics. `tests/test_compat_loops.py` pins each one."""
+"""The private names behind the running values of logged metrics. `tests/resume/test_inside_epoch.py` exercises them."""
 
 import contextlib
 import importlib
