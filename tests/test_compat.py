@@ -125,6 +125,7 @@ def test_what_the_cli_adds_to_hyperparameters(pl, model, monkeypatch):
     assert cli.model.hparams[internals.CLI_CLASS_PATH] == f"{__name__}.Model"
 
 
+@pytest.mark.needs("lightning", "2.6")
 def test_what_weight_averaging_adds_to_a_checkpoint(pl, model):
     stock = last_checkpoint(pl, copy.deepcopy(model))
     averaged = last_checkpoint(pl, model, callbacks=[pl.callbacks.WeightAveraging()])

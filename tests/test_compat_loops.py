@@ -71,13 +71,14 @@ def test_mark_epoch_finished_resumes_with_the_next_epoch_under_max_steps(pl, mod
 
 
 @pytest.mark.filterwarnings("ignore:You're resuming from a checkpoint that ended before")
+@pytest.mark.needs("lightning", "2.5")
 def test_mark_epoch_unfinished_resumes_with_the_rest_of_the_epoch(pl, model):
     last_checkpoint(pl, model, loops.mark_epoch_unfinished, max_steps=2)
     make_trainer(pl, max_epochs=2).fit(model, ckpt_path="last.ckpt")
     assert model.events[2:7] == [2, 3, "end 0", "start 1", 0]
 
 
-@pytest.mark.parametrize("new_iterator", [True, False])
+@pytest.mark.parametrize("new_iterator", [True, pytest.param(False, marks=pytest.mark.needs("lightning", "2.5.3"))])
 def test_forget_restart(pl, model, new_iterator):
     class Counting(list):
         def __iter__(self):

@@ -1,5 +1,6 @@
 """Pins the private names of torch that the readers use."""
 
+import contextlib
 import io
 
 import pytest
@@ -31,8 +32,9 @@ def test_the_zip_reader_rejects_a_cut_archive():
 def test_whether_a_load_can_skip_the_data():
     torch.save(values := torch.randn(4096), stream := io.BytesIO())
     stream.seek(0)
-    with torch.serialization.skip_data():
-        assert torch.equal(torch.load(stream), values) != serialization.LOAD_SKIPS_DATA
+    refusal = contextlib.nullcontext() if serialization.LOAD_SKIPS_DATA else pytest.raises(RuntimeError)
+    with refusal, torch.serialization.skip_data():
+        assert not torch.equal(torch.load(stream), values)
 
 
 def test_layer_versions():

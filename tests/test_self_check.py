@@ -97,6 +97,7 @@ def test_ci_does_not_pass_without_the_check(monkeypatch):
 def test_the_table_has_every_private_name_that_is_used():
     # The guard's own; those that it asks for first; and those of `load_model`, which is no part of a fit.
     exempt = {"_action", "_loop", "_change", "_broadcast_sigterm_tensor", "_consumed", "_sampler_iter_yielded"}
+    exempt |= {"_call_callback_hooks", "_call_lightning_module_hook"}  # only under Lightning 2.4, which cannot change
     exempt |= {"_metadata", "_weight_norm", "should_stop"}
     used = set()
     for path in (ROOT / "lightning_devguard" / "compat").glob("*.py"):

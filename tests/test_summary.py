@@ -93,6 +93,7 @@ class WithArgument(Classifier):
 @pytest.mark.parametrize(
     ("cls", "remedy"), [(WithOptions, "pass weights_only=False"), (WithArgument, "pass it options")]
 )
+@pytest.mark.needs("lightning", "2.6")
 def test_what_plain_loading_refuses_is_in_the_verdicts_line(cls, remedy, capsys):
     fit(cls(Options()))
     verdict, _ = said(capsys)

@@ -6,10 +6,11 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.compat.patching import ContextFactory, around_next_call, patched, wrap_method
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ def saved_position(checkpoint: dict[str, Any]) -> Position | None:
     """Read the loop counters of a checkpoint. A file of weights alone, or from an old Lightning, has none."""
     try:
         loop = checkpoint["loops"]["fit_loop"]
-        epochs, batches = loop["epoch_progress"]["total"], loop["epoch_loop.batch_progress"]
+        epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
         steps = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
         return Position(
             epoch=epochs["started"] - 1,
@@ -302,6 +303,28 @@ def without_restart_warning(trainer: "Trainer") -> contextlib.AbstractContextMan
             reset()
 
     return wrap_method(trainer.fit_loop.epoch_loop, "reset", reset_quietly)
+
+
+@contextlib.contextmanager
+def reentering_epoch(trainer: "Trainer") -> Iterator[None]:
+    """Surround the start of an epoch that a resume enters halfway. Lightning 2.4 would run its start hooks again."""
+    if hasattr(trainer.fit_loop, "restarted_mid_epoch"):
+        yield
+        return
+    progress: Any = trainer.fit_loop.epoch_progress
+    hooks = lightning_package(trainer).trainer.call
+
+    def unless_start(call: Callable[..., Any], trainer: "Trainer", hook: str, *args: Any, **kwargs: Any) -> Any:
+        return None if hook == "on_train_epoch_start" else call(trainer, hook, *args, **kwargs)
+
+    with (
+        patched(progress, "increment_ready", lambda: None),
+        patched(progress, "increment_started", lambda: None),
+        wrap_method(hooks, "_call_callback_hooks", unless_start),
+        wrap_method(hooks, "_call_lightning_module_hook", unless_start),
+    ):
+        yield
+    progress.current.ready = progress.current.started = progress.current.processed + 1
 
 
 def forget_val_loaders(trainer: "Trainer") -> None:

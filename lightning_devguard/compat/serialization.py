@@ -8,7 +8,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-# Before torch 2.7, `skip_data` concerns saving only, and a load under it still reads the tensors.
+# Before torch 2.7, `skip_data` concerns saving only, and a load under it raises.
 LOAD_SKIPS_DATA = torch.__version__ >= "2.7"
 # The class that the file format names for each dtype. A tensor whose dtype is not here is left to torch's own pickling.
 STORAGE_CLASSES = {

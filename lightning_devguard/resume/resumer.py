@@ -216,7 +216,8 @@ class Resumer:
             with self._log.warn_on_error("restoring the random state"):
                 restored = self._start_next_epoch(saved, saved.position)
             self._publish_resume(restored=restored)
-        yield
+        with loops.reentering_epoch(trainer) if self._reentering else contextlib.nullcontext():
+            yield
 
     def _own_process(self, saved: SavedRun) -> process_state.ProcessState | None:
         """With more processes than were saved, the user's own seeding decides each one's RNG state."""

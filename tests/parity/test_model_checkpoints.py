@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import fsspec
+import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch import Callback
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, ModelPruning
+from lightning.pytorch.callbacks import ModelCheckpoint, ModelPruning
 from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -97,7 +98,7 @@ def test_a_file_between_two_portable_ones_is_replayed(replays):
 @pytest.mark.parametrize(("weights_only", "verdict"), [(True, "fail"), (False, "pass")])
 def test_weight_averaging(weights_only, verdict):
     best = ModelCheckpoint("mine", "best", monitor="val_loss", save_weights_only=weights_only)
-    guard = fit(Scored(), best, EMAWeightAveraging(decay=0.9))
+    guard = fit(Scored(), best, pl.callbacks.EMAWeightAveraging(decay=0.9))
     assert guard.reports[-1].verdict == "pass"
     assert guard.report_for("mine/best.ckpt").verdict == verdict
     if weights_only:

@@ -6,10 +6,11 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -154,7 +155,9 @@ def test_the_summary_says_once_why_nothing_was_verified(capsys):
     assert capsys.readouterr().err.count("the fit has no validation loader") == 1
 
 
-@pytest.mark.parametrize("callbacks", [list, lambda: [EMAWeightAveraging(decay=0.9)]], ids=["plain", "averaged"])
+@pytest.mark.parametrize(
+    "callbacks", [list, lambda: [pl.callbacks.EMAWeightAveraging(decay=0.9)]], ids=["plain", "averaged"]
+)
 def test_an_epoch_without_validation_borrows_earlier_batches(callbacks):
     guard = fit(Classifier(), None, *callbacks(), max_epochs=3, check_val_every_n_epoch=2)
     assert [report.verdict for report in guard.reports] == ["pass"] * 3, guard.findings
@@ -168,7 +171,9 @@ class Stream(IterableDataset):
 
 
 def test_an_unsized_loader_under_weight_averaging():
-    (report,) = fit(Classifier(), None, EMAWeightAveraging(decay=0.9), val=DataLoader(Stream(), 32)).reports
+    (report,) = fit(
+        Classifier(), None, pl.callbacks.EMAWeightAveraging(decay=0.9), val=DataLoader(Stream(), 32)
+    ).reports
     assert (report.verdict, report.metrics["parity/val_acc/gap"]) == ("pass", 0)
 
 

@@ -92,6 +92,7 @@ def in_order():
 
 
 @pytest.mark.parametrize("done", [2, 4, 7])
+@pytest.mark.needs("lightning", "2.5")
 def test_a_stock_file_from_inside_an_epoch_says_how_many_batches_repeat(done):
     before, after = Noisy(in_order), Noisy(in_order)
     saver = pl.callbacks.ModelCheckpoint(".", "inside", every_n_train_steps=done)

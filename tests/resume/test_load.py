@@ -48,6 +48,7 @@ def rewritten(path, **entries):
 
 
 @pytest.mark.parametrize("extra", [Path("data"), np.float64(0.1), argparse.Namespace(depth=2)], ids=type)
+@pytest.mark.needs("lightning", "2.6")
 def test_harmless_hyperparameters_come_back_as_themselves(extra):
     fit(whole := WithHparams(extra), max_epochs=2)
     with pytest.raises(pickle.UnpicklingError):
@@ -59,6 +60,7 @@ def test_harmless_hyperparameters_come_back_as_themselves(extra):
 
 @pytest.mark.filterwarnings("ignore:Attribute 'extra' is an instance of")
 @pytest.mark.parametrize("extra", [torchmetrics.MeanSquaredError(), Config(), {"a": [Activation.RELU]}], ids=type)
+@pytest.mark.needs("lightning", "2.6")
 def test_other_objects_are_dropped_and_named(extra):
     guard = fit(model := WithHparams(), ckpt_path=stock(WithHparams(extra)), max_epochs=2)
     assert model.loaded == {"width": 8}
@@ -69,6 +71,7 @@ def test_other_objects_are_dropped_and_named(extra):
 
 
 @pytest.mark.parametrize("weights_only", [None, True, False])
+@pytest.mark.needs("lightning", "2.6")
 def test_code_from_a_file_runs_only_when_asked(weights_only):
     path = rewritten(stock(Noisy()), hyper_parameters={"extra": CreatesFile()}, note=CreatesFile())
     fit(model := Noisy(), ckpt_path=path, max_epochs=2, weights_only=weights_only)
@@ -76,6 +79,7 @@ def test_code_from_a_file_runs_only_when_asked(weights_only):
     assert Path("ran").exists() == (weights_only is False)
 
 
+@pytest.mark.needs("lightning", "2.6")
 def test_code_from_a_url_does_not_run(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "hub"))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -99,6 +103,7 @@ class Remembers(pl.Callback):
         self.config = state["config"]
 
 
+@pytest.mark.needs("lightning", "2.6")
 def test_a_refused_object_that_is_needed_says_what_to_do():
     fit(Noisy(), callbacks=[Remembers()])
     with pytest.raises(CheckpointError, match=r'(?s)\["Remembers"\]\["config"\].*Config.*weights_only=False'):
@@ -110,6 +115,7 @@ def test_a_refused_object_that_is_needed_says_what_to_do():
 
 
 @pytest.mark.parametrize("entries", [{"hyper_parameters": {"extra": Config()}}, {"extra": Config()}])
+@pytest.mark.needs("lightning", "2.6")
 def test_a_hook_that_wants_a_refused_object_says_what_to_do(entries):
     class Wants(Noisy):
         def on_load_checkpoint(self, checkpoint):

@@ -223,6 +223,7 @@ class Settings:
     factor = 0.5
 
 
+@pytest.mark.needs("lightning", "2.6")
 def test_a_scheduler_that_holds_an_object_gets_no_resume_line(capsys):
     def schedule(optimizer, model):
         scheduler = StepLR(optimizer, 1)

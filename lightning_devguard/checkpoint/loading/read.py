@@ -169,7 +169,7 @@ def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_onl
         allowed = torch.serialization.get_safe_globals()
         theirs = {item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}" for item in allowed}
         factory = PlaceholderFactory(scan, [name for name in scan.refused if name not in theirs])
-        skipping = torch.serialization.skip_data() if metadata_only else contextlib.nullcontext()
+        skipping = torch.serialization.skip_data() if metadata_only and LOAD_SKIPS_DATA else contextlib.nullcontext()
         try:
             with torch.serialization.safe_globals([*factory.safe_globals(), _class_in_record]), skipping:
                 content = torch.load(stream, map_location="cpu", weights_only=True)

@@ -105,6 +105,7 @@ def train_sharded():
     Path(f"refusal-{os.environ['LOCAL_RANK']}").write_text(str(refusal.value))
 
 
+@pytest.mark.needs("torch", "2.8")
 def test_a_sharded_model_gives_one_file_that_resumes_in_one_process():
     from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
