@@ -18,10 +18,14 @@ LIBRARIES = {
     "forecasts": "pytorch_forecasting",
     "molecules": "chemprop",
     "series": "darts",
+    "configured": "hydra",
+    "boxes": "torchvision",
 }
 
 
 def open_project(name):
+    if name == "boxes":
+        pytest.importorskip("pycocotools")
     pytest.importorskip(LIBRARIES[name])
     return importlib.import_module(f"tests.ecosystem.projects.{name}")
 
@@ -113,6 +117,11 @@ class DeepenMessagePassing(pl.Callback):
         model.message_passing.depth += 2
 
 
+class RaiseScoreThreshold(pl.Callback):
+    def on_train_start(self, trainer, model):
+        model.network.roi_heads.score_thresh = 0.9
+
+
 class HalveOutputLayer(pl.Callback):
     def on_save_checkpoint(self, trainer, model, checkpoint):
         checkpoint["state_dict"]["output_layer.weight"] = model.output_layer.weight.detach().half()
@@ -125,6 +134,7 @@ class HalveOutputLayer(pl.Callback):
         ("text", ShiftPositions, "non-persistent-buffer", "encoder.bert.embeddings.position_ids"),
         ("graphs", AnnealSlope, "changed-by-training", "stem.module_2.negative_slope"),
         ("molecules", DeepenMessagePassing, "changed-by-training", "message_passing.depth"),
+        ("boxes", RaiseScoreThreshold, "changed-by-training", "network.roi_heads.score_thresh"),
         ("forecasts", HalveOutputLayer, "key-changed", "output_layer.weight"),
     ],
 )
