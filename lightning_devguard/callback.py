@@ -63,6 +63,7 @@ class DeviceGuard(Callback):
         _serve_both_namespaces()
         if every_n_epochs == 0 and every_n_train_steps is None and train_time_interval is DEFAULT_INTERVAL:
             train_time_interval = None  # only an interval that the user passed turns saving back on
+        is_list = isinstance(ignore, (Sequence, set, frozenset)) and not isinstance(ignore, str)  # Hydra has its own
         self._settings = Settings(
             dirpath=dirpath,
             on_mismatch=on_mismatch,
@@ -76,7 +77,7 @@ class DeviceGuard(Callback):
             load_fn=load_fn,
             rebuild_data=rebuild_data,
             timeout_s=timeout_s,
-            ignore=tuple(ignore) if isinstance(ignore, (list, set, frozenset)) else ignore,  # type: ignore[arg-type]
+            ignore=tuple(ignore) if is_list else ignore,  # type: ignore[arg-type]
         )
         self._results = Results([], Verdicts())
 

@@ -3,6 +3,8 @@
 Run as a script, it takes its callbacks from the config too, and tests the best file after the fit.
 """
 
+import sys
+
 import hydra
 import lightning.pytorch as pl
 import torch
@@ -97,7 +99,7 @@ def main(config):
     model, data = instantiate(config.model), instantiate(config.data)
     trainer = instantiate(config.trainer, callbacks=[instantiate(one) for one in config.callbacks.values()])
     trainer.fit(model, data, ckpt_path=config.ckpt_path, weights_only=False)
-    print("The fit has ended.", flush=True)
+    print("The fit has ended.", file=sys.stderr)
     trainer.test(model, data, ckpt_path="best", weights_only=False, verbose=False)
 
 
