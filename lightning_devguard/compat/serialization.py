@@ -10,6 +10,11 @@ from torch import Tensor
 
 # Before torch 2.7, `skip_data` concerns saving only, and a load under it raises.
 LOAD_SKIPS_DATA = torch.__version__ >= "2.7"
+# The functions by which a pickle rebuilds a tensor: a view of a storage, a subclass, and one of a device without storage.
+REBUILD_VIEW = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
+REBUILD_SUBCLASS, REBUILD_ON_DEVICE = "torch._tensor._rebuild_from_type_v2", "torch._utils._rebuild_device_tensor"
+# The keys of spectral norm's two vectors under `torch.nn.utils.parametrize`.
+SPECTRAL_VECTORS = ("0._u", "0._v")
 # The class that the file format names for each dtype. A tensor whose dtype is not here is left to torch's own pickling.
 STORAGE_CLASSES = {
     dtype: getattr(torch, name)

@@ -15,7 +15,7 @@ from typing import IO, Any
 from lightning_devguard.checkpoint.loading import limits
 from lightning_devguard.checkpoint.loading.formats import DamageError, Format
 from lightning_devguard.checkpoint.manifest import CheckpointError
-from lightning_devguard.compat.serialization import allowed_by_default, python3_name, storage_item_size
+from lightning_devguard.compat import serialization
 from lightning_devguard.findings import format_error
 
 # What zipfile and pickletools raise on corrupt bytes.
@@ -33,7 +33,6 @@ _CONSTANTS = frozenset(
     if not op.name.startswith("EMPTY")
 )
 _SCALARS = (str, bytes, int, float, type(None))
-_VIEWS = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -79,7 +78,7 @@ class PickleScan:
     @property
     def refused(self) -> list[str]:
         """The names that `weights_only=True` refuses in a process that has allowed nothing extra."""
-        return sorted(self.names - allowed_by_default())
+        return sorted(self.names - serialization.allowed_by_default())
 
 
 def has_checksums(archive: zipfile.ZipFile) -> bool:
@@ -217,7 +216,7 @@ class _Scanner:
     def _global(self, module: Any, name: Any) -> _Global:
         if not (isinstance(module, str) and isinstance(name, str)):
             raise TypeError("a class's name is no string")
-        self._found.names.add(full_name := python3_name(module, name))
+        self._found.names.add(full_name := serialization.python3_name(module, name))
         return _Global(full_name)
 
     def _add(self, op: str, target: Any, items: list[Any]) -> Any:
@@ -249,12 +248,14 @@ class _Scanner:
                 return self._global(owner, attribute)
             case "builtins.bytearray", (int(),):
                 raise ValueError("it asks for a bytearray by its size")
-            case "torch._tensor._rebuild_from_type_v2", (_Global() as rebuild, _Global(subclass), inner, _):
+            case serialization.REBUILD_SUBCLASS, (_Global() as rebuild, _Global(subclass), inner, _):
                 self._found.tensor_classes.add(subclass)
                 self._call(rebuild, inner)
-            case _, (_, _, str(device), _) if name.startswith("torch._utils._rebuild_device_tensor"):
+            case _, (_, _, str(device), _) if name.startswith(serialization.REBUILD_ON_DEVICE):
                 self._found.devices.add(device)
-            case _, (Storage() as storage, int(offset), tuple(shape), tuple(strides), *_) if name in _VIEWS:
+            case _, (Storage() as storage, int(offset), tuple(shape), tuple(strides), *_) if (
+                name in serialization.REBUILD_VIEW
+            ):
                 _require_within(storage, offset, shape, strides)
         return _Instance(name)
 
@@ -262,7 +263,7 @@ class _Scanner:
         match record:
             case ("storage", _Global(kind), str(key), str(device), int(count), *_) if count >= 0:
                 self._found.devices.add(device)
-                storage = Storage(count, storage_item_size(kind))
+                storage = Storage(count, serialization.storage_item_size(kind))
                 if self._found.storages.setdefault(key, storage).nbytes != storage.nbytes:
                     raise ValueError(f"it gives the tensor data {key!r} two sizes")
                 return storage

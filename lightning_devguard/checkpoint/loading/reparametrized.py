@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state
-from lightning_devguard.compat.serialization import layer_versions, weight_norm
+from lightning_devguard.compat.serialization import SPECTRAL_VECTORS, layer_versions, weight_norm
 from lightning_devguard.findings import echo, format_names
 
 WEIGHT_NORM, SPECTRAL_NORM, PRUNING, OTHER = "weight norm", "spectral norm", "pruning", "a parametrization"
 # The last parts of the keys, under torch's hooks and then under `torch.nn.utils.parametrize`, in matching order.
 _PARTS: dict[str, list[tuple[str, ...]]] = {
     WEIGHT_NORM: [("_g", "_v"), ("original0", "original1")],
-    SPECTRAL_NORM: [("_orig", "_u", "_v"), ("original", "0._u", "0._v")],
+    SPECTRAL_NORM: [("_orig", "_u", "_v"), ("original", *SPECTRAL_VECTORS)],
     PRUNING: [("_orig", "_mask")],
 }
 _HOOKED = re.compile(r"(?P<weight>.+)(?P<part>_g|_v|_u|_orig|_mask)")

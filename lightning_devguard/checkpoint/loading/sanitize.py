@@ -15,6 +15,7 @@ import torch
 
 from lightning_devguard.checkpoint.loading.find_weights import is_module, module_state
 from lightning_devguard.checkpoint.loading.placeholders import Placeholder, item_path
+from lightning_devguard.compat.serialization import layer_versions, set_layer_versions
 from lightning_devguard.state import tree
 
 _ACCEPTED = (
@@ -86,8 +87,8 @@ class _Sanitizer:
             for key, item in value.items():
                 key = self._key(key, path)
                 result[key] = self.visit(item, item_path(path, key))
-            if hasattr(value, "_metadata"):
-                result._metadata = self.visit(value._metadata, f"{path}._metadata")
+            if (versions := layer_versions(value)) is not None:
+                set_layer_versions(result, self.visit(versions, f"{path}._metadata"))
             return result
         if type(value) in (list, tuple):
             return type(value)(self.visit(item, item_path(path, index)) for index, item in enumerate(value))

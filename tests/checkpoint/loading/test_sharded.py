@@ -29,7 +29,7 @@ def save_sharded(weights_key="state_dict", **extra):
     }
     optimizer = get_optimizer_state_dict(model, trainer.optimizers[0])
     state = {weights_key: model.state_dict(), "optimizer_0": optimizer, **extra}
-    dcp.save(state, checkpoint_id="sharded.ckpt", planner=InHalves(), no_dist=True)
+    dcp.save(state, checkpoint_id="sharded.ckpt", planner=InHalves())
     torch.save(rest, "sharded.ckpt/meta.pt")
     return model
 
