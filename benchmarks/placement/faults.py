@@ -86,7 +86,7 @@ def field_thrown_away(self, batch):
 
 def counted_lengths(self, batch):
     counts = (batch["image"] != 0).sum(1)
-    return pack_padded_sequence(batch["image"], counts, batch_first=True).data.sum()
+    return pack_padded_sequence(self.head(batch["image"]), counts, batch_first=True).data.sum()
 
 
 def moved_back(self, batch):
@@ -168,10 +168,10 @@ FAULTS = [
     Case("NumPy array in the batch", **image(image=X.numpy()), fix="torch.as_tensor"),
     Case("tensor made in the step", made_in_forward, path="noise", fix="device=self.device"),
     Case("tensor made inline, over several lines", made_inline, path="torch.zeros(8, 1)", fix="device=self.device"),
-    Case("mask made in a nested module", through_net, state=sequence(Masked()), path="causal", fix="device="),
+    Case("mask made in a nested module", through_net, state=sequence(Masked()), path="causal", fix="device=x.device"),
     Case("initial LSTM state", initial_state, state=lambda: {"rnn": nn.LSTM(4, 4)}, path="c0", fix="device="),
-    Case(".to(device) thrown away", thrown_away, path="offset", fix="offset = offset.to(device)"),
-    Case(".to(device) of a field thrown away", field_thrown_away, SAMPLE, path="batch.image", fix="x = x.to(device)"),
+    Case(".to(device) thrown away", thrown_away, path="offset", fix="offset = offset.to(self.device)"),
+    Case(".to(device) of a field thrown away", field_thrown_away, SAMPLE, path="batch.image", fix="x.to(self.device)"),
     Case("lengths counted on the device", counted_lengths, path="counts", fix="counts.cpu()"),
     Case(
         "float64 input to BatchNorm",
@@ -183,7 +183,7 @@ FAULTS = [
     Case("output moved to the CPU", moved_back, path="scores", fix="drop that conversion"),
     Case(
         "plain tensor attribute",
-        lambda self, batch: (batch["image"] @ self.mix).sum(),
+        lambda self, batch: self.head(batch["image"] @ self.mix).sum(),
         state=lambda: {"mix": torch.eye(4)},
         path="mix",
         fix='register_buffer("mix"',
@@ -234,7 +234,7 @@ FAULTS = [
     ),
     Case(
         "float64 input to an LSTM",
-        through_net,
+        lambda self, batch: self.net(batch["image"])[0].sum(),
         state=lambda: {"net": nn.LSTM(4, 4)},
         **image(image=X.double()),
         fix=".float()",
@@ -254,7 +254,7 @@ FAULTS = [
     Case(
         "one layer turned to double",
         through_net,
-        state=sequence(nn.Linear(4, 4), nn.Linear(4, 64).double()),
+        state=sequence(nn.Linear(4, 4), nn.Linear(4, 64).double(), nn.Linear(64, 4)),
         path="net.1.weight",
         fix=".double()",
     ),

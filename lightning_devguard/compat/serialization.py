@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Before torch 2.7, `skip_data` concerns saving only, and a load under it raises.
 LOAD_SKIPS_DATA = torch.__version__ >= "2.7"
-# The functions by which a pickle rebuilds a tensor: a view of a storage, a subclass, and one of a device without storage.
+# The functions by which a pickle rebuilds a tensor: a view of a storage, a subclass, or one that has no storage.
 REBUILD_VIEW = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 REBUILD_SUBCLASS, REBUILD_ON_DEVICE = "torch._tensor._rebuild_from_type_v2", "torch._utils._rebuild_device_tensor"
 # The keys of spectral norm's two vectors under `torch.nn.utils.parametrize`.

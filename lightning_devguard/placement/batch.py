@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.placement.explain.messages import MOVE_BATCH, OR_REPAIR
+from lightning_devguard.placement.advice import OR_REPAIR, move_batch_advice
 from lightning_devguard.placement.model import NOT_STATE, ModelPlacement, label
 from lightning_devguard.state.tree import BUDGET, MAX_DEPTH, Walk, bare_tensors, is_ignored, walk
 
@@ -52,7 +52,7 @@ class BatchRules:
             is_cpu_scalar = tensor.is_cpu and not tensor.dim()  # it mixes with any device
             if wrong_device and not is_cpu_scalar:
                 message = f"{subject} is {label(tensor.device)}, but the model is {label(self.placement.device)}."
-                fix = f"{MOVE_BATCH}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
+                fix = f"{move_advice(path, contents)}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
                 yield Finding("warning", "batch-device", path, message, fix)
             if wrong_dtype:
                 # Only a note: sample weights and targets may have another dtype, and autocast handles half precision.
@@ -75,6 +75,11 @@ class BatchRules:
 def walk_batch(batch: Any) -> Walk:
     """Walk a batch, without entering any dataset or dataloader that it refers to."""
     return walk(batch, "batch", opaque=NOT_STATE)
+
+
+def move_advice(path: str, contents: Walk) -> str:
+    """How to get the field at `path` to the model's device."""
+    return move_batch_advice(path, contents.containers) or "move it in on_after_batch_transfer"
 
 
 def _kept_lengths(path: str, tensor: Tensor, contents: Walk) -> bool:

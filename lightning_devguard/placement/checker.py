@@ -1,6 +1,7 @@
 """Placement over one call of a Trainer: the audit, the batch check, repairs and the explanation of an error."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.placement.batch import BatchRules
 from lightning_devguard.placement.cast_loss import cast_loss_warning
 from lightning_devguard.placement.explain.explain import explain_error, name_dataloader
+from lightning_devguard.placement.explain.fixes import Run
 from lightning_devguard.placement.model import (
     ModelPlacement,
     audit_split,
@@ -46,6 +48,7 @@ class PlacementChecker:
         self._hooks: dict[str, Callable[..., Any]] = {}
         self._already_reported: set[tuple[Any, ...]] = set()  # `fast_check` results that need no full check
         self._audited = False
+        self._at_start: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # unregistered, by id
         self._buffer_warnings: list[Finding | None] = []
         self._last_cast: tuple[Any, Any] | None = None
         self._undo = contextlib.ExitStack()
@@ -73,8 +76,15 @@ class PlacementChecker:
 
     def on_exception(self, exception: BaseException) -> None:
         """Explain `exception` if it is about placement."""
-        root_device = self._trainer.strategy.root_device
-        explain_error(exception, self._model, self._log, self._stage(), root_device, self._true_dtype)
+        run = Run(
+            self._stage(),
+            self._trainer.strategy.root_device,
+            self._true_dtype,
+            tuple(self._hooks),
+            may_repair=lambda path: self._mode != "repair" and not is_ignored(path, self._ignore),
+            was_there_at_start=lambda value: id(value) in self._at_start if self._audited else None,
+        )
+        explain_error(exception, self._model, self._log, run)
 
     def close(self) -> None:
         """Undo every patch and repair. Safe to call again."""
@@ -122,7 +132,9 @@ class PlacementChecker:
         return self._rules
 
     def _audit(self, placement: ModelPlacement) -> Iterator[Finding]:
-        values = [item for item in unregistered_values(self._model) if not is_ignored(item.path, self._ignore)]
+        values = unregistered_values(self._model)
+        self._at_start.update((id(item.value), item.value) for item in values)
+        values = [item for item in values if not is_ignored(item.path, self._ignore)]
         if sharded := is_sharded(self._trainer):  # sharding leaves plain views and offloaded parameters in the model
             values = [item for item in values if isinstance(item.value, nn.Module)]
         yield from audit_unregistered(self._model, values, placement.device)
@@ -169,6 +181,9 @@ class PlacementChecker:
             self._rules_for(stage, dataloader_idx)
             if "transfer_batch_to_device" not in self._hooks and (frozen := frozen_parts(batch, moving=True)):
                 self._report([frozen_warning(frozen[0], self._dataloader_name)], self._dataloader_name)
+        # Cast before the move, since MPS has no float64. Elsewhere a hook of the user's gets to see the digits first.
+        if "transfer_batch_to_device" not in self._hooks or self._trainer.strategy.root_device.type == "mps":
+            batch = self._repaired(batch, user_moves=True)
         after = self._hooks.get("on_after_batch_transfer")
         if "transfer_batch_to_device" in self._hooks or not (frozen or after):
             return self._repaired(transfer(batch, device, dataloader_idx), user_moves=bool(self._hooks))

@@ -1,7 +1,7 @@
 """Where a model's parameters are, which of its values `.to()` does not move, and the findings about both."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from torchmetrics import Metric
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
 from lightning_devguard.compat.torch import MODULE_ATTRIBUTES, PARAMETERS
 from lightning_devguard.findings import Finding, dtype_name, format_names
+from lightning_devguard.placement.advice import keep_tensor_advice
 from lightning_devguard.state.modules import join, named_layers
 from lightning_devguard.state.tree import walk
 
@@ -125,13 +126,6 @@ def label(place: object) -> str:
     return f"on {place}" if isinstance(place, torch.device) else dtype_name(place)
 
 
-def register_advice(path: str) -> str:
-    """How to make the plain attribute at `path` follow its model."""
-    name = path.rpartition(".")[2]
-    name = name if name.isidentifier() else "name"
-    return f'keep the tensor with self.register_buffer("{name}", ...), so that it moves with the model'
-
-
 def audit_unregistered(model: nn.Module, values: list[UnregisteredValue], device: torch.device) -> Iterator[Finding]:
     """Report the values that `model.to()` does not move: one finding for each attribute and kind of value."""
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
@@ -167,7 +161,8 @@ def _plain_tensor_note(attribute: str, items: list[UnregisteredValue], model_dev
     path, what = attribute, "are plain tensors: they are not saved, and stay"
     if len(items) == 1:
         path, what = items[0].path, "is a plain tensor: it is not saved, and stays"
-    return Finding("note", "plain-tensor", path, f"{names} {what} {where}.", f"{register_advice(path)}.")
+    fix = keep_tensor_advice(items[0].path, items[0].owner, items[0].name)
+    return Finding("note", "plain-tensor", path, f"{names} {what} {where}.", f"{fix}.")
 
 
 def _unregistered_finding(attribute: str, kind: str, items: list[UnregisteredValue]) -> Finding:
@@ -176,12 +171,16 @@ def _unregistered_finding(attribute: str, kind: str, items: list[UnregisteredVal
     outside = f"{names} {verb} outside the module tree, in a plain {type(container).__name__}, so {them}"
     holder = "Parameter" if kind == "unregistered-parameter" else "Module"
     fix = f"make {attribute} an nn.{holder}{'Dict' if isinstance(container, dict) else 'List'}"
+    if not isinstance(container, (dict, list, tuple, set, deque)):
+        fix = (
+            f"make {type(container).__name__} an nn.Module, or also assign {items[0].path} to an attribute of the model"
+        )
     if kind == "unregistered-frozen-layer":
         message = f"{outside} not moved to the device and not saved."
         return Finding("note", kind, attribute, message, f"unless that is meant, {fix}.")
     if kind == "unregistered-metric":
         message = f"{outside} not moved to the device, and self.log cannot find or reset such a metric."
-        return Finding("warning", kind, attribute, message, f"{fix} or a MetricCollection.")
+        return Finding("warning", kind, attribute, message, f"{fix}.")
     message = f"{outside} not in parameters(), not moved to the device and not saved."
     return Finding("warning", kind, attribute, message, f"{fix}.")
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.placement.batch import BatchRules, walk_batch
+from lightning_devguard.placement.advice import keep_tensor_advice
+from lightning_devguard.placement.batch import BatchRules, move_advice, walk_batch
 from lightning_devguard.placement.explain.diagnose import is_frozen
-from lightning_devguard.placement.explain.messages import MOVE_BATCH
-from lightning_devguard.placement.model import holds_only_metrics, label, register_advice, unregistered_values
+from lightning_devguard.placement.model import holds_only_metrics, label, unregistered_values
 from lightning_devguard.state.tree import is_ignored, replace
 
 
@@ -39,7 +39,8 @@ def repair_batch(batch: Any, rules: BatchRules, dataloader_name: str, *, cast_al
     With `cast_all`, other floats are cast too, as a "-true" precision does wherever Lightning reaches.
     """
     placement, changes, findings = rules.placement, [], []
-    for path, original, wrong_device, wrong_dtype in rules.mismatches(walk_batch(batch)):
+    contents = walk_batch(batch)
+    for path, original, wrong_device, wrong_dtype in rules.mismatches(contents):
         tensor = original
         subject = f"{path} from {dataloader_name}"
         if wrong_dtype and (cast_all or tensor.dtype == torch.float64):
@@ -49,7 +50,7 @@ def repair_batch(batch: Any, rules: BatchRules, dataloader_name: str, *, cast_al
             tensor = tensor.to(placement.dtype)
         if wrong_device:
             message = f"{subject} is {label(tensor.device)}; the guard moves it to {placement.device}."
-            findings.append(Finding("warning", "repaired-device", path, message, f"{MOVE_BATCH}."))
+            findings.append(Finding("warning", "repaired-device", path, message, f"{move_advice(path, contents)}."))
             tensor = tensor.to(placement.device)
         if tensor is not original:
             changes.append((original, tensor))
@@ -64,9 +65,12 @@ def repair_model(model: nn.Module, device: torch.device, ignore: tuple[str, ...]
     came_from, findings = {}, []
     for item in unregistered_values(model):
         place = _movable_from(item.value)
+        if device.type == "mps" and getattr(item.value, "dtype", None) == torch.float64:
+            continue  # MPS cannot hold it
         if place is not None and place != device and not is_ignored(item.path, ignore):
             came_from[item.path] = place
-            fix = "keep it in an nn.ModuleDict" if holds_only_metrics(item.value) else register_advice(item.path)
+            fix = "keep it in an nn.ModuleDict"
+            fix = fix if holds_only_metrics(item.value) else keep_tensor_advice(item.path, item.owner, item.name)
             message = f"{item.path} is {label(place)}; the guard moves it to {device}."
             findings.append(Finding("warning", "repaired-device", item.path, message, f"{fix}."))
     if came_from:

@@ -4,7 +4,7 @@ import ast
 import inspect
 import types
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,11 +14,20 @@ from torchmetrics import Metric
 
 from lightning_devguard.placement.explain import torch_ops
 from lightning_devguard.placement.explain.frames import UNKNOWN, Frame, may_be_tensor, operands, text, unpacks
+from lightning_devguard.placement.explain.sites import Site
 from lightning_devguard.placement.explain.torch_ops import TensorProperty
-from lightning_devguard.placement.model import NOT_STATE, holds_only_metrics, rebuilt_weights, unregistered_values
+from lightning_devguard.placement.model import (
+    NOT_STATE,
+    UnregisteredValue,
+    holds_only_metrics,
+    rebuilt_weights,
+    unregistered_values,
+)
 from lightning_devguard.state.tree import tensors, walk
 
-Source = Literal["batch", "parameter", "buffer", "attribute", "layer", "metric", "made", "converted", "variable"]
+Source = Literal[
+    "batch", "parameter", "buffer", "attribute", "layer", "metric", "optimizer", "made", "converted", "variable"
+]
 ARRAY = "a NumPy array"
 _MAX_STEPS, _MAX_DEPTH = 5_000, 100
 
@@ -34,7 +43,11 @@ class Origin:
         scalar: Whether it has no dimensions, and so may stay on the CPU.
         made_at: The line that made or converted it.
         discarded_at: A line that converted it and threw the result away.
+        discarded_name: What that line calls it.
         alias: The variable that holds it nearest to the failure.
+        owner: The class of the object whose attribute it is, if that is no part of the model.
+        site: The expression that made, converted or holds it.
+        uses: The variables, attributes and items that hold it or what was computed from it, from its source onwards.
     """
 
     source: Source
@@ -44,20 +57,25 @@ class Origin:
     named: bool = True
     made_at: str = ""
     discarded_at: str = ""
+    discarded_name: str = ""
     alias: str = ""
+    owner: str = ""
+    site: Site | None = field(default=None, compare=False)
+    uses: tuple[Site, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
 class NamedObject:
-    """An object of the batch or the model."""
+    """An object of the batch or the model. `held` says where the model keeps one that is not registered."""
 
     source: Source
     path: str
     value: Any
+    held: UnregisteredValue | None = None
 
 
 def index_objects(model: nn.Module, batch: Any, frames: list[Frame]) -> dict[int, NamedObject]:
-    """Everything in the batch and the model by `id`, and any unregistered modules that the frames were running."""
+    """Everything in the batch and the model by `id`, and the other modules and optimizers that were running."""
     contents = walk(batch, "batch")
     in_batch = [NamedObject("batch", *item) for item in contents.containers + contents.leaves if item[1] is not None]
     objects: dict[int, NamedObject] = {}
@@ -69,7 +87,20 @@ def index_objects(model: nn.Module, batch: Any, frames: list[Frame]) -> dict[int
             name = text(frame.call.func).removesuffix(".update").removesuffix(".forward")
             for named in _module_objects(name, running):
                 objects.setdefault(id(named.value), named)
+    steps = [frame for frame in frames if isinstance(frame.variables.get("self"), torch.optim.Optimizer)]
+    # An optimizer of the user's own makes its state in code that a fix can point to.
+    if steps and all(frame.is_installed for frame in steps):
+        for named in list(_optimizer_state(steps[-1].variables["self"], objects, frames)):
+            objects.setdefault(id(named.value), named)
     return objects
+
+
+def _optimizer_state(optimizer: Any, objects: dict[int, NamedObject], frames: list[Frame]) -> Iterator[NamedObject]:
+    variables = (item for frame in frames if not frame.is_installed for item in frame.variables.items())
+    name = next((name for name, value in variables if value is optimizer), "optimizer")
+    for parameter, state in optimizer.state.items():
+        owner = objects[id(parameter)].path if id(parameter) in objects else "..."
+        yield from (NamedObject("optimizer", *item) for item in tensors(state, f"{name}.state[{owner}]"))
 
 
 def _model_objects(model: nn.Module) -> Iterator[NamedObject]:
@@ -85,7 +116,8 @@ def _model_objects(model: nn.Module) -> Iterator[NamedObject]:
         if isinstance(item.value, nn.Module):
             yield from _module_objects(item.path, item.value)
         else:
-            yield NamedObject("layer" if isinstance(item.value, nn.Parameter) else "attribute", item.path, item.value)
+            source: Source = "layer" if isinstance(item.value, nn.Parameter) else "attribute"
+            yield NamedObject(source, item.path, item.value, item)
 
 
 def _module_objects(path: str, module: nn.Module, source: Source | None = None) -> Iterator[NamedObject]:
@@ -144,6 +176,13 @@ class Tracer:
         name = type(module).__name__
         return [self.origin_of(parameter, f"{name}.{path}") for path, parameter in module.named_parameters()]
 
+    def attributes(self, module: nn.Module) -> list[Origin]:
+        """The origins of a module's own buffers and plain tensors."""
+        values = (*module.buffers(recurse=False), *vars(module).values())
+        return [
+            self.origin_of(value, "") for value in values if isinstance(value, Tensor) and id(value) in self.objects
+        ]
+
     def _unexplained(self, own: Origin, node: ast.expr, frame: Frame) -> Origin:
         """Describe a tensor that could not be traced further, by the line or attribute that holds it."""
         if frame.is_framework:
@@ -152,10 +191,13 @@ class Tracer:
             stores, _ = frame.listing.reaching(node.id, getattr(node, "col_offset", frame.offset))
             value = stores[0].value if stores else None
             if isinstance(value, (ast.Call, ast.BinOp)) and torch_ops.name_of(value) != "next":
-                return replace(own, source="made", made_at=frame.quote(stores[0].line, value))
+                return replace(own, source="made", made_at=frame.quote(stores[0].line, value), site=Site(frame, value))
+        own = replace(own, named=True, site=Site(frame, node))
         if own.path.startswith("self."):
-            return replace(own, source="attribute", path=own.path.removeprefix("self."), named=True)
-        return replace(own, named=True)
+            holder = frame.variables.get("self")
+            owner = "" if id(holder) in self.objects else type(holder).__name__
+            return replace(own, source="attribute", path=own.path.removeprefix("self."), owner=owner)
+        return own
 
     def _passed_in(self, own: Origin, frame: Frame) -> Origin:
         """Name a framework's variable after the user's expression that led to it."""
@@ -164,7 +206,8 @@ class Tracer:
         if frame.caller is None or frame.call is None:
             return own
         opaque = [node for node in operands(frame.call)[1:] if frame.caller.value(node) is UNKNOWN]
-        return replace(own, source="made", path=text(opaque[0] if opaque else frame.call), named=True)
+        site = Site(frame.caller, opaque[0] if opaque else frame.call)
+        return replace(own, source="made", path=site.code, named=True, site=site)
 
     def _with_user_names(self, origin: Origin, node: ast.expr, frame: Frame) -> Origin:
         """Add the user's variable name to `origin`, and any line that converted it without keeping the result."""
@@ -179,7 +222,9 @@ class Tracer:
                 and text(operands(call)[0]) == name
                 and torch_ops.requested(call, frame, self.prop) is not None
             ):
-                origin = replace(origin, discarded_at=frame.quote(call.lineno, call))
+                origin = replace(origin, discarded_at=frame.quote(call.lineno, call), discarded_name=name)
+        if isinstance(frame.value(node), (Tensor, np.ndarray)):
+            origin = replace(origin, uses=(*origin.uses, Site(frame, node)))
         if isinstance(node, ast.Name) and name.isidentifier() and may_be_tensor(frame.value(node)):
             return replace(origin, alias=name, path=origin.path if origin.named else name, named=True)
         return origin
@@ -206,7 +251,7 @@ class Tracer:
                 is_known = frame.value(node) is not UNKNOWN and not may_be_tensor(frame.value(inner))
                 return [] if is_known or getattr(node, "attr", "") in torch_ops.METADATA else self.origins(inner, frame)
             case ast.Compare() if self.prop == "dtype":
-                return [Origin("made", text(node), torch.bool, named=False)]
+                return [Origin("made", text(node), torch.bool, named=False, site=Site(frame, node))]
         found = self.each(operands(node), frame)
         if self.prop == "dtype" and isinstance(node, ast.BinOp):
             floats = [origin for origin in found if getattr(origin.found, "is_floating_point", False)]
@@ -269,12 +314,16 @@ class Tracer:
         if (requested := torch_ops.requested(call, frame, self.prop)) is not None:
             return [] if requested is UNKNOWN else self._made_by(call, frame, requested, is_method)
         if name == "numpy" or (self.prop == "device" and getattr(owner, "__name__", "").startswith("numpy")):
-            return [Origin("made", text(call), ARRAY, named=False)] if self.prop == "device" else []
+            array = Origin("made", text(call), ARRAY, named=False, site=Site(frame, call))
+            return [array] if self.prop == "device" else []
         default = None if is_method and name in torch_ops.FACTORIES else torch_ops.default_for(name, self.prop)
         if default is None:
             return self.each([receiver] if is_method else [receiver, *arguments], frame)
         if name in torch_ops.WRAPPERS and (found := self.each(arguments[:1], frame)):
-            return [replace(origin, found=default) if origin.found == ARRAY else origin for origin in found]
+            return [
+                replace(origin, found=default, site=Site(frame, call), uses=()) if origin.found == ARRAY else origin
+                for origin in found
+            ]
         return self._made_by(call, frame, default, is_method)
 
     def _made_by(self, call: ast.Call, frame: Frame, found: Any, is_method: bool) -> list[Origin]:
@@ -284,8 +333,8 @@ class Tracer:
         receiver, made_at = operands(call)[0], frame.quote(call.lineno, call)
         if is_method and torch_ops.name_of(call) in torch_ops.CONVERSIONS:
             path = text(receiver if isinstance(receiver, ast.Name) else call)
-            return [Origin("converted", path, found, named=False, made_at=made_at)]
-        return [Origin("made", text(call), found, named=False, made_at=made_at)]
+            return [Origin("converted", path, found, named=False, made_at=made_at, site=Site(frame, call))]
+        return [Origin("made", text(call), found, named=False, made_at=made_at, site=Site(frame, call))]
 
     def _field(self, container: NamedObject, key: Any, call: ast.Call, frame: Frame) -> list[Origin]:
         """The origin of `batch.pop(key)` or `batch.get(key)`, read from the variable that received the result."""

@@ -18,6 +18,7 @@ from lightning_devguard.findings import dtype_name
 from lightning_devguard.placement.explain import torch_ops
 from lightning_devguard.placement.explain.dataflow import ARRAY, NamedObject, Origin, Tracer
 from lightning_devguard.placement.explain.frames import Frame, may_be_tensor, operands, text, unpacks, user_frame
+from lightning_devguard.placement.explain.sites import Site
 from lightning_devguard.placement.model import ModelPlacement
 
 Kind = Literal["wrong-device", "wrong-dtype", "needs-cpu", "not-a-tensor", "frozen-batch"]
@@ -26,6 +27,7 @@ _DEVICES_DIFFER = re.compile(r"same device|different devices|two.* devices|expec
 _ABOUT_DTYPES = re.compile(r"type|not implemented for|indices|\bmasks?\b|index tensor|boolean", re.IGNORECASE)
 _DTYPES_DIFFER = re.compile(r"mixed dtype|same (d|data|scalar )?type")
 _NOT_PLACEMENT = re.compile(r"out of memory|can't allocate|device-side assert|CUDA error|NCCL|invalid device ordinal")
+_NO_FLOAT64 = re.compile(r"MPS.*float64|float64.*MPS")
 _SPELLINGS = {
     **{torch.float32: "float|float32", torch.float64: "double|float64", torch.float16: "half|float16"},
     **{torch.int64: "long|int64", torch.int32: "int|int32", torch.int16: "short|int16", torch.int8: "char|int8"},
@@ -35,13 +37,18 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class PlacementCause:
-    """The operand at fault, what it should have been, and either the operand it clashed with or its `role`."""
+    """The operand at fault, what it should have been, and either the operand it clashed with or its `role`.
+
+    `unsupported` means that the device has no such dtype. `argument` is what the user's line passed to NumPy.
+    """
 
     kind: Kind
     culprit: Origin
     expected: Any = None
     other: Origin | None = None
     role: str = ""
+    unsupported: bool = False
+    argument: Site | None = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ def find_misplaced_operand(failure: Failure) -> PlacementCause | None:
     if cause := _frozen(failure):
         return cause
     message = str(failure.error)
+    if isinstance(failure.error, TypeError) and _NO_FLOAT64.search(message):
+        return _float64_on_mps(failure)
     for frame in reversed(failure.frames):
         is_users_raise = frame.operation is None and not frame.is_installed
         if is_users_raise and not _DEVICES_DIFFER.search(message):
@@ -81,6 +90,17 @@ def find_misplaced_operand(failure: Failure) -> PlacementCause | None:
             cause = cause or (_dtype(failure, frame) if _ABOUT_DTYPES.search(message) else None)
         if cause or not (frame.is_installed or is_users_raise):
             return cause
+    return None
+
+
+def _float64_on_mps(failure: Failure) -> PlacementCause | None:
+    """MPS raises as soon as a float64 tensor is moved to it or made on it, so there is no second operand."""
+    for frame in reversed(failure.frames):
+        found = _traced(failure, frame, "dtype")
+        if isinstance(frame.operation, ast.Call) and not frame.is_framework:
+            found = Tracer(failure.objects, "dtype").origins(frame.operation, frame) + found
+        if doubles := [one for one in found if one.found == torch.float64 and (one.named or not frame.is_framework)]:
+            return PlacementCause("wrong-dtype", doubles[0], torch.float32, unsupported=True)
     return None
 
 
@@ -118,6 +138,7 @@ def _traced(failure: Failure, frame: Frame, prop: torch_ops.TensorProperty) -> l
     layer = frame.value(operation.func) if isinstance(operation, ast.Call) else frame.variables.get("self")
     if isinstance(layer, nn.Module) and (operation is None or isinstance(operation, ast.Call)):
         found += tracer.weights(layer)
+        found += tracer.attributes(layer) if operation is None else []  # the layer's own check of its input raised
     return [origin for origin in found if origin.found is not None]
 
 
@@ -135,7 +156,8 @@ def _device(failure: Failure, frame: Frame) -> PlacementCause | None:
             if isinstance(origin.found, torch.device) and origin.found.type != "cpu":
                 user = user_frame(failure.frames)
                 if user and origin.alias and id(user.variables.get(origin.alias)) not in failure.objects:
-                    origin = Origin("variable", origin.alias, origin.found)  # blame the variable, not its sources
+                    # Blame the variable, not its sources.
+                    origin = Origin("variable", origin.alias, origin.found, uses=origin.uses)
                 return PlacementCause("needs-cpu", origin, role=torch_ops.name_of(frame.operation).lstrip("_"))
     found = [origin for origin in _traced(failure, frame, "device") if origin.found != ARRAY]
     accelerators = [origin.found for origin in found if origin.found.type != "cpu"]
@@ -150,7 +172,7 @@ def _device(failure: Failure, frame: Frame) -> PlacementCause | None:
         calls = [node for node in operands(frame.operation) if isinstance(node, ast.Call)] if frame.operation else []
         untraced = [call for call in calls if not tracer.origins(call, frame)]
         if len(untraced) == 1:  # every other operand is on the right device, so this one is the culprit
-            culprit = Origin("made", text(untraced[0]), "on another device")
+            culprit = Origin("made", text(untraced[0]), "on another device", site=Site(frame, untraced[0]))
             return PlacementCause("wrong-device", culprit, expected, right[0])
     return None
 
@@ -212,7 +234,7 @@ def _numpy(failure: Failure, frame: Frame) -> PlacementCause | None:
                 node = _without_methods(node, frame)
                 if id(frame.value(node)) not in failure.objects:
                     origin = replace(origin, source="variable", path=text(node), alias="", made_at="")
-                return PlacementCause("needs-cpu", origin, role="NumPy")
+                return PlacementCause("needs-cpu", origin, role="NumPy", argument=Site(frame, node))
     return None
 
 

@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from torch import nn
 
 from lightning_devguard.compat.lightning import batch_in_frames
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.placement.explain.dataflow import index_objects
 from lightning_devguard.placement.explain.diagnose import Failure, find_misplaced_operand, may_be_placement
+from lightning_devguard.placement.explain.fixes import Run, fix_for
 from lightning_devguard.placement.explain.frames import traceback_frames, user_frame
 from lightning_devguard.placement.explain.messages import finding_for
 from lightning_devguard.placement.model import placement_of
@@ -36,34 +36,27 @@ def explain(model: nn.Module) -> Iterator[list[Finding]]:
         raise
 
 
-def explain_error(
-    error: BaseException,
-    model: nn.Module,
-    log: FindingLog,
-    stage: str | None = None,
-    root_device: torch.device | None = None,
-    chosen_dtype: torch.dtype | None = None,
-) -> None:
+def explain_error(error: BaseException, model: nn.Module, log: FindingLog, run: Run | None = None) -> None:
     """If `error` is about placement, attach the explanation to it and record that in `log`.
 
     Args:
         error: Any exception, with its traceback.
         model: The model that was running.
         log: Receives the finding.
-        stage: "train", "val", "test" or "predict" under a Trainer.
-        root_device: The Trainer's device.
-        chosen_dtype: The dtype of a "-true" precision. It is the expected dtype even if most layers have another.
+        run: The Trainer's call, if there is one.
     """
     with log.warn_on_error("explaining an error"):
         if isinstance(error, FindingError) or not may_be_placement(error):
             return
         frames = traceback_frames(error)
-        batch, index = batch_in_frames([(f.module, f.variables) for f in frames]) if stage else (None, 0)
+        batch, index = batch_in_frames([(f.module, f.variables) for f in frames]) if run else (None, 0)
         objects = index_objects(model, batch, frames)
-        cause = find_misplaced_operand(Failure(error, frames, objects, placement_of(model, root_device), chosen_dtype))
-        if cause is not None:
-            dataloader_name = name_dataloader(stage, index) if stage else None
-            finding = finding_for(cause, None if cause.kind == "frozen-batch" else user_frame(frames), dataloader_name)
+        placement = placement_of(model, run.root_device if run else None)
+        failure = Failure(error, frames, objects, placement, run.chosen_dtype if run else None)
+        if (cause := find_misplaced_operand(failure)) is not None:
+            dataloader_name = name_dataloader(run.stage, index) if run else None
+            frame = None if cause.kind == "frozen-batch" else user_frame(frames)
+            finding = finding_for(cause, frame, dataloader_name, fix_for(cause, failure, run))
             _attach(error, finding)
             log.add(finding, key=dataloader_name, quiet=True)
 

@@ -117,7 +117,7 @@ class _Reader:
         if verb in ("LOAD", "STORE") and noun.startswith(_VARIABLES) and "DICT" not in noun:
             self.access(name, value if isinstance(value, tuple) else (value,), effect)
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            self.push(ast.Constant(... if isinstance(value, CodeType) else value))
+            self.push(_constant(value))
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             self.push(ast.Attribute(self.pop(1)[0], value), effect)
         elif name == "KW_NAMES":
@@ -126,8 +126,9 @@ class _Reader:
             self.call(name, value + 2 if name == "CALL" else 1 - effect)
         elif verb in ("BINARY", "INPLACE", "COMPARE", "UNARY"):
             self.push(_operation(verb, instruction.argrepr or noun, self.pop(1 - effect)))
-        elif name == "STORE_SUBSCR":
-            assigned, target, index = self.pop(3)
+        elif name in ("STORE_SUBSCR", "STORE_SLICE"):
+            assigned, target, *indices = self.pop(-effect)
+            index = _slice(indices) if name == "STORE_SLICE" else indices[0]
             setter = ast.Attribute(target, "__setitem__")
             self.listing.operations[self.offset] = self.stamp(ast.Call(setter, [index, assigned], []))
         elif name in ("POP_TOP", "RETURN_VALUE"):
@@ -170,7 +171,7 @@ class _Reader:
         elif name == "FOR_ITER":
             self.push(ast.Call(ast.Name("next"), self.stack[-1:], []))
         elif name == "BUILD_SLICE":
-            self.push(ast.Slice(*self.pop(value)))
+            self.push(_slice(self.pop(value)))
         else:
             self.adjust_stack(name, value, effect)
 
@@ -194,12 +195,26 @@ class _Reader:
             self.stack += [_NULL if name == "PUSH_NULL" else _OPAQUE] * effect
 
 
+def _constant(value: Any) -> ast.expr:
+    """Since Python 3.14 a slice of constants is a constant itself, alone or in a tuple."""
+    if isinstance(value, slice):
+        return _slice([ast.Constant(bound) for bound in (value.start, value.stop, value.step)])
+    if isinstance(value, tuple) and any(isinstance(item, slice) for item in value):
+        return ast.Tuple([_constant(item) for item in value])
+    return ast.Constant(... if isinstance(value, CodeType) else value)
+
+
+def _slice(bounds: list[ast.expr]) -> ast.expr:
+    """The compiler puts None where the source has no bound."""
+    return ast.Slice(*(None if isinstance(bound, ast.Constant) and bound.value is None else bound for bound in bounds))
+
+
 def _operation(verb: str, symbol: str, operands: list[ast.expr]) -> ast.expr:
     if verb == "UNARY":
         return ast.UnaryOp(ast.Invert() if symbol == "INVERT" else ast.USub(), operands[0])
     left, right, *rest = operands
     if symbol in ("SUBSCR", "[]", "SLICE"):
-        return ast.Subscript(left, ast.Slice(right, *rest) if rest else right)
+        return ast.Subscript(left, _slice([right, *rest]) if rest else right)
     if verb == "COMPARE":
         return ast.Compare(left, [_COMPARISONS.get(symbol.removeprefix("bool(").rstrip(")"), ast.Eq)()], [right])
     return ast.BinOp(left, _OPERATORS.get(symbol.rstrip("="), ast.BitOr)(), right)

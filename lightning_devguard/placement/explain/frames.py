@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from lightning_devguard.placement.advice import is_installed
 from lightning_devguard.placement.explain.expressions import Listing, read
 
 UNKNOWN = object()
@@ -49,9 +50,13 @@ class Frame:
         return str(self.globals.get("__name__", ""))
 
     @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
     def is_framework(self) -> bool:
         """Whether this is torch, Lightning or similar code, which only passes tensors on and is never at fault."""
-        package = self.module.partition(".")[0]
+        package = self.package
         if self.code.co_filename.startswith("<eval_with_key>"):  # a graph that torch generated
             return True
         if package == "lightning_devguard" or package in _FRAMEWORKS:
@@ -60,7 +65,7 @@ class Frame:
 
     @property
     def is_installed(self) -> bool:
-        return self.is_framework or "-packages" in self.code.co_filename
+        return self.is_framework or is_installed(self.code.co_filename)
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -93,12 +98,15 @@ class Frame:
             code += " " + linecache.getline(self.code.co_filename, number, dict(self.globals)).strip()
             if sum(map(code.count, "([{")) <= sum(map(code.count, ")]}")):
                 break
-        place = f"{os.path.basename(self.code.co_filename)}:{line}"
-        return f"{place}   {code.strip() or (text(node) if node else '')}".rstrip()
+        return f"{self.place(line)}   {code.strip() or (text(node) if node else '')}".rstrip()
+
+    def place(self, line: int) -> str:
+        return f"{os.path.basename(self.code.co_filename)}:{line}"
 
 
 def _item(owner: Any, key: Any) -> Any:
-    if isinstance(owner, (Mapping, nn.ModuleDict, nn.ParameterDict)) and isinstance(key, (str, int)):
+    # An optimizer's state is keyed by parameter, and a tensor hashes by identity.
+    if isinstance(owner, (Mapping, nn.ModuleDict, nn.ParameterDict)) and isinstance(key, (str, int, Tensor)):
         mapping: Any = owner
         return mapping[key] if key in mapping else UNKNOWN  # noqa: SIM401  (a ModuleDict has no `get`)
     if isinstance(owner, (list, tuple, deque, nn.Sequential, nn.ModuleList, nn.ParameterList)) and isinstance(key, int):
@@ -118,7 +126,7 @@ def unpacks(call: ast.expr | None) -> bool:
 
 def text(node: ast.expr) -> str:
     """The source of an expression, with the double quotes that paths use."""
-    return ast.unparse(node).replace("'", '"').replace("None:", ":").replace(":None", ":")
+    return ast.unparse(node).replace("'", '"')
 
 
 def operands(operation: ast.expr) -> list[ast.expr]:
