@@ -52,4 +52,6 @@ def keep_tensor_advice(path: str, owner: nn.Module, name: str, *, in_trainer: bo
     if path.rpartition(".")[2] == name and hasattr(holder, "device"):
         return f'in {type(owner).__name__}, keep it with self.register_buffer("{name}", ...) instead of assigning it'
     kind = type(holder).__name__
+    if not (library_of(holder) or type(holder).__module__.partition(".")[0] in sys.stdlib_module_names):
+        return f"make {kind} an nn.Module, and keep the tensor in it with self.register_buffer"
     return f"keep the tensors of {name} with self.register_buffer, and build the {kind} from them where it is used"

@@ -230,6 +230,22 @@ def test_a_fix_in_a_callback(callback, accelerator):
     assert_passes(Case(""), accelerator, CALLBACKS[callback](callback, finding)())
 
 
+class Averages(pl.Callback):
+    def setup(self, trainer, pl_module, stage):
+        self.averages = [torch.zeros_like(parameter) for parameter in pl_module.parameters()]
+
+    def on_train_batch_end(self, trainer, pl_module, *_):
+        for average, parameter in zip(self.averages, pl_module.parameters(), strict=True):
+            average.lerp_(parameter.detach(), 0.5)
+
+
+def test_a_fix_keeps_an_update_in_place(accelerator):
+    statement = quoted(r"before it is read: (.*)\.$", error_of(Case(""), accelerator, Averages()))
+    callback = edited(Averages, "for average,", f"{statement}\n        for average,")()
+    assert_passes(Case(""), accelerator, callback)
+    assert all(average.any() for average in callback.averages)
+
+
 class Momentum(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {})
@@ -333,11 +349,15 @@ def library(monkeypatch):
     return module
 
 
-def test_a_fix_for_a_tensor_that_a_librarys_layer_holds(library, accelerator):
-    case = Case("", faults.through_net, state=lambda: {"net": nn.Sequential(library.Whiten(), nn.Linear(4, 4))})
+@pytest.mark.parametrize(("holder", "path"), [(nn.ModuleList, "net.0.matrix"), (list, "net[0].matrix")])
+def test_a_fix_for_a_tensor_that_a_librarys_layer_holds(holder, path, library, accelerator):
+    def step(self, batch):
+        return self.head(self.net[0](batch["image"])).sum()
+
+    case = Case("", step, state=lambda: {"net": holder([library.Whiten()])})
     finding = error_of(case, accelerator)
-    assert finding.path == "net.0.matrix"
-    statement = quoted(r"in your LightningModule's setup: (.*), or", finding)
+    assert finding.path == path
+    statement = quoted(r"in your LightningModule's setup: (.*?root_device.)", finding)
     assert_passes(replace(case, hooks={"setup": lambda self, stage: exec(statement)}), accelerator)
     assert_an_offered_repair_works(finding, case, accelerator)
 

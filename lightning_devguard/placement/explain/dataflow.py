@@ -114,6 +114,10 @@ def _model_objects(model: nn.Module) -> Iterator[NamedObject]:
             yield NamedObject("parameter", f"{path}.{name}".lstrip("."), weight)
     for item in unregistered_values(model):
         if isinstance(item.value, nn.Module):
+            # Moving or registering the layer would still leave its plain tensors behind.
+            for inner in (one for one in unregistered_values(item.value) if type(one.value) is Tensor):
+                path = f"{item.path}.{inner.path}"
+                yield NamedObject("attribute", path, inner.value, replace(inner, path=path))
             yield from _module_objects(item.path, item.value)
         else:
             source: Source = "layer" if isinstance(item.value, nn.Parameter) else "attribute"

@@ -95,6 +95,8 @@ class _Fixer:
         if use is None:
             return f"add {call} to it where it is used"
         line = None if use.frame is self._frame else use.frame.place(getattr(use.node, "lineno", 0))
+        if statement := use.converting_its_holder(call):
+            return f"{verb} it where it is kept, before it is read: {statement}"
         if use.can_be_assigned:
             return f"{verb} it {f'before {line}' if line else 'first'}: {use.code} = {use.code}{call}"
         return f"use {use.code}{call} {f'at {line}' if line else 'here'}"
@@ -172,7 +174,7 @@ class _Fixer:
         """Only a module in the model can register a buffer, and that does not help a tensor that a step assigns."""
         held = self._named and self._named.held
         at_start = self._run and held and self._run.was_there_at_start(held.value)
-        if not held or at_start is False:
+        if not held or (at_start is False and self._use):
             return f"{self._at_use('move')}."
         advice = keep_tensor_advice(held.path, held.owner, held.name, in_trainer=self._run is not None)
         return f"{advice}{self._or_repair() if at_start and not held.value.requires_grad else ''}."

@@ -1,6 +1,7 @@
 """A place in the user's code where a fix is to be typed, and the names that are in scope there."""
 
 import ast
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.compat.lightning import lightning_home
+from lightning_devguard.compat.torch import MODULE_ATTRIBUTES
 from lightning_devguard.placement.explain.frames import Frame, text
 
 
@@ -42,6 +44,27 @@ class Site:
                 is_stored = name in getattr(owner, "__dict__", ()) or name in dict(_buffers(owner))
                 return is_stored and not is_frozen and not isinstance(self.value, nn.Parameter)
         return False
+
+    def converting_its_holder(self, call: str) -> str | None:
+        """If this variable is a tensor that `self` keeps, a statement that applies `call` to it there.
+
+        To convert only the variable would send an in-place update, such as a moving average's, to a copy.
+        """
+        attributes = (
+            getattr(self.frame.variables.get("self"), "__dict__", {}) if isinstance(self.node, ast.Name) else {}
+        )
+        tensor = self.value
+        for name, held in attributes.items():
+            code = f"self.{name}"
+            if held is tensor:
+                return f"{code} = {code}{call}"
+            if name in MODULE_ATTRIBUTES or type(held) not in (list, dict, OrderedDict):
+                continue
+            items = list(held.values()) if isinstance(held, dict) else held
+            if any(item is tensor for item in items) and all(isinstance(item, Tensor) for item in items):
+                as_dict = f"{{key: each{call} for key, each in {code}.items()}}"
+                return f"{code} = {as_dict if isinstance(held, dict) else f'[each{call} for each in {code}]'}"
+        return None
 
     def device_code(self, device: torch.device) -> str | None:
         """An expression that gives `device` at this place, without naming it. Only a LightningModule has `.device`."""
