@@ -7,9 +7,10 @@ import threading
 import time
 from pathlib import Path
 
+import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, LearningRateFinder
+from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -82,9 +83,10 @@ def test_a_long_validation_is_left_and_repeated(accumulate):
 
 
 @pytest.mark.usefixtures("_long_validations")
+@pytest.mark.skipif(not hasattr(pl.callbacks, "EMAWeightAveraging"), reason="needs Lightning 2.6")
 def test_a_validation_with_averaged_weights_swapped_in_is_finished_first():
     def average():
-        return [EMAWeightAveraging(decay=0.5)]
+        return [pl.callbacks.EMAWeightAveraging(decay=0.5)]
 
     parts = preempted(build, [sender := Send("on_validation_batch_end", 1)], average, **LOOP)
     assert sender.calls == 4
