@@ -57,7 +57,7 @@ class SavePoints:
         self._trainer, self._schedule, self._signals, self._act = trainer, schedule, signals, act
         self._polls, self._alone = ValidationPolls(trainer, signals), trainer.world_size == 1
         self._callbacks: list[Any] = []
-        self._step, self._started = 0, 0.0
+        self._step, self._started, self._counts_steps = 0, 0.0, True
 
     def watching_epochs(self) -> contextlib.AbstractContextManager[None]:
         return internals.after_each_epoch(self._trainer, self._after_epoch)
@@ -78,6 +78,8 @@ class SavePoints:
         self._callbacks = list(self._trainer.callbacks)  # type: ignore[attr-defined]
         self._step, self._started = self._trainer.global_step, time.monotonic()
         self._schedule.restart(self._step, self._started)
+        is_manual = not self._trainer.lightning_module.automatic_optimization
+        self._counts_steps = is_manual or bool(self._schedule.every_n_train_steps)
 
     def after_training(self) -> None:
         """For the signals that came after the last epoch's save."""
@@ -85,7 +87,7 @@ class SavePoints:
             self._reach(False, signals)
 
     def _after_batch(self) -> None:
-        step = self._trainer.global_step
+        step = self._trainer.global_step if self._counts_steps else 0  # reading it shows in the time of a tiny step
         due = self._schedule.due(step, time.monotonic())
         if due or self._signals.pending or not self._alone:
             due, signals = self._agree(due)
