@@ -110,7 +110,7 @@ class Session:
             yield
             if self._trainer.ckpt_path:
                 until_checked.enter_context(other_ranks_waiting(self._trainer))
-        for _, report in self._parity.other_reports if self._parity else ():
+        for _, report in self._parity.publisher.other_reports if self._parity else ():
             echo(evaluation_summary(report))
         self._stop_on_verdict(final=bool(self._trainer.ckpt_path))
 
@@ -233,7 +233,7 @@ class Session:
 
     def _stop_on_verdict(self, *, final: bool = False) -> None:
         if "raise" in (self._settings.on_divergence, self._settings.on_unverified):
-            self._stop_every_rank(self._parity.reason_to_stop(final=final) if self._parity else "")
+            self._stop_every_rank(self._parity.publisher.reason_to_stop(final=final) if self._parity else "")
 
     def _stop_every_rank(self, reason: str) -> None:
         """Rank 0 decides. A rank that raised alone would leave the others waiting for it."""
@@ -256,13 +256,15 @@ class Session:
         if trainer.is_global_zero:
             self._publish()
             files = None if self._saver is None else self._saver.files
-            checks, others = (self._parity.checks, self._parity.other_reports) if self._parity else ([], [])
+            checks, others = (
+                (self._parity.publisher.checks, self._parity.publisher.other_reports) if self._parity else ([], [])
+            )
             batches, device = self.placement.batches_checked, str(trainer.strategy.root_device)
             obstacle = self._changes.obstacle(files[-1]) if files and self._changes else ""
             is_strict = internals.loads_weights_only(trainer)
             findings = [one for one in self._log.findings if is_strict or one.kind != "refused-by-weights-only"]
             echo(summary(batches, device, files, checks, others, findings, self._log.unprinted, obstacle))
-        self._stop_every_rank(failure or (self._parity.reason_to_stop(final=True) if self._parity else ""))
+        self._stop_every_rank(failure or (self._parity.publisher.reason_to_stop(final=True) if self._parity else ""))
 
     def close(self) -> None:
         self._cleanup.close()

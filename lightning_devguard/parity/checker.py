@@ -1,7 +1,6 @@
-"""The reload checks of one Trainer call, on rank 0: which files get one, and what becomes of their reports."""
+"""The reload checks of one Trainer call, on rank 0: which files get one, and when."""
 
 import contextlib
-import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,12 +14,12 @@ from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import wrap_method
 from lightning_devguard.findings import Finding, FindingLog, echo, format_error
 from lightning_devguard.parity.file_check import FileCheck
-from lightning_devguard.parity.loggers import Curves
 from lightning_devguard.parity.model_checkpoints import ModelCheckpoints
+from lightning_devguard.parity.publisher import Publisher
 from lightning_devguard.parity.queue import CheckQueue
 from lightning_devguard.parity.recorded_scores import recorded_scores, worse_than_recorded
 from lightning_devguard.parity.recorder import PendingSidecar, Recorder
-from lightning_devguard.parity.report import NOT_VALIDATED, UNVERIFIED, ParityReport, unverified
+from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.parity.runner import CheckRunner
 from lightning_devguard.parity.stored import CHECK_AGAIN, find_report
 from lightning_devguard.parity.verdicts import Verdicts
@@ -36,32 +35,15 @@ def _not_recorded(error: Exception) -> Finding:
     return unverified("recording", f"the live model could not be recorded ({format_error(error)})")
 
 
-def _monitored(trainer: "Trainer") -> list[str]:
-    callbacks = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
-    return [name for callback in callbacks if (name := getattr(callback, "monitor", None))]
-
-
 class ParityChecker:
-    """Only the main thread may call it, since loggers are not thread-safe.
-
-    Attributes:
-        checks: The published checks of portable files.
-        other_reports: The label and the report of each file that the guard did not write in this call.
-    """
+    """Only the main thread may call it. Unless `is_on`, it records nothing and relies on no private name."""
 
     def __init__(
         self, trainer: "Trainer", settings: Settings, log: FindingLog, verdicts: Verdicts, run_id: str, *, is_on: bool
     ) -> None:
-        self.checks: list[FileCheck] = []
-        self.other_reports: list[tuple[str, ParityReport]] = []
-        self._trainer, self._settings, self._log, self._verdicts, self._run_id = (
-            trainer,
-            settings,
-            log,
-            verdicts,
-            run_id,
-        )
-        self._curves, self._model_checkpoints = Curves(trainer.loggers, _monitored(trainer)), ModelCheckpoints(trainer)
+        self.publisher = Publisher(trainer, settings, log, verdicts)
+        self._trainer, self._settings, self._log = trainer, settings, log
+        self._verdicts, self._run_id, self._model_checkpoints = verdicts, run_id, ModelCheckpoints(trainer)
         self._recorder: Recorder | None = None
         self._runner: CheckRunner | None = None
         self._queue: CheckQueue | None = None
@@ -69,10 +51,8 @@ class ParityChecker:
         self._sidecar: PendingSidecar | None = None
         self._released: list[tuple[str, bool]] = []
         self._loaded: tuple[str, Mapping[str, Any]] | None = None
-        self._resumed: ParityReport | None = None
         self._patience_s = _SHORT_WAIT_S if trainer.state.fn == "fit" else _LONG_WAIT_S
         self._is_waiting = False
-        self._announced = "pass"  # the last verdict that was printed, or that needs no line
         self._cleanup = contextlib.ExitStack()
         self._is_on, self._checks_files = is_on, is_on and bool(settings.parity_batches)
         if trainer.state.fn != "fit" and self._checks_files:
@@ -156,11 +136,7 @@ class ParityChecker:
         with self._log.warn_on_error("reading the stored report"), contextlib.suppress(CheckpointError):
             stored = find_report(path, [self._folder])
         missing = unverified(path, f"no report on {path} is stored", CHECK_AGAIN, expected=True)
-        self._resumed = stored.report if stored else ParityReport.of([missing], checkpoint=path)
-        for finding in (finding for finding in self._resumed.findings if finding.severity == "error"):
-            message = f"The run resumes from {path}, which failed its check. {finding.message}"
-            fix = f"{finding.fix} If that is done already, {CHECK_AGAIN}"
-            self._log.add(dataclasses.replace(finding, message=message, fix=fix))
+        self.publisher.add_resumed(stored.report if stored else ParityReport.of([missing], checkpoint=path))
 
     def on_train_start(self) -> None:
         if self._checks_files:
@@ -227,13 +203,13 @@ class ParityChecker:
         """Check ModelCheckpoint's files, and the resumed one if no file followed it. `kept` are the portable files."""
         if not self._checks_files:
             return
-        resumed = self._resumed
-        if resumed is not None and resumed.checkpoint is not None and not self.checks:
+        resumed = self.publisher.resumed
+        if resumed is not None and resumed.checkpoint is not None and not self.publisher.checks:
             if resumed.verdict == "unverified" and exists(resumed.checkpoint + SIDECAR_SUFFIX):
                 check = FileCheck(resumed.epoch, resumed.step, from_this_run=False)
                 self._submit_users_file(check, "The resumed file", resumed.checkpoint)
             else:
-                self.other_reports.append(("The resumed file", resumed))
+                self.publisher.other_reports.append(("The resumed file", resumed))
         if self._runner is not None:
             self._runner.kept = list(kept)
         with self._log.warn_on_error("checking ModelCheckpoint's files"):
@@ -243,7 +219,7 @@ class ParityChecker:
                 elif exists(path):
                     self._recall(label, path)
         self.wait()
-        self._log_card()
+        self.publisher.log_card()
 
     def _recall(self, label: str, path: str) -> None:
         """Report on a file that an earlier run wrote."""
@@ -251,20 +227,14 @@ class ParityChecker:
             path, "an earlier run wrote the file, and left no report on it", CHECK_AGAIN, expected=True
         )
         report = self._verdicts.report_for(path, self._folder) or ParityReport.of([missing], checkpoint=path)
-        self._add_other(label, report)
-
-    def _add_other(self, label: str, report: ParityReport, *, with_notes: bool = False) -> None:
-        self.other_reports.append((label, report))
-        for finding in report.findings:
-            if with_notes or finding.severity != "note":
-                self._log.add(finding)
+        self.publisher.add_other(label, report)
 
     def _load(self, load: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the strategy's `load_checkpoint` in `validate` and `test`. The model is still untrained."""
         checkpoint, path = load(checkpoint_path, *args, **kwargs), os.fspath(checkpoint_path)
         with self._log.warn_on_error("preparing to check ckpt_path"):
             if (known := self._verdicts.recall(path)) is not None and known.verdict != "unverified":
-                self._add_other("ckpt_path", known)
+                self.publisher.add_other("ckpt_path", known)
             else:
                 self._loaded = path, checkpoint
                 self._make_recorder()
@@ -293,11 +263,7 @@ class ParityChecker:
         check.logger_step = check.step or 0
         self._submit_users_file(check, "ckpt_path", path)
         self.wait()
-        self._log_card()
-
-    def _log_card(self) -> None:
-        with self._log.warn_on_error("logging the parity curves"):
-            self._curves.log_card()
+        self.publisher.log_card()
 
     def wait(self) -> None:
         """Wait for the open checks. Progress comes in lines, since under a rich bar every redraw is printed."""
@@ -314,41 +280,20 @@ class ParityChecker:
     def publish(self) -> list[tuple[str, bool]]:
         """Report the checks that have finished. Return the portable files that are done with, and which passed."""
         self._publish_finished()
-        with self._log.warn_on_error("logging findings"):
-            step = internals.logger_step(self._trainer) if self._is_on else self._trainer.global_step
-            self._curves.log_findings(list(self._log.findings), step)
+        self.publisher.log_findings(internals.logger_step(self._trainer) if self._is_on else self._trainer.global_step)
         released, self._released = self._released, []
         return released
 
     def _publish_finished(self) -> None:
         while self._queue is not None and self._queue.finished:
-            check, in_fit = self._queue.finished.popleft(), self._trainer.state.fn == "fit"
-            if self._settings.on_divergence == "raise" and not check.label and not self.reason_to_stop(final=False):
-                self._name_the_layer(check)
-            report = check.report
-            self._verdicts.add(report, check.fingerprint, listed=not (check.label and in_fit))
-            if check.label:
-                self._add_other(check.label, report, with_notes=not in_fit)
-            else:
-                self._add_portable(check, report)
-            with self._log.warn_on_error("logging the parity curves"):
-                self._curves.add(check, plotted=not (check.label and in_fit))
-                self._curves.log_findings(list(self._log.findings), check.logger_step)
-
-    def _add_portable(self, check: FileCheck, report: ParityReport) -> None:
-        self._released.append((check.path, report.verdict == "pass"))
-        # That such a file lacks a validation asks nothing of the user. Its own report still says so.
-        quiet_kinds = (UNVERIFIED, NOT_VALIDATED) if check.between_validations else ()
-        findings = [one for one in report.findings if one.severity != "note" or one.kind not in quiet_kinds]
-        is_news = report.verdict != self._announced and (bool(findings) or report.verdict != "unverified")
-        if is_news and not self._is_waiting:  # after training, the summary is about to say it
-            self._announced = report.verdict
-            echo(f"DeviceGuard: the CPU reload of epoch {report.epoch}: {report.headline()}")
-        self.checks.append(check)
-        if self._recorder is not None and check.result.batches and not check.result.whole:
-            self._recorder.record_at_most(check.result.batches)
-        for finding in findings:
-            self._log.add(finding)
+            check = self._queue.finished.popleft()
+            if not check.label:
+                if self._settings.on_divergence == "raise" and not self.publisher.reason_to_stop(final=False):
+                    self._name_the_layer(check)
+                if self._recorder is not None and check.result.batches and not check.result.whole:
+                    self._recorder.record_at_most(check.result.batches)
+                self._released.append((check.path, check.report.verdict == "pass"))
+            self.publisher.add(check, training_goes_on=not self._is_waiting)
 
     def _name_the_layer(self, check: FileCheck) -> None:
         """A gap without a cause is about to stop the fit, so the live model may now run on both devices."""
@@ -358,19 +303,3 @@ class ParityChecker:
             with self._log.warn_on_error("looking for the layer that diverges"):
                 check.result.findings[:0] = self._recorder.diverging_layer()
                 self._runner.store(check)
-
-    def reason_to_stop(self, *, final: bool) -> str:
-        """Why the call must raise, if it must. Whether the newest files are unverified is known only when `final`."""
-        portable, others = [check.report for check in self.checks], [report for _, report in self.other_reports]
-        if self._settings.on_divergence == "raise":
-            for report in (*([self._resumed] if self._resumed else []), *portable, *others):
-                if report.verdict == "fail":
-                    return f"DeviceGuard stopped the run (on_divergence='raise'):\n{report}"
-        if final and self._settings.on_unverified == "raise":
-            stopped = "DeviceGuard stopped the run (on_unverified='raise'):"
-            for report in (*portable[-1:], *others):
-                if report.verdict == "unverified":
-                    return f"{stopped}\n{report}"
-            if not portable and not others:
-                return f"{stopped} no file was checked."
-        return ""

@@ -30,7 +30,7 @@ def _refuse_if_impossible() -> None:
     if TorchVersion(torch.__version__) < _OLDEST_TORCH or not hasattr(backend_registration, _SET_UP_BACKEND):
         raise RuntimeError(
             f"rehearsal() cannot simulate a device on torch {torch.__version__}: it needs the Python backends of torch "
-            "2.11 to 2.14.\n  Fix: rehearse in an environment with `pip install 'torch>=2.11,<2.15'`. "
+            "2.11 or later.\n  Fix: rehearse in an environment with `pip install 'torch>=2.11'`. "
             "DeviceGuard itself works on this version."
         )
     if (owner := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", NAME):
