@@ -43,8 +43,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.usefixtures("_one_worker")
 def test_the_readmes_usage_runs(capsys):
     trainer = functools.partial(Trainer, max_epochs=1, devices=1)
+    (stock := trainer()).fit(Classifier(), loader(), loader())
+    stock.save_checkpoint("best.ckpt")
     exec(code_of(README), {"Trainer": trainer, "model": Classifier(), "train_loader": loader(), "val_loader": loader()})
-    assert "the CPU reload of epoch 0: pass" in capsys.readouterr().err
+    assert re.findall(r"the CPU reload of (.*): pass", capsys.readouterr().err) == ["epoch 0", "best.ckpt"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

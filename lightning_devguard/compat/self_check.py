@@ -80,6 +80,8 @@ _NEEDS: dict[Feature, list[dict[str, str]]] = {
             _EPOCH: "_num_ready_batches_reached _should_accumulate _should_check_val_fx batch_progress on_advance_end "
             "on_run_start reset",
             _VAL: "_combined_loader _last_val_dl_reload_epoch _module_mode.mode setup_data",
+            f"{_FIT}._data_source": "dataloader instance is_module name",
+            f"{_VAL}._data_source": "dataloader",
             "result_module": "_Metadata _ResultMetric _Sync",
             "results": "update_metrics",
             "combined_loader": "_flattened _iterator._idx _mode",

@@ -22,7 +22,7 @@ from lightning_devguard.resume.freezing import FreezeFlags
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks")
+_TRAINING_STATE = ("optimizer_states", "lr_schedulers", "callbacks", "loops")
 
 
 def _classes(trainer: "Trainer") -> list[str]:
