@@ -93,7 +93,7 @@ def outside_imports(path, seen):
 def test_the_jobs_and_the_device_tests_import_no_test_extra():
     listed = re.search(r"(?s)\ndependencies = \[(.*?)\n\]", (ROOT / "pyproject.toml").read_text())[1]
     own = {name.replace("-", "_") for name in re.findall(r'^ +"([\w-]+)', listed, re.MULTILINE)}
-    theirs = {"pytorch_lightning", "yaml", "markdown"}  # these come with Lightning and TensorBoard
+    theirs = {"pytorch_lightning", "packaging", "yaml", "markdown"}  # these come with Lightning and TensorBoard
     allowed = {*sys.stdlib_module_names, *own, *theirs, "lightning_devguard", "pytest"}
     tests, seen = files_with_device_tests(), set()
     assert ROOT / "tests/placement/test_cases.py" in tests

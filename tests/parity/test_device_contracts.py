@@ -241,7 +241,19 @@ class DeviceGenerator:
 
     def __init__(self):
         self.inner, self.settings = torch.Generator(), 0
-        self.get_state = self.inner.get_state
+
+    def get_state(self):
+        return self.inner.get_state()
+
+    def clone_state(self):
+        return self.inner.clone_state()
+
+    def graphsafe_get_state(self):
+        return self.inner
+
+    def graphsafe_set_state(self, other):
+        """CUDA's way to swap the state, which is no setting."""
+        self.inner = other
 
     def set_state(self, state):
         self.settings += 1
@@ -261,6 +273,7 @@ def gpus(monkeypatch):
     generators = {name: DeviceGenerator() for name in ("cuda:0", "cuda:1", "mps")}
     monkeypatch.setattr(torch.cuda, "default_generators", (generators["cuda:0"], generators["cuda:1"]))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
     for name, stand_in in {
         "_lazy_init": lambda: None,
         "_lazy_call": lambda call, **options: call(),
@@ -273,7 +286,7 @@ def gpus(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["cuda:1", "mps"])
-def test_only_the_generator_that_was_drawn_from_is_set(name, gpus):
+def test_draws_are_undone_on_their_own_device_and_no_gpu_is_reseeded(name, gpus):
     before = gpus[name].get_state()
     with no_side_effects(torch.device(name)):
         torch.rand(1)
@@ -281,7 +294,7 @@ def test_only_the_generator_that_was_drawn_from_is_set(name, gpus):
     with no_side_effects(torch.device(name)):
         gpus[name].draw()
     assert torch.equal(gpus[name].get_state(), before)
-    assert {key: one.settings for key, one in gpus.items() if one.settings} == {name: 1}
+    assert {key: one.settings for key, one in gpus.items() if one.settings} == ({"mps": 1} if name == "mps" else {})
 
 
 def test_compare_seeds_no_gpu(gpus):
