@@ -179,11 +179,14 @@ def warm_up(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "signals", nargs="?", type=int, default=200, help="for each row; the default guard gets a tenth"
+        "signals", nargs="?", type=int, default=200, help="for the guard without its checks; with them it gets a tenth"
     )
     parser.add_argument("--processes", type=int, nargs="+", default=[1, 2], choices=[1, 2])
     parser.add_argument("--only-guard", action="store_true", help="leave out stock Lightning and StatefulDataLoader")
+    parser.add_argument("--baseline-signals", type=int, help="for each of those two; by default a quarter as many")
     arguments = parser.parse_args()
+    baseline = arguments.baseline_signals or arguments.signals // 4
+    counts = {STOCK: baseline, STATEFUL: baseline, GUARD: arguments.signals, CHECKED: arguments.signals // 10}
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -194,7 +197,7 @@ def main():
         warm_up(Path(root))
         for ranks in arguments.processes:
             for contender in (GUARD, CHECKED) if arguments.only_guard else (STOCK, STATEFUL, GUARD, CHECKED):
-                row = measure(contender, ranks, max(1, arguments.signals // (10 if contender == CHECKED else 1)), root)
+                row = measure(contender, ranks, max(1, counts[contender]), root)
                 times = [f"{1000 * pick(row.exits):.0f}" if row.exits else "-" for pick in (statistics.median, max)]
                 cells = (
                     ranks,
