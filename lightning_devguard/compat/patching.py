@@ -26,21 +26,25 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 class _WrappedMethod:
     """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
 
-    def __init__(self, through: Callable[..., Any], method: Callable[..., Any], hides_own: bool) -> None:
+    def __init__(self, through: Callable[..., Any], method: Callable[..., Any], name: str, hides_own: bool) -> None:
         self.through: Callable[..., Any] | None = through
-        self.method, self.hides_own = method, hides_own
+        self.method, self.name, self.hides_own = method, name, hides_own
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.through(self.method, *args, **kwargs) if self.through else self.method(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not self.hides_own and self.name != getattr(self.method, "__name__", self.name):
+            # Pickle looks a method up by its function's name, which a decorator may have changed. The copy of the owner
+            # has no attributes of its own yet, so this finds the class's method.
+            return getattr, (self.method.__self__, self.name)  # type: ignore[attr-defined]
         return functools.partial, (self.method,)
 
 
 @contextlib.contextmanager
 def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> Iterator[None]:
     """Send the calls of a method to `through(method, *args, **kwargs)`. Several wrappers may end in any order."""
-    wrapper = _WrappedMethod(through, getattr(owner, name), name in vars(owner))
+    wrapper = _WrappedMethod(through, getattr(owner, name), name, name in vars(owner))
     setattr(owner, name, wrapper)
     try:
         yield

@@ -218,6 +218,7 @@ def test_a_split_is_a_note_unless_the_layer_came_too_late(accelerator):
     ]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard does not run on the CPU in torch 2.6")
 def test_a_sharded_model_stays_quiet(monkeypatch):
     class Sharded(Tolerant):
         def configure_model(self):

@@ -169,6 +169,8 @@ SHAPES = {
 
 @pytest.mark.parametrize("action", SHAPES, ids=lambda action: action.__name__)
 def test_the_culprit_is_found_in_any_shape_of_code(action, model, device):
+    if action is failed_in_backward and torch.__version__ >= "2.16":
+        pytest.skip("this torch accepts a float64 target")
     finding = explained(model, action, model, device)
     path, fix = SHAPES[action]
     assert finding.path == path

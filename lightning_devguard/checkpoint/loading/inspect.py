@@ -155,6 +155,9 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
         names = format_names(foreign, most=8)
         message = f"Its tensors are on {names}: plain torch.load fails on a machine without that, {here}."
         found.append(Finding("error", "device-tensors", foreign[0], message, f'pass map_location="cpu", {convert}'))
+    if format is Format.PRE_ZIP:
+        message = "It is in the format from before torch 1.6, which torch 2.16 no longer reads under weights_only=True."
+        found.append(Finding("error" if torch.__version__ >= "2.16" else "note", "old-format", path, message, convert))
     if classes:
         message = f"It pickles {format_names(classes)}, which torch.load refuses under its default weights_only=True."
         found.append(Finding("error", "pickled-classes", classes[0], message, convert))
@@ -168,6 +171,7 @@ def _obstacles(path: str, format: Format, devices: list[str], classes: list[str]
 
 def _is_available(device: str) -> bool:
     kind, _, index = device.partition(":")
-    accelerator = torch.accelerator.current_accelerator()
-    indices = ["", *map(str, range(torch.accelerator.device_count()))] if accelerator is not None else []
-    return index in indices and getattr(accelerator, "type", None) == kind
+    if not torch.accelerator.is_available():
+        return False
+    indices = ["", *map(str, range(torch.accelerator.device_count()))]
+    return index in indices and getattr(torch.accelerator.current_accelerator(), "type", None) == kind

@@ -93,6 +93,8 @@ class Inspection:
         return lines
 
     def _how_to_open(self) -> str:
+        if self.format == Format.PRE_ZIP.value:
+            return "Plain torch.load opens it with this machine's torch."
         function = {Format.SAFETENSORS.value: "safetensors.torch.load_file", Format.HUB.value: "load_model"}
         return f"{function.get(self.format, 'Plain torch.load')} opens it on any machine."
 

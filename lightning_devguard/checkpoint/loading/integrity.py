@@ -90,6 +90,8 @@ def _check_pre_zip(stream: IO[bytes], scan: PickleScan, path: str) -> None:
     keys = scan.storage_order
     if not (isinstance(keys, list) and all(isinstance(key, str) for key in keys) and set(keys) == set(scan.storages)):
         raise DamageError(path, "is damaged: its list of tensor data does not match its tensors")
+    if len(keys) > len(scan.storages):
+        raise DamageError(path, "is damaged: it lists some tensor data twice")
     position = scan.end
     require_length(stream, position + sum(8 + scan.storages[key].nbytes for key in keys), path)
     for key in keys:

@@ -71,7 +71,11 @@ class PickleScan:
     storages: dict[str, Storage] = field(default_factory=dict)
     # Where a pre-zip file wraps a module's class in its source code: the offsets of the MARK and the BINPERSID.
     source_records: list[tuple[int, int]] = field(default_factory=list)
-    # In a pre-zip file: the keys of the storages in the order in which they follow, and where the first one starts.
+    # A pre-zip reference to a storage ends in a field for a view of it. The offsets of those that are None.
+    empty_view_fields: list[int] = field(default_factory=list)
+    has_storage_views: bool = False
+    # In a pre-zip file: where the main pickle starts, where the storages start, and their keys in that order.
+    start: int = 0
     storage_order: Any = None
     end: int = 0
 
@@ -102,10 +106,11 @@ def scan_pickle(stream: IO[bytes], format: Format, path: str) -> PickleScan:
     stream.seek(0)
     with as_damage(path):
         if format is Format.PRE_ZIP:
-            *_, main, keys = scans = [scan_opcodes(stream, path) for _ in range(5)]
+            starts, scans = zip(*((stream.tell(), scan_opcodes(stream, path)) for _ in range(5)), strict=True)
+            main, keys = scans[3:]
             if len({scan.protocol for scan in scans}) > 1:
                 raise ValueError("its parts differ in protocol")
-            main.storage_order, main.end = keys.literal, stream.tell()
+            main.start, main.end, main.storage_order = starts[3], stream.tell(), keys.literal
             return main
         with limits.open_zip(stream, path) as archive:
             record = next(info for info in archive.infolist() if info.filename.partition("/")[2] == "data.pkl")
@@ -129,7 +134,7 @@ class _Scanner:
         self._stack: list[Any] = []
         self._marks: list[tuple[int, int]] = []
         self._containers: list[Any] = []
-        self._opened_at = 0
+        self._opened_at = self._closed_at = 0
 
     def scan(self, stream: IO[bytes]) -> PickleScan:
         stack, found = self._stack, self._found
@@ -188,6 +193,7 @@ class _Scanner:
         """What an opcode leaves on the stack, as far as the scan needs to know."""
         match op:
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3" | "FROZENSET":
+                self._closed_at = position
                 return self._kept(tuple(operands))
             case "EMPTY_TUPLE":
                 return ()
@@ -261,7 +267,13 @@ class _Scanner:
 
     def _persistent(self, record: Any, position: int) -> Any:
         match record:
-            case ("storage", _Global(kind), str(key), str(device), int(count), *_) if count >= 0:
+            case ("storage", _Global(kind), str(key), str(device), int(count), *view) if count >= 0:
+                if not kind.startswith("torch."):
+                    raise ValueError(f"{kind} is no type of storage")
+                if view == [None]:
+                    self._found.empty_view_fields.append(self._closed_at - 1)
+                elif view:
+                    self._found.has_storage_views = True
                 self._found.devices.add(device)
                 storage = Storage(count, serialization.storage_item_size(kind))
                 if self._found.storages.setdefault(key, storage).nbytes != storage.nbytes:

@@ -1,7 +1,6 @@
 """Read any checkpoint onto the CPU, running nothing from it unless told to."""
 
 import contextlib
-import io
 import pickle
 import re
 import threading
@@ -15,14 +14,14 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_devguard.checkpoint.filesystem import open_file, translate_io_errors
-from lightning_devguard.checkpoint.loading import hub, integrity, sharded
+from lightning_devguard.checkpoint.loading import hub, integrity, pre_zip, sharded
 from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError, Format, identify, identify_stream
 from lightning_devguard.checkpoint.loading.limits import LimitError, limited_recursion
 from lightning_devguard.checkpoint.loading.pickle_scan import PickleScan, scan_pickle
 from lightning_devguard.checkpoint.loading.placeholders import PlaceholderFactory, contents
 from lightning_devguard.checkpoint.loading.safetensors_header import meta_tensors
 from lightning_devguard.checkpoint.manifest import CheckpointError, Manifest
-from lightning_devguard.compat.serialization import LOAD_SKIPS_DATA
+from lightning_devguard.compat.serialization import LOAD_SKIPS_DATA, REBUILD_FROM_VALUES
 from lightning_devguard.findings import format_error
 
 TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
@@ -162,16 +161,17 @@ def _load_trusted(stream: IO[bytes], path: str) -> Any:
 def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_only: bool) -> Any:
     if scan.protocol not in (2, 3):
         raise NeedsTrustError(f"{path} uses pickle protocol {scan.protocol}; torch's safe loader reads protocol 2.")
-    if scan.source_records:
-        stream = _without_sources(stream, scan, metadata_only and LOAD_SKIPS_DATA)
+    metadata_only = metadata_only and LOAD_SKIPS_DATA and scan.names.isdisjoint(REBUILD_FROM_VALUES)
+    if scan.storage_order is not None:
+        stream = pre_zip.repacked(stream, scan, with_data=not metadata_only)
     with _ALLOW_LIST:
         # What the user has allowed stays real, and must stay allowed afterwards.
         allowed = torch.serialization.get_safe_globals()
         theirs = {item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}" for item in allowed}
         factory = PlaceholderFactory(scan, [name for name in scan.refused if name not in theirs])
-        skipping = torch.serialization.skip_data() if metadata_only and LOAD_SKIPS_DATA else contextlib.nullcontext()
+        skipping = torch.serialization.skip_data() if metadata_only else contextlib.nullcontext()
         try:
-            with torch.serialization.safe_globals([*factory.safe_globals(), _class_in_record]), skipping:
+            with torch.serialization.safe_globals([*factory.safe_globals(), pre_zip.class_in_record]), skipping:
                 content = torch.load(stream, map_location="cpu", weights_only=True)
         except (OSError, MemoryError):
             raise
@@ -189,24 +189,9 @@ def _why_not_loaded(error: Exception, scan: PickleScan, path: str) -> Exception:
     reason = re.search(r"(Trying to|Can only|Only persistent|Unsupported) .*?(?=\.?$)", str(error), re.MULTILINE)
     cause = (reason[0] if reason else format_error(error))[:200]
     operand = re.fullmatch(r"Unsupported operand (\d+)", cause)
-    if scan.refused or (operand and int(operand[1]) in _WRITTEN_BUT_REFUSED):
+    if scan.refused or scan.has_storage_views or (operand and int(operand[1]) in _WRITTEN_BUT_REFUSED):
         return NeedsTrustError(f"{path} cannot be read without running code from it ({cause}).")
     return DamageError(path, f"is damaged: torch cannot load it ({cause})")
-
-
-def _class_in_record(_kind: str, cls: Any, _file: str, _source: str) -> Any:
-    return cls
-
-
-def _without_sources(stream: IO[bytes], scan: PickleScan, metadata_only: bool) -> IO[bytes]:
-    """A pre-zip file stores each module's class beside its source, in a kind of record that the safe loader refuses.
-
-    This rewrites each such record as a call that returns the class's stub.
-    """
-    head = bytearray(stream.read(scan.end))
-    for start, end in reversed(scan.source_records):
-        head[start : end + 1] = f"c{__name__}\n{_class_in_record.__name__}\n".encode() + head[start:end] + b"R"
-    return io.BytesIO(bytes(head) + (b"" if metadata_only else stream.read()))
 
 
 def _load_safetensors(stream: IO[bytes], path: str, metadata_only: bool) -> dict[str, torch.Tensor]:

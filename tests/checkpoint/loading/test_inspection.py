@@ -54,6 +54,7 @@ def test_a_file_that_the_safe_loader_refuses_is_still_described():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch cannot write TorchScript")
 def test_torchscript():
     torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save("traced.pt")
     assert "TorchScript archive, which is code as well as weights" in str(inspect_file("traced.pt"))
