@@ -16,7 +16,7 @@ _REFUSALS = {
     "refused-by-weights-only": "unless you pass weights_only=False, because of {}",
 }
 # Notes that only explain the curves, or that describe code which may well be right.
-_QUIET = {"metric-not-compared", "logged-differs", "unsaved-bookkeeping", "plain-tensor", *_REFUSALS}
+_QUIET = {"metric-not-compared", "logged-differs", "unsaved-bookkeeping", "plain-tensor", "batch-dtype", *_REFUSALS}
 
 
 def _count(number: int, noun: str, plural: str = "s") -> str:

@@ -26,7 +26,7 @@ def test_a_crash_and_a_hang_are_unverified_and_the_next_check_works():
     def wait_for_the_last_check(trainer, model):
         """A failure makes the queue skip to its newest file, so each check must end before the next save."""
         wait_until(
-            lambda: guard.on_train_batch_end(trainer, model, None, None, 0) or len(guard.reports) == model.current_epoch
+            lambda: guard.on_train_batch_start(trainer, model, None, 0) or len(guard.reports) == model.current_epoch
         )
 
     guard, before = DeviceGuard(load_fn=load, timeout_s=20), set(psutil.Process().children(recursive=True))
