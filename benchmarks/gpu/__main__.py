@@ -24,7 +24,7 @@ from benchmarks.gpu.table import MET, NOT_JUDGED, PRECISIONS, ROWS, format_detai
 
 # The parts of a phase run side by side. A timed part has the machine to itself. Each phase has this share of the time,
 # and what it leaves goes to the later ones.
-PHASES = {("tests", "idioms", "runs", "parity"): 0.28, ("pause",): 0.33, ("resnet",): 0.39}
+PHASES = {("idioms", "runs", "tests", "parity"): 0.28, ("pause",): 0.33, ("resnet",): 0.39}
 TEST_SHARDS = 6
 
 
@@ -53,11 +53,18 @@ def plan(simulated):
 def run_phases(parts, accelerator, end):
     phases = [(share, [job for name in names for job in parts.get(name, [])]) for names, share in PHASES.items()]
     phases = [(share, jobs) for share, jobs in phases if jobs]
+    every_job = [job for _, jobs in phases for job in jobs]
+    if accelerator == "simulated":  # no timing is judged
+        phases = [(1.0, every_job)]
     cores = len(psutil.Process().cpu_affinity()) if hasattr(psutil.Process, "cpu_affinity") else psutil.cpu_count()
-    for index, (share, jobs) in enumerate(phases):
-        deadline = time.time() + (end - time.time()) * share / sum(later for later, _ in phases[index:])
+
+    def run(jobs, deadline):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             run_jobs(jobs, Path(scratch), accelerator, deadline, at_once=cores)
+
+    for index, (share, jobs) in enumerate(phases):
+        run(jobs, time.time() + (end - time.time()) * share / sum(later for later, _ in phases[index:]))
+    run([job for job in every_job if not job.seconds], end)  # with few cores, some have not had their turn
 
 
 def heading(simulated):
