@@ -130,12 +130,18 @@ def test_a_lightning_module_after_a_fit():
     assert model.trainer.global_step == 4
 
 
+NEEDS_TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
+
+
+@NEEDS_TORCHSCRIPT
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     "wrap", [lambda model: model, lambda model: nn.Sequential(model, nn.Tanh())], ids=["whole", "part"]
 )
 @pytest.mark.parametrize(
-    "convert", [lambda model: torch.jit.trace(model, X[0]), torch.jit.script], ids=["trace", "script"]
+    "convert",
+    [lambda model: torch.jit.trace(model, X[0]), lambda model: torch.jit.script(model)],
+    ids=["trace", "script"],
 )
 def test_a_torchscript_module(convert, wrap):
     model = wrap(convert(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval())).eval()
@@ -154,6 +160,7 @@ def test_a_model_that_samples_passes_and_uses_up_no_random_numbers(device):
     assert torch.equal(after, torch.rand(2, device=device).cpu())
 
 
+@NEEDS_TORCHSCRIPT
 def test_a_model_that_cannot_be_copied_is_unverified():
     x, plain = torch.randn(4, 8), nn.Sequential(nn.Linear(8, 2)).eval()
     for model in (torch.jit.freeze(torch.jit.script(plain)), torch.export.export(plain, (x,)).module()):
