@@ -66,6 +66,8 @@ def _resume(files: Sequence[str], reports: Sequence[ParityReport], obstacle: str
     diverges = any(finding.kind == "device-divergence" for report in reports for finding in report.findings)
     path = passed[-1] if passed and not diverges else files[-1]
     lines = [] if path == files[-1] else [f"Newest good file: {path}"]
+    if diverges and passed:
+        lines.append("The earlier files have the same fault, although they passed.")
     if obstacle:
         return [*lines, f"{path} will not resume: {obstacle}"]
     return [*lines, f"Resume with: trainer.fit(model, ckpt_path={json.dumps(path, ensure_ascii=False)})"]

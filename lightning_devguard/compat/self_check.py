@@ -62,6 +62,7 @@ _NEEDS: dict[Feature, list[dict[str, str]]] = {
             "module": "_call_impl _forward_hooks _forward_pre_hooks",
             "torch._C": "_are_functorch_transforms_active",
             "torch._utils": "_flatten_dense_tensors",
+            "torch.jit": "ScriptModule is_tracing",
             "torch.nn.modules.module": "_global_forward_hooks_with_kwargs",
             "torch.nn.utils.parametrize": "_inject_new_class _inject_property",
             "torch.ops.aten.add.Tensor": "_schema",

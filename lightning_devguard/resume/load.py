@@ -28,7 +28,7 @@ from lightning_devguard.compat.lightning import (
 )
 from lightning_devguard.compat.loops import saved_position
 from lightning_devguard.compat.patching import patched
-from lightning_devguard.findings import Finding
+from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.resume.saved_run import has_place_in_epoch
 from lightning_devguard.state.memory import available_bytes
 
@@ -105,9 +105,12 @@ def _require_usable(path: str, is_default_io: bool) -> None:
             raise
 
 
-def dropped_note(entry: RefusedEntry) -> Finding:
-    reason = f"weights_only=True refuses {entry.class_name}, and Lightning does not need it"
-    return Finding("note", "object-left-out", entry.path, f"{entry.path} was left out: {reason}.")
+def dropped_note(entries: list[RefusedEntry]) -> Finding:
+    paths, classes = format_names(one.path for one in entries), dict.fromkeys(one.class_name for one in entries)
+    message = (
+        f"Left out, since Lightning can do without it and weights_only=True refuses {format_names(classes)}: {paths}."
+    )
+    return Finding("note", "object-left-out", entries[0].path, message)
 
 
 def _entry_needed(entry: RefusedEntry, file: object) -> CheckpointError:

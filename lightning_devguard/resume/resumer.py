@@ -165,7 +165,7 @@ class Resumer:
         manifest = manifest_of(checkpoint, self._path)
         self._checkpoint = checkpoint
         self._dropped[:] = dropped
-        self._report = defaultdict(list, {_ADAPTED: list(map(dropped_note, dropped))})
+        self._report = defaultdict(list, {_ADAPTED: [dropped_note(dropped)] if dropped else []})
         if self._trainer.state.fn == "fit":
             self._manifest = manifest = manifest or self._borrow_manifest(checkpoint)
             with self._log.warn_on_error("reading the saved run"):

@@ -61,14 +61,14 @@ def test_auto_keeps_the_leading_batches_that_fit(capsys):
     report, size = check(Wide(), val=wide_batches(12))
     assert report.verdict == "pass"
     assert BUDGET / 2 < size < BUDGET + 10_100_000
-    assert "with the first 5 batches of each validation loader" in capsys.readouterr().err
+    assert "on the first 5 validation batches" in capsys.readouterr().err
 
 
 def test_all_keeps_every_batch_on_disk(capsys):
     report, size = check(Wide(), val=wide_batches(9), guard=DeviceGuard(parity_batches="all"))
     assert (report.verdict, report.metrics["parity/val_acc/gap"]) == ("pass", 0)
     assert size > 90_000_000
-    assert "with the whole validation set" in capsys.readouterr().err
+    assert "on the first" not in capsys.readouterr().err
 
 
 def test_auto_replays_no_more_than_the_worker_has_time_for(capsys):
@@ -80,7 +80,7 @@ def test_auto_replays_no_more_than_the_worker_has_time_for(capsys):
 
     report, _ = check(Slow(), val=loader(X.repeat(2, 1), Y.repeat(2), batch_size=1))
     assert (report.verdict, report.metrics["parity/val_acc/gap"]) == ("pass", 0)
-    assert re.search(r"with the first (1|2|4|8|16|32|64|128) batch", capsys.readouterr().err)
+    assert re.search(r"on the first (1|2|4|8|16|32|64|128) validation batch", capsys.readouterr().err)
 
 
 class Table(Classifier):

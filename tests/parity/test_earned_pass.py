@@ -10,6 +10,7 @@ import time
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -343,7 +344,7 @@ def test_a_device_fault_within_the_precision_is_named_by_the_time_fit_returns(mo
     guard = fit(model_class(1.0005), max_epochs=2, **accelerator)
     assert guard.reports[0].verdict == "pass"
     assert outcome(guard) == ("fail", [("error", "device-divergence", path)])
-    assert f"the earlier ones have the same fault): {guard.reports[1].checkpoint}" in capsys.readouterr().err
+    assert "The earlier files have the same fault" in capsys.readouterr().err
 
 
 def test_a_gross_device_fault_that_stops_the_fit_is_named(accelerator):
@@ -382,9 +383,10 @@ def test_another_threads_random_numbers_stay_untouched(accelerator):
             drawn.append(random.random())
 
     random.seed(0)
-    (thread := threading.Thread(target=draw)).start()
+    thread, guard = threading.Thread(target=draw), DeviceGuard()
+    start = LambdaCallback(on_train_start=lambda *_: thread.start())  # before that, Lightning itself rewinds them
     try:
-        guard = fit(Samples(), max_epochs=3, num_sanity_val_steps=0, **accelerator)  # that check rewinds them itself
+        make_trainer(start, guard, max_epochs=3, **accelerator).fit(Samples(), loader(), loader())
     finally:
         stop.set()
         thread.join()

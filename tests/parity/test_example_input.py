@@ -50,7 +50,7 @@ def test_a_healthy_model_passes(example, capsys):
     assert ([report.verdict for report in guard.reports], problems(guard.findings)) == (["pass", "pass"], [])
     assert guard.reports[-1].metrics["parity/output_error"] < 1e-6
     assert guard.report_for("checkpoints/epoch=1-step=8.ckpt").verdict == "pass"
-    assert "in a new process, with example_input_array" in capsys.readouterr().err
+    assert "pass, on example_input_array" in capsys.readouterr().err
 
 
 def test_lost_state_fails_every_file():
@@ -78,4 +78,4 @@ def test_an_example_that_forward_refuses_is_unverified():
 
 def test_without_an_example_the_guard_says_how_to_get_a_verdict(capsys):
     assert fit(Classifier()).reports[-1].verdict == "unverified"
-    assert "Fix: set self.example_input_array" in capsys.readouterr().err
+    assert "To get a verdict: set self.example_input_array" in capsys.readouterr().err

@@ -54,7 +54,8 @@ def as_onnx(module):
         def __call__(self, x):
             return self.session.run(None, {"x": x.numpy()})[0]
 
-    torch.onnx.export(module, (X[:4],), "model.onnx", input_names=["x"], dynamic_axes={"x": {0: "batch"}}, dynamo=False)
+    options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": not hasattr(torch.jit, "trace")}
+    torch.onnx.export(module, (X[:4],), "model.onnx", **options)
     return Session("model.onnx")
 
 
@@ -91,7 +92,7 @@ def fit(model, load_fn, *callbacks, val=None, **options):
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["bare", "inside"])
-@pytest.mark.parametrize("export", [as_onnx, as_program, as_trace, as_frozen])
+@pytest.mark.parametrize("export", [as_onnx, as_program, *[as_trace, as_frozen] * hasattr(torch.jit, "trace")])
 def test_a_right_export_passes_and_a_wrong_one_fails(export, inside):
     guard = fit(Net(), exported(Net, export, inside=inside))
     (report,) = guard.reports
@@ -110,7 +111,7 @@ def test_a_step_that_does_not_call_the_model_itself(cls):
 
 def test_an_export_in_place_of_forward():
     def load(path, scale):
-        traced = as_trace((model := Net.load_from_checkpoint(path).eval()).head)
+        traced = as_program((model := Net.load_from_checkpoint(path).eval()).head).module()
         model.forward = lambda x: traced(x) * scale
         return model
 
@@ -185,7 +186,7 @@ def test_what_the_step_cannot_call_is_unverified(result):
 
 @pytest.mark.parametrize(("wrong", "verdict"), [(False, "pass"), (True, "fail")])
 def test_under_mixed_precision_and_without_a_validation(wrong, verdict):
-    load_fn = exported(Net, as_trace, wrong=wrong)
+    load_fn = exported(Net, as_program, wrong=wrong)
     assert fit(Net(), load_fn, precision="bf16-mixed").reports[0].verdict == verdict
     assert fit(Net(), load_fn, check_val_every_n_epoch=2).reports[0].verdict == verdict
 
@@ -197,11 +198,12 @@ def test_a_constructor_with_arguments_that_only_load_fn_knows():
             self.head = head
 
     def load(path):
-        return as_trace(Passed.load_from_checkpoint(path, head=network()).eval().head)
+        return as_program(Passed.load_from_checkpoint(path, head=network()).eval().head)
 
     assert fit(Passed(network()), load).reports[0].verdict == "pass"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "save"), reason="this torch has no TorchScript")
 def test_an_export_is_not_written_beside_the_users_checkpoint():
     def load(path):
         torch.jit.save(as_trace(Net.load_from_checkpoint(path).eval().head), path + ".pt")
