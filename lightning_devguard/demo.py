@@ -26,11 +26,8 @@ class Healthy(pl.LightningModule):
 
     def __init__(self) -> None:
         super().__init__()
-        self.keep_projection(torch.randn(_FEATURES, 64) / _FEATURES**0.5)
+        self.register_buffer("projection", torch.randn(_FEATURES, 64) / _FEATURES**0.5)
         self.head = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, _CLASSES))
-
-    def keep_projection(self, projection: Tensor) -> None:
-        self.register_buffer("projection", projection)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(x @ self.projection.to(x.device))
@@ -48,7 +45,10 @@ class Healthy(pl.LightningModule):
 class Faulty(Healthy):
     """The planted fault: as a plain attribute, the projection is drawn anew by every load."""
 
-    def keep_projection(self, projection: Tensor) -> None:
+    def __init__(self) -> None:
+        super().__init__()
+        projection = self.projection
+        del self.projection  # otherwise the assignment would fill the buffer
         self.projection = projection
 
 

@@ -31,9 +31,12 @@ def is_user_code(code: types.CodeType) -> bool:
 
 
 def is_user_class(cls: type) -> bool:
-    """Whether the class is the script's, or that of a module outside the standard library and installed packages."""
+    """Whether the class is the script's, or that of a module outside the standard library and installed packages.
+
+    The demo's models stand for a user's, wherever the demo is installed.
+    """
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return cls.__module__ == "__main__" or not file.startswith(_LIBRARY_FOLDERS)
+    return cls.__module__ in ("__main__", "lightning_devguard.demo") or not file.startswith(_LIBRARY_FOLDERS)
 
 
 def is_torchmetric(module: object) -> bool:
