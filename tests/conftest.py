@@ -1,4 +1,5 @@
 import importlib.metadata
+import multiprocessing
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from lightning_devguard.checkpoint.saving import saver
 from tests.shared_worker import shared_worker
 
 torch.set_num_threads(1)
+# From Python 3.14, dataloader workers come from a fork server, and each would import torch and Lightning again.
+multiprocessing.set_forkserver_preload(["lightning_devguard.callback", "pytest"])
 if not hasattr(callbacks, "EMAWeightAveraging"):
     callbacks.EMAWeightAveraging = lambda **options: pytest.skip("needs Lightning 2.6")
 

@@ -33,7 +33,7 @@ def _direct_forward_arguments(model: nn.Module) -> Arguments | None:
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code is code:
             names, starred, keywords, values = inspect.getargvalues(frame)
-            if not starred and not keywords and values.get(names[0]) is model and set(names) <= values.keys():
+            if not starred and not keywords and values.get(names[0]) is model and set(names).issubset(values):
                 return (), {name: values[name] for name in names[1:]}
     return None
 

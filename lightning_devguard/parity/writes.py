@@ -59,7 +59,7 @@ class WriteRedirector:
                 return os.path.join(self.project, name)
             return path
         target = os.path.join(self.scratch, hashlib.sha256(os.fsencode(real)).hexdigest()[:24])
-        if not self.applies(path) or not (writing or target in self._written or os.path.exists(target)):
+        if not (writing or target in self._written or os.path.exists(target)) or not self.applies(path):
             return path
         self._written.add(target)
         self.dropped += [name] * writing

@@ -11,10 +11,11 @@ SCRIPTS = Path(__file__).parent / "scripts"
 
 
 def start_python(*arguments):
-    """Start an interpreter on the CPU that can import `tests`, with its temporary files in the working folder."""
+    """Start an interpreter on the CPU that imports from `tests` and ./site-packages, with temporary files in ./tmp."""
     scratch = Path("tmp").absolute()
     scratch.mkdir(exist_ok=True)
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join([str(ROOT), str(Path("site-packages").absolute())])
+    env = {**os.environ, "PYTHONPATH": path, "TMPDIR": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, *map(str, arguments)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

@@ -8,14 +8,33 @@ from pathlib import Path
 from lightning_devguard.cli import main
 from tests.end_to_end.processes import SCRIPTS, run_python
 
+PLUGIN = """
+from lightning.pytorch import Callback
+
+class OnlyInTraining(Callback):
+    def on_validation_start(self, trainer, model):
+        assert trainer.state.fn == "fit"
+"""
+
+
+def install_a_package_that_adds_a_callback_to_every_trainer():
+    (metadata := Path("site-packages/plugin-1.dist-info")).mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[lightning.pytorch.callbacks_factory]\nplugin = plugin:OnlyInTraining\n"
+    )
+    Path("site-packages/plugin.py").write_text(PLUGIN)
+
 
 def test_a_script_without_a_main_guard_runs_once_and_its_files_verify_elsewhere(tmp_path, capsys):
+    install_a_package_that_adds_a_callback_to_every_trainer()
     out, err = run_python(SCRIPTS / "unguarded.py")
     reports = json.loads(out.splitlines()[-1])
     assert [verdict for verdict, _ in reports] == ["pass", "pass"], err
     assert Path("side-effects.txt").read_text().splitlines() == ["script", "end hook", "end hook"]
     assert len(os.listdir("own-board")) == 1
     assert "epoch 1: pass" in err
+    assert "OnlyInTraining" in err
     assert "DeviceGuard warning" not in err
     assert not list(Path("tmp").glob("devguard*"))
 

@@ -117,14 +117,11 @@ class SeededInEachWorker:
 HIDDEN = {"generator": random.Random()}
 
 
-def rarely():
+class RarelyNoisy(Samples):
     """Noise for one sample alone, so that most batches do not show it."""
 
-    class Rare(Samples):
-        def __getitem__(self, index):
-            return Samples(noise if index % 16 == 9 else None)[index]
-
-    return DataLoader(Rare(), 2, num_workers=1)
+    def __getitem__(self, index):
+        return Samples(noise if index % 16 == 9 else None)[index]
 
 
 def in_a_closure():
@@ -203,7 +200,7 @@ LOADERS = {
         lambda: small(SeededInEachWorker(), num_workers=1, worker_init_fn=SeededInEachWorker.seed),
         True,
     ),
-    "workers that rarely draw": (rarely, True),
+    "workers that rarely draw": (lambda: DataLoader(RarelyNoisy(), 2, num_workers=1), True),
     "iterable": (lambda: DataLoader(Stream(), 4), True),
     "iterable in a worker": (lambda: DataLoader(Stream(), 4, num_workers=1), True),
     "shuffle buffer": (lambda: DataLoader(ShuffleBuffer(), 4), True),

@@ -1,7 +1,9 @@
 """The worker: `python -m lightning_devguard.parity.worker PARENT_PID SCRATCH`, started in a folder under SCRATCH."""
 
 import contextlib
+import functools
 import gc
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -60,6 +62,8 @@ def main() -> None:
     requests, results = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # Each replay builds a Trainer, which would search every installed package for entry points again.
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
 
     import lightning.pytorch
     import torch
@@ -75,6 +79,7 @@ def main() -> None:
     gc.freeze()  # so that a collection need not search the libraries
     results.write(f"{READY}\n")
     for line in requests:
+        imported = len(sys.modules)
         try:
             result = check_file(decode_request(line), sandbox)
         except (Exception, SystemExit) as error:
@@ -82,6 +87,8 @@ def main() -> None:
             result = CheckResult([unverified("worker", f"the checking process raised {format_error(error)}")])
         results.write(encode(result))
         gc.collect()  # the reloaded models are in reference cycles, and would pile up from check to check
+        if len(sys.modules) > imported:
+            gc.freeze()  # the libraries that the user's code has imported
     _leave(parent_scratch)
 
 

@@ -186,6 +186,7 @@ class CheckpointTarget:
             enable_progress_bar=False,
             enable_model_summary=False,
         )
+        trainer.callbacks.clear()  # those that installed packages add to every Trainer
         trainer.enable_autolog_hparams = False  # older releases have no such argument
         internals.set_progress(trainer, run.epoch, run.step)
         # A step may log the learning rate, from an optimizer or from its scheduler.
