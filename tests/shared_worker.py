@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,11 @@ class SharedWorker(worker_process.Worker):
     def __init__(self, scratch: Path) -> None:
         super().__init__(scratch)
         self.layer_errors: list[float] = []
+        self._turn = threading.Lock()  # a stopped fit leaves a thread behind, which must not take the next fit's answer
 
     def ask(self, request: CheckRequest, timeout_s: float) -> CheckResult:
-        result = super().ask(request, timeout_s)
+        with self._turn:
+            result = super().ask(request, timeout_s)
         self.layer_errors.append(result.layer_error or 0.0)
         return result
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch import callbacks, demos
+from lightning.pytorch import callbacks
 from lightning.pytorch.demos import boring_classes, lstm, transformer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
@@ -163,7 +163,7 @@ class Normalised(Classifier):
         lambda: callbacks.ModelPruning("l1_unstructured", amount=0.2, prune_on_train_epoch_end=False),
         lambda: callbacks.BackboneFinetuning(1),
         lambda: callbacks.EarlyStopping("val_acc", patience=1),
-        callbacks.RichProgressBar,
+        pytest.param(callbacks.RichProgressBar, marks=pytest.mark.needs("lightning", "2.6")),  # for today's rich
         callbacks.TQDMProgressBar,
     ],
     ids=["swa", "ema", "pruning", "pruning after validation", "finetuning", "early stopping", "rich", "tqdm"],
@@ -225,7 +225,7 @@ def test_the_tuner_saves_nothing_and_the_fit_after_it_saves_once_an_epoch():
 @pytest.mark.parametrize("name", ["BoringModel", "ManualOptimBoringModel", "DemoModel"])
 def test_lightnings_boring_models(name):
     guard = DeviceGuard()
-    make_trainer(guard, limit_train_batches=4).fit(getattr(boring_classes, name)(), demos.BoringDataModule())
+    make_trainer(guard, limit_train_batches=4).fit(getattr(boring_classes, name)(), boring_classes.BoringDataModule())
     assert [report.verdict for report in guard.reports] == ["unverified" if name == "DemoModel" else "pass"]
     assert problems(guard.findings) == []
 

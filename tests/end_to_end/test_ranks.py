@@ -6,8 +6,10 @@ import pytest
 
 from tests.end_to_end.processes import SCRIPTS, run_python
 
+SHARDED = pytest.param("sharded", marks=pytest.mark.needs("torch", "2.8"))  # older releases cannot shard on the CPU
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "sharded"])
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", SHARDED])
 def test_every_rank_checks_its_batches_and_one_writes_and_verifies(strategy):
     _, err = run_python(SCRIPTS / "ranks.py", strategy)
     result = json.loads(Path("rank0-False.json").read_text())

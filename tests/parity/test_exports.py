@@ -63,6 +63,10 @@ def as_program(module):
     return torch.export.export(module, (X[:4],), dynamic_shapes=({0: torch.export.Dim("batch", min=2)},))
 
 
+def as_strict_program(module):
+    return torch.export.export(module, (X[:32],), strict=True)
+
+
 def as_trace(module):
     return torch.jit.trace(module, X[:4])
 
@@ -107,6 +111,10 @@ def test_a_right_export_passes_and_a_wrong_one_fails(export, inside):
 def test_a_step_that_does_not_call_the_model_itself(cls):
     assert fit(cls(), exported(cls, as_onnx)).reports[0].verdict == "pass"
     assert fit(cls(), exported(cls, as_onnx, wrong=True)).reports[0].verdict == "fail"
+
+
+def test_a_strict_export_can_be_made_in_the_worker():
+    assert fit(Net(), exported(Net, as_strict_program)).reports[0].verdict == "pass"
 
 
 def test_an_export_in_place_of_forward():

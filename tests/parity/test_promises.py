@@ -176,7 +176,8 @@ def test_every_patch_is_undone_after_an_exception_in_a_recorded_step():
     def patches():
         owners = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.val_loop, trainer.strategy
         wrapped = [name for owner in owners for name, value in vars(owner).items() if hasattr(type(owner), name)]
-        return {name for name in wrapped if not name.startswith("_")}, bool(nn.modules.module._has_any_global_hook())
+        global_hooks = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+        return {name for name in wrapped if not name.startswith("_")}, any(global_hooks)
 
     guard, model = DeviceGuard(), Fails()
     trainer = make_trainer(guard, max_epochs=2)

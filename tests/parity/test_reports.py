@@ -296,9 +296,11 @@ class Compiled(Classifier):
         self.head = torch.compile(self.head, backend="eager")
 
 
-@pytest.mark.parametrize(
-    "build", [Compiled, lambda: torch.compile(Classifier(), backend="eager")], ids=["part", "whole"]
-)
+# Torch 2.6 cannot compile a step that logs, with or without the guard.
+WHOLE = pytest.param(lambda: torch.compile(Classifier(), backend="eager"), marks=pytest.mark.needs("torch", "2.7"))
+
+
+@pytest.mark.parametrize("build", [Compiled, WHOLE], ids=["part", "whole"])
 def test_a_compiled_model_passes_without_a_recompile(build):
     def frames(*callbacks):
         torch.compiler.reset()

@@ -63,6 +63,7 @@ def test_other_ranks_outwait_the_checks_at_the_end_of_a_fit(outcome):
     assert outcome("slow_checks") == [0, 0]
 
 
+@pytest.mark.needs("torch", "2.8")
 def test_a_state_that_is_too_large_to_gather_is_saved_in_shards_and_resumes_exactly(outcome):
     expected = {"statuses": [[0, 0]] * 2, "steps": [2, 4, 8], "exact": True, "moments": [8, 16], "warnings": 0}
     assert outcome("too_large_to_gather") == expected

@@ -52,6 +52,22 @@ def _refuse_fit(*args: Any, **kwargs: Any) -> NoReturn:
     raise ImportError('a module starts training when it is imported; put that under `if __name__ == "__main__":`')
 
 
+def _never_compile() -> None:
+    """Run compiled code eagerly, which is quicker for a few batches. A strict export needs the compiler's tracer."""
+    import torch
+
+    export = torch.export.export
+
+    @functools.wraps(export)
+    def with_tracer(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.reset()  # otherwise the ninth export of one class would reach the limit on recompiling
+        with torch.compiler.set_stance("default"):
+            return export(*args, **kwargs)
+
+    torch.export.export = with_tracer
+    torch.compiler.set_stance("force_eager")
+
+
 def main() -> None:
     if not os.environ.get(REPLAY_VARIABLE):
         sys.exit("This is DeviceGuard's worker. To check a file, run `lightning-devguard verify FILE`.")
@@ -66,7 +82,6 @@ def main() -> None:
     importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
 
     import lightning.pytorch
-    import torch
 
     from lightning_devguard.parity.worker.check_file import check_file
     from lightning_devguard.parity.worker.cpu_only import hide_mps
@@ -74,7 +89,7 @@ def main() -> None:
 
     lightning.pytorch.Trainer.fit = _refuse_fit  # type: ignore[method-assign]
     hide_mps()
-    torch.compiler.set_stance("force_eager")
+    _never_compile()
     sandbox = Sandbox(os.getcwd(), parent_scratch)
     gc.freeze()  # so that a collection need not search the libraries
     results.write(f"{READY}\n")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX, Manifest
-from lightning_devguard.compat.lightning import forget_run, lightning_home
+from lightning_devguard.compat.lightning import forget_run, lightning_home, lightning_package
 from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.load_spec import Code, LoadSpec, scrambler
 from lightning_devguard.parity.protocol import CheckRequest
@@ -80,6 +80,7 @@ class ModelLoader:
         if self.code.data_class is None:
             return None
         datamodule = object.__new__(self.code.data_class)
+        vars(datamodule).update(vars(lightning_package(datamodule).LightningDataModule()))  # Lightning's own attributes
         vars(datamodule).update({name: pickled.load(self.resolve) for name, pickled in self.spec.data_state.items()})
         return datamodule
 
