@@ -5,7 +5,7 @@ import pytest
 pytestmark = pytest.mark.ecosystem
 
 DEFINITIONS = """
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 import enum
 import lightning.pytorch as pl
 import torch
@@ -22,7 +22,7 @@ class Activation(enum.Enum):
     RELU = "ReLU"
     TANH = "Tanh"
 
-@dataclass(frozen=True)
+@dataclass
 class Optimizer:
     rate: float = 0.05
 
@@ -30,7 +30,7 @@ class Optimizer:
 class Config:
     width: int = 16
     activation: Activation = Activation.RELU
-    optimizer: Optimizer = Optimizer()
+    optimizer: Optimizer = field(default_factory=Optimizer)
 
 class Net(pl.LightningModule):
     def __init__(self, config: Config):

@@ -194,7 +194,8 @@ class TestThroughATrainer:
 
 
 def test_rows_are_taken_from_every_kind_of_batch():
-    pair, boxed = collections.namedtuple("pair", "x names"), dataclasses.make_dataclass("boxed", ["x"], frozen=True)
+    pair = collections.namedtuple("pair", "x names")
+    boxed = dataclasses.make_dataclass("boxed", ["x"], frozen=True, slots=True)
     batch = {"a": pair(torch.arange(3), ["a", "b", "c"]), "b": [boxed(torch.arange(3).numpy()), "train", None]}
     assert take_rows(batch, 3, [2]) == {"a": pair(2, ["c"]), "b": [boxed(2), "train", None]}
     assert len(batch["a"].x) == 3

@@ -14,7 +14,7 @@ from lightning_devguard.parity.reference import Reference
 from lightning_devguard.parity.worker.check_layers import MARGIN, ROUNDING_NOISE
 from lightning_devguard.parity.worker.checkpoint_target import CheckpointTarget
 from lightning_devguard.parity.worker.noise import layer_noise
-from lightning_devguard.parity.worker.rows import NotStackedError, take_rows
+from lightning_devguard.parity.worker.rows import take_rows
 from lightning_devguard.state import modules
 from lightning_devguard.state.sketches import dense_tensors
 
@@ -159,7 +159,7 @@ def _stacked_size(reference: Reference, target: CheckpointTarget) -> int:
     batch = target.batch(0, 0)
     size = next((len(tensor) for _, tensor in dense_tensors(batch) if tensor.dim()), 0)
     if size == reference.batch_size or (size < reference.batch_size and reference.lengths[0] == 1):
-        with contextlib.suppress(NotStackedError):
+        with contextlib.suppress(Exception):  # also a container of the user's that cannot be built from its items
             take_rows(batch, size, [])
             return size
     return 0
