@@ -1,6 +1,7 @@
 """The simulated device as a torch backend, named "simgpu"."""
 
 import contextlib
+import copyreg
 import functools
 import types
 from typing import Any
@@ -64,7 +65,14 @@ def _install() -> list[torch.library.Library]:
     getattr(backend_registration, _SET_UP_BACKEND)(NAME, module)
     storage_class: Any = torch.UntypedStorage
     storage_class.__new__ = staticmethod(new_storage)
+    copyreg.pickle(torch.device, _reduce_device)
     return register_kernels()
+
+
+def _reduce_device(device: torch.device) -> tuple[Any, ...]:
+    """Like `torch.device("cuda")`, a pickled device must load in any process, so it gets torch's name for the slot."""
+    kind = "privateuseone" if device.type == NAME else device.type
+    return torch.device, (kind,) if device.index is None else (kind, device.index)
 
 
 def _seed(seed: int) -> None:

@@ -96,7 +96,7 @@ def test_darts_saves_and_loads_a_model_that_holds_the_guard():
     model.save("wave.pt")
     loaded = type(model).load("wave.pt")
     assert loaded.predict(4) == model.predict(4)
-    again = DeviceGuard()
+    again = DeviceGuard(ignore=["pred*"])  # `predict` has left its arguments on the model
     loaded.trainer_params["callbacks"].append(again)
     series.fit(loaded)
     assert_passed(again, 1)

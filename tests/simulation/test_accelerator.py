@@ -118,6 +118,7 @@ import pytest, torch
 with pytest.raises(RuntimeError, match="restore data location.*simgpu:0"):
     torch.load("x.pt")
 assert torch.load("x.pt", map_location="cpu").tolist() == [0, 1, 2]
+assert torch.load("device.pt").index == 0
 
 torch.ones(1, requires_grad=True).sum().backward()  # autograd starts before the device exists
 from lightning_devguard.simulation.backend import register
@@ -129,6 +130,8 @@ pending.backward(retain_graph=True)  # exit straight after, with tensors and a g
 
 def test_a_fresh_process_needs_map_location_registers_late_and_exits_cleanly(dev):
     torch.save(torch.arange(3.0, device=dev), "x.pt")
+    torch.save(dev, "device.pt")
+    assert torch.load("device.pt") == dev
     done = subprocess.run([sys.executable, "-c", FRESH_PROCESS], capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
     assert "Exception ignored" not in done.stderr

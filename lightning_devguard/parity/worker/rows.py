@@ -29,8 +29,8 @@ def take_rows(batch: Any, size: int, rows: list[int]) -> Any:
         (part := copy.copy(batch)).update({key: take_rows(value, size, rows) for key, value in batch.items()})
         return part
     if dataclasses.is_dataclass(batch):
-        part = copy.copy(batch)
+        boxed = copy.copy(batch)
         for name in (field.name for field in dataclasses.fields(batch)):
-            object.__setattr__(part, name, take_rows(getattr(batch, name), size, rows))  # it may be frozen
-        return part
+            object.__setattr__(boxed, name, take_rows(getattr(batch, name), size, rows))  # it may be frozen
+        return boxed
     raise NotStackedError
