@@ -51,7 +51,7 @@ def _slots(cls: type) -> dict[str, Any]:
     return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
 
 
-def _attributes(node: Any) -> dict[str, Any]:
+def stored_attributes(node: Any) -> dict[str, Any]:
     """What `node` stores as attributes, read without running its `__getattr__`."""
     cls: type = type(node)
     try:
@@ -78,7 +78,7 @@ def children(node: Any) -> Iterator[tuple[str, Any]] | None:
         return ((f"[{index}]", value) for index, value in enumerate(node))
     if isinstance(node, np.ndarray):
         return ((f"[{index}]", value) for index, value in enumerate(node.flat)) if node.dtype == object else None
-    attributes = _attributes(node)
+    attributes = stored_attributes(node)
     return ((f".{name}", value) for name, value in attributes.items()) if attributes else None
 
 
@@ -173,7 +173,8 @@ def _stored_items(node: Any) -> Iterator[tuple[Any, Any]] | None:
         items = node.items()
     elif isinstance(node, (list, tuple, deque, set, frozenset, np.ndarray)):
         items = enumerate(node.flat if isinstance(node, np.ndarray) else node)
-    return (entry for part in (items, ((_Attribute(k), v) for k, v in _attributes(node).items())) for entry in part)
+    attributes = ((_Attribute(name), value) for name, value in stored_attributes(node).items())
+    return (entry for part in (items, attributes) for entry in part)
 
 
 def _shallow_copy(node: Any) -> Any:

@@ -123,7 +123,6 @@ def test_strict_precision_turns_every_switch_off_and_back(setter):
 
 
 @pytest.mark.usefixtures("_one_worker")
-@pytest.mark.usefixtures("_one_worker")
 def test_a_lightning_module_after_a_fit():
     model = Classifier()
     make_trainer(DeviceGuard()).fit(model, loader(), loader())

@@ -176,7 +176,7 @@ def test_every_patch_is_undone_after_an_exception_in_a_recorded_step():
     def patches():
         owners = trainer.fit_loop.epoch_progress, trainer.fit_loop.epoch_loop.val_loop, trainer.strategy
         wrapped = [name for owner in owners for name, value in vars(owner).items() if hasattr(type(owner), name)]
-        global_hooks = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+        global_hooks = [v for k, v in vars(nn.modules.module).items() if k.startswith("_global_") and "_hooks" in k]
         return {name for name in wrapped if not name.startswith("_")}, any(global_hooks)
 
     guard, model = DeviceGuard(), Fails()

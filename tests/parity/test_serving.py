@@ -193,6 +193,12 @@ class TestThroughATrainer:
         assert words in finding.fix
 
 
+def test_rows_are_taken_from_an_attribute_that_is_no_field_of_a_dataclass():
+    batch = dataclasses.make_dataclass("boxed", ["x"])(torch.arange(3))
+    batch.mask = batch.x > 1
+    assert take_rows(batch, 3, [2]).mask.tolist() == [True]
+
+
 def test_rows_are_taken_from_every_kind_of_batch():
     pair = collections.namedtuple("pair", "x names")
     boxed = dataclasses.make_dataclass("boxed", ["x"], frozen=True, slots=True)

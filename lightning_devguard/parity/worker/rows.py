@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lightning_devguard.state.tree import stored_attributes
+
 
 class NotStackedError(Exception):
     """A part of the batch does not have one row for each sample, as the edges of a graph do not."""
@@ -30,7 +32,7 @@ def take_rows(batch: Any, size: int, rows: list[int]) -> Any:
         return part
     if dataclasses.is_dataclass(batch):
         boxed = copy.copy(batch)
-        for name in (field.name for field in dataclasses.fields(batch)):
-            object.__setattr__(boxed, name, take_rows(getattr(batch, name), size, rows))  # it may be frozen
+        for name, value in stored_attributes(batch).items():
+            object.__setattr__(boxed, name, take_rows(value, size, rows))  # it may be frozen
         return boxed
     raise NotStackedError
