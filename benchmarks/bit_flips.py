@@ -10,9 +10,9 @@ from collections import Counter
 import torch
 
 from lightning_devguard import DeviceGuard, latest_checkpoint, load_model
-from lightning_devguard.checkpoint.manifest import CheckpointError
-from tests.checkpoint.files import flip, tensor_bytes
+from lightning_devguard.files.manifest import CheckpointError
 from tests.data.gpu.digits_model import DigitsModel, make_loaders
+from tests.files.samples import flip, tensor_bytes
 from tests.toys import make_trainer
 
 TRIALS = 200

@@ -24,7 +24,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from benchmarks.saving import Stack, fit
 from lightning_devguard import DeviceGuard
-from lightning_devguard.checkpoint.saving.saver import Saver
+from lightning_devguard.save.saver import Saver
 
 
 class Progress(ctypes.Structure):

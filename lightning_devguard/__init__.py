@@ -5,24 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lightning_devguard.callback import DeviceGuard
-    from lightning_devguard.checkpoint.loading.latest import latest_checkpoint
-    from lightning_devguard.checkpoint.loading.load_model import load_model
-    from lightning_devguard.inputs.check import check_inputs
-    from lightning_devguard.parity.compare import compare
+    from lightning_devguard.files.latest import latest_checkpoint
     from lightning_devguard.placement.explain.explain import explain
-    from lightning_devguard.simulation import rehearsal
+    from lightning_devguard.tools.compare import compare
+    from lightning_devguard.tools.inputs.check import check_inputs
+    from lightning_devguard.tools.loading.load_model import load_model
+    from lightning_devguard.tools.simulation import rehearsal
 
 __all__ = ["DeviceGuard", "check_inputs", "compare", "explain", "latest_checkpoint", "load_model", "rehearsal"]
 
 # Each name is imported on first use, so that the command starts without waiting for Lightning.
 _HOMES = {
     "DeviceGuard": "callback",
-    "check_inputs": "inputs.check",
-    "compare": "parity.compare",
+    "check_inputs": "tools.inputs.check",
+    "compare": "tools.compare",
     "explain": "placement.explain.explain",
-    "latest_checkpoint": "checkpoint.loading.latest",
-    "load_model": "checkpoint.loading.load_model",
-    "rehearsal": "simulation",
+    "latest_checkpoint": "files.latest",
+    "load_model": "tools.loading.load_model",
+    "rehearsal": "tools.simulation",
 }
 
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from lightning_devguard.cli import main
+from lightning_devguard.tools.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_devguard.checkpoint.manifest import MANIFEST_KEY, Manifest
-from lightning_devguard.checkpoint.saving.capture import capture, unsupported_strategy
-from lightning_devguard.checkpoint.saving.saver import Saver
-from lightning_devguard.checkpoint.saving.shards import too_large_to_gather
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat import stopping
+from lightning_devguard.compat.ranks import other_ranks_waiting, wait_for_ranks
 from lightning_devguard.compat.self_check import Feature, turned_off
 from lightning_devguard.distributed import Results, share_findings
+from lightning_devguard.files.manifest import MANIFEST_KEY, Manifest
 from lightning_devguard.findings import FindingError, FindingLog, echo
 from lightning_devguard.parity.checker import ParityChecker
 from lightning_devguard.placement.checker import PlacementChecker
-from lightning_devguard.preemption.ranks import other_ranks_waiting, wait_for_ranks
-from lightning_devguard.preemption.signals import HeldSignals
 from lightning_devguard.resume.resumer import Resumer
 from lightning_devguard.resume.training_changes import TrainingChanges
-from lightning_devguard.save_points import SavePoint, SavePoints
-from lightning_devguard.schedule import Schedule
+from lightning_devguard.save.capture import capture, unsupported_strategy
+from lightning_devguard.save.points import SavePoint, SavePoints
+from lightning_devguard.save.saver import Saver
+from lightning_devguard.save.schedule import Schedule
+from lightning_devguard.save.shards import too_large_to_gather
+from lightning_devguard.save.signals import HeldSignals
 from lightning_devguard.settings import Settings
 from lightning_devguard.state.modules import constant_buffers
 from lightning_devguard.summary import evaluation_summary, summary

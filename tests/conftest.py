@@ -7,7 +7,7 @@ from lightning.pytorch import callbacks
 from packaging.version import Version
 
 from lightning_devguard import rehearsal
-from lightning_devguard.checkpoint.saving import saver
+from lightning_devguard.save import saver
 from tests.shared_worker import shared_worker
 
 torch.set_num_threads(1)

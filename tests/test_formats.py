@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from lightning_devguard import DeviceGuard, check_inputs, latest_checkpoint, load_model
-from lightning_devguard.checkpoint.manifest import FORMAT_VERSION, Manifest
+from lightning_devguard.files.manifest import FORMAT_VERSION, Manifest
 from tests.data.formats import jobs
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 

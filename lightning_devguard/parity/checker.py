@@ -7,22 +7,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.checkpoint.filesystem import exists
-from lightning_devguard.checkpoint.manifest import SIDECAR_SUFFIX, CheckpointError
-from lightning_devguard.checkpoint.saving.folder import default_folder, open_folder
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import wrap_method
+from lightning_devguard.files.filesystem import exists
+from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.findings import Finding, FindingLog, echo, format_error
 from lightning_devguard.parity.file_check import FileCheck
 from lightning_devguard.parity.model_checkpoints import ModelCheckpoints
 from lightning_devguard.parity.publisher import Publisher
 from lightning_devguard.parity.queue import CheckQueue
+from lightning_devguard.parity.record.recorder import PendingSidecar, Recorder
 from lightning_devguard.parity.recorded_scores import recorded_scores, worse_than_recorded
-from lightning_devguard.parity.recorder import PendingSidecar, Recorder
 from lightning_devguard.parity.report import ParityReport, unverified
+from lightning_devguard.parity.report_files import CHECK_AGAIN, find_report
 from lightning_devguard.parity.runner import CheckRunner
-from lightning_devguard.parity.stored import CHECK_AGAIN, find_report
 from lightning_devguard.parity.verdicts import Verdicts
+from lightning_devguard.save.folder import default_folder, open_folder
 from lightning_devguard.settings import Settings
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_devguard.compat.lightning import lightning_package, logged_by_evaluation
 from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.parity.file_check import FileCheck
-from lightning_devguard.parity.recorder import PendingSidecar
+from lightning_devguard.parity.record.recorder import PendingSidecar
 from lightning_devguard.state.modules import plain_name
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from lightning_devguard.findings import FindingLog, echo
 from lightning_devguard.parity.file_check import FileCheck
 from lightning_devguard.parity.loggers import Curves
 from lightning_devguard.parity.report import NOT_VALIDATED, UNVERIFIED, ParityReport
-from lightning_devguard.parity.stored import CHECK_AGAIN
+from lightning_devguard.parity.report_files import CHECK_AGAIN
 from lightning_devguard.parity.verdicts import Verdicts
 from lightning_devguard.settings import Settings
 

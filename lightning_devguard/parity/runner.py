@@ -12,18 +12,18 @@ from pathlib import Path
 
 import torch
 
-from lightning_devguard.checkpoint.filesystem import exists, local_copy
-from lightning_devguard.checkpoint.loading.integrity import require_intact
-from lightning_devguard.checkpoint.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX, CheckpointError
-from lightning_devguard.checkpoint.saving.folder import Folder
+from lightning_devguard.files.filesystem import exists, local_copy
+from lightning_devguard.files.integrity import require_intact
+from lightning_devguard.files.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.findings import Finding, FindingLog, format_error
-from lightning_devguard.parity import stored, worker_process
+from lightning_devguard.parity import report_files, worker_process
 from lightning_devguard.parity.file_check import FileCheck
-from lightning_devguard.parity.load_spec import LoadSpec
-from lightning_devguard.parity.logged import curve_notes
+from lightning_devguard.parity.logged_findings import curve_notes
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
-from lightning_devguard.parity.reference import PASSED_IN_SUFFIX, passed_in_file, to_bytes
+from lightning_devguard.parity.record.load_spec import LoadSpec
+from lightning_devguard.parity.record.reference import PASSED_IN_SUFFIX, passed_in_file, to_bytes
 from lightning_devguard.parity.report import NOT_VALIDATED, unverified
+from lightning_devguard.save.folder import Folder
 from lightning_devguard.state.memory import available_bytes
 
 # The reloaded model, the copy that each replay works on and room to run it, beside the libraries.
@@ -63,7 +63,7 @@ class CheckRunner:
         """Fill in the check's result and store its report. Return False if the worker gave no answer."""
         answered = True
         try:
-            check.fingerprint = stored.fingerprint(check.path)
+            check.fingerprint = report_files.fingerprint(check.path)
             if not check.skipped:
                 check.result = self._result(check)
         except CheckpointError as error:
@@ -110,7 +110,7 @@ class CheckRunner:
                 check.sidecar = os.path.basename(equal.path) + SIDECAR_SUFFIX
         if check.sidecar is None:
             with self._storing(), sidecar.open("rb") as source:
-                name = stored.stem(check.path, check.fingerprint) + SIDECAR_SUFFIX
+                name = report_files.stem(check.path, check.fingerprint) + SIDECAR_SUFFIX
                 self._folder.write(name, functools.partial(shutil.copyfileobj, source))
                 check.sidecar = name
         return result
@@ -182,9 +182,9 @@ class CheckRunner:
         if not check.fingerprint or any(finding.path == "backlog" for finding in check.findings):
             return
         beside = not check.label and check.from_this_run
-        stem = os.path.basename(check.path) if beside else stored.stem(check.path, check.fingerprint)
+        stem = os.path.basename(check.path) if beside else report_files.stem(check.path, check.fingerprint)
         with self._storing():
-            content = stored.encode(check.report, check.fingerprint, check.sidecar)
+            content = report_files.encode(check.report, check.fingerprint, check.sidecar)
             self._folder.write(stem + REPORT_SUFFIX, lambda file: file.write(content))
 
     def _stop_worker(self) -> None:

@@ -26,7 +26,7 @@ class Verdicts:
 
     def report_for(self, path: str, folder: str | os.PathLike[str] | None) -> ParityReport | None:
         """The report on what `path` holds now, from memory or else as stored. A pruned portable file keeps its own."""
-        from lightning_devguard.checkpoint.filesystem import exists
+        from lightning_devguard.files.filesystem import exists
 
         if not exists(path):
             return next((one for one in self.reports[::-1] if one.checkpoint in (path, os.path.abspath(path))), None)
@@ -34,9 +34,9 @@ class Verdicts:
 
     def _find(self, path: str, folders: list[str] | None) -> ParityReport | None:
         # These read files, and importing the guard must stay cheap.
-        from lightning_devguard.checkpoint.loading.integrity import require_intact
-        from lightning_devguard.checkpoint.manifest import CheckpointError
-        from lightning_devguard.parity.stored import find_report, fingerprint
+        from lightning_devguard.files.integrity import require_intact
+        from lightning_devguard.files.manifest import CheckpointError
+        from lightning_devguard.parity.report_files import find_report, fingerprint
 
         try:
             report = self.by_fingerprint.get(fingerprint(path))

@@ -64,7 +64,7 @@ class Worker:
         self._ready = False
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "lightning_devguard.parity.worker", str(os.getpid()), str(parent_scratch)],
+                [sys.executable, "-m", "lightning_devguard.parity.replay", str(os.getpid()), str(parent_scratch)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lightning_devguard.checkpoint.loading.keys import match_keys, rename_state
 from lightning_devguard.compat.lightning import TRAINED_WEIGHTS_KEY
+from lightning_devguard.files.keys import match_keys, rename_state
 from lightning_devguard.findings import Finding
 from lightning_devguard.state.tree import map_plain
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from lightning_devguard.checkpoint.loading.keys import match_keys
+from lightning_devguard.files.keys import match_keys
 
 # The switches of a module that freezing sets. A parameter has `requires_grad`.
 _MODULE_FLAGS = ("training", "track_running_stats")

@@ -12,12 +12,6 @@ from urllib.parse import urlparse
 
 import torch
 
-from lightning_devguard.checkpoint.filesystem import exists, find_files
-from lightning_devguard.checkpoint.loading.formats import SHARD_INDEX, DamageError
-from lightning_devguard.checkpoint.loading.integrity import require_intact
-from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry, refused_entries
-from lightning_devguard.checkpoint.loading.read import NeedsTrustError, read
-from lightning_devguard.checkpoint.manifest import DEFAULT_FOLDER, CheckpointError, Manifest
 from lightning_devguard.compat.lightning import (
     AVERAGING_KEY,
     HYPERPARAMETER_KEYS,
@@ -28,6 +22,12 @@ from lightning_devguard.compat.lightning import (
 )
 from lightning_devguard.compat.loops import saved_position
 from lightning_devguard.compat.patching import patched
+from lightning_devguard.files.filesystem import exists, find_files
+from lightning_devguard.files.formats import SHARD_INDEX, DamageError
+from lightning_devguard.files.integrity import require_intact
+from lightning_devguard.files.manifest import DEFAULT_FOLDER, CheckpointError, Manifest
+from lightning_devguard.files.placeholders import RefusedEntry, refused_entries
+from lightning_devguard.files.read import NeedsTrustError, read
 from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.resume.saved_run import has_place_in_epoch
 from lightning_devguard.state.memory import available_bytes

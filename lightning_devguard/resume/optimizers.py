@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_devguard.checkpoint.loading.keys import match_keys
 from lightning_devguard.compat.patching import wrap_method
+from lightning_devguard.files.keys import match_keys
 from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.state import tree
 

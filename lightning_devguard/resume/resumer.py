@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.checkpoint.loading.placeholders import RefusedEntry
-from lightning_devguard.checkpoint.loading.read import manifest_of
-from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.compat import loops
 from lightning_devguard.compat.patching import patched
+from lightning_devguard.files.manifest import Manifest
+from lightning_devguard.files.placeholders import RefusedEntry
+from lightning_devguard.files.read import manifest_of
 from lightning_devguard.findings import Finding, FindingLog, echo
 from lightning_devguard.resume import adapt, process_state, warnings
 from lightning_devguard.resume.data.datasets import Datasets, dataset_changes, describe_datasets

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from lightning_devguard.checkpoint.loading.keys import COMPILED
 from lightning_devguard.compat.loops import fit_loaders
+from lightning_devguard.files.keys import COMPILED
 from lightning_devguard.state.rng import GENERATORS
 from lightning_devguard.state.shared_variables import shared_variables
 from lightning_devguard.state.tree import map_plain

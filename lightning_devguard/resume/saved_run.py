@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.compat import loops
+from lightning_devguard.files.manifest import Manifest
 from lightning_devguard.resume.inside_epoch import EpochState
 from lightning_devguard.resume.process_state import ProcessState
 from lightning_devguard.resume.run_config import RunConfig, inferred_config

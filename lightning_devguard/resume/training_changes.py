@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim.swa_utils import SWALR
 
-from lightning_devguard.checkpoint.loading.formats import Format
-from lightning_devguard.checkpoint.loading.placeholders import refused_entries
-from lightning_devguard.checkpoint.loading.read import read_metadata
-from lightning_devguard.checkpoint.manifest import Manifest
 from lightning_devguard.compat import loops, stopping
 from lightning_devguard.compat.lightning import is_sharded, loads_weights_only, overrides
+from lightning_devguard.files.formats import Format
+from lightning_devguard.files.manifest import Manifest
+from lightning_devguard.files.placeholders import refused_entries
+from lightning_devguard.files.read import read_metadata
 from lightning_devguard.findings import Finding, FindingLog, Severity, echo
 from lightning_devguard.resume import optimizers
 from lightning_devguard.resume.cudnn import cudnn_dropout

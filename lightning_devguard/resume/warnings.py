@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import SequentialSampler
 
-from lightning_devguard.checkpoint.filesystem import exists
 from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.compat.loaders import has_persistent_workers
 from lightning_devguard.compat.loops import Position, fit_loaders
+from lightning_devguard.files.filesystem import exists
 from lightning_devguard.findings import Finding
 from lightning_devguard.resume.data.passes import is_stateful
 from lightning_devguard.resume.data.workers import worker_count

@@ -36,7 +36,7 @@ def is_user_class(cls: type) -> bool:
     The demo's models stand for a user's, wherever the demo is installed.
     """
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return cls.__module__ in ("__main__", "lightning_devguard.demo") or not file.startswith(_LIBRARY_FOLDERS)
+    return cls.__module__ in ("__main__", "lightning_devguard.tools.demo") or not file.startswith(_LIBRARY_FOLDERS)
 
 
 def is_torchmetric(module: object) -> bool:

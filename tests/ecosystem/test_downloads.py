@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lightning_devguard import load_model
-from lightning_devguard.checkpoint.loading.convert import convert
-from lightning_devguard.checkpoint.loading.inspect import inspect_file
+from lightning_devguard.tools.convert import convert
+from lightning_devguard.tools.inspect import inspect_file
 
 pytestmark = pytest.mark.ecosystem
 

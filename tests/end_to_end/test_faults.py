@@ -10,7 +10,7 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_devguard import DeviceGuard, latest_checkpoint
-from lightning_devguard.checkpoint.loading.integrity import require_intact
+from lightning_devguard.files.integrity import require_intact
 from tests.end_to_end.processes import SCRIPTS, is_gone, start_python, wait_until
 from tests.toys import Classifier, loader, make_trainer
 

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from lightning_devguard.cli import main
+from lightning_devguard.tools.cli import main
 from tests.end_to_end.processes import SCRIPTS, run_python
 
 PLUGIN = """

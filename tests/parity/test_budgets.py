@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import eval_record, room
-from lightning_devguard.parity.verify import verify
+from lightning_devguard.parity.record import eval_record
+from lightning_devguard.parity.record import memory as room
+from lightning_devguard.tools.verify import verify
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from benchmarks.parity import controls, faults
 from benchmarks.parity.models import BODIES, Scale, X
 from lightning_devguard import DeviceGuard, compare
-from lightning_devguard.parity.precision import strict_precision
+from lightning_devguard.parity.record.precision import strict_precision
 from tests.toys import Classifier, loader, make_trainer, problems
 
 

@@ -13,16 +13,17 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_devguard import DeviceGuard, compare, demo
-from lightning_devguard.parity import room
-from lightning_devguard.parity.call_recorder import CallRecorder
-from lightning_devguard.parity.layer_outputs import CALL_BYTES, Call, no_side_effects, record_layers
-from lightning_devguard.parity.precision import live_precision
-from lightning_devguard.parity.serialization import dumps
+from lightning_devguard import DeviceGuard, compare
+from lightning_devguard.parity.record import memory as room
+from lightning_devguard.parity.record.call_recorder import CallRecorder
+from lightning_devguard.parity.record.layer_outputs import CALL_BYTES, Call, no_side_effects, record_layers
+from lightning_devguard.parity.record.pickling import dumps
+from lightning_devguard.parity.record.precision import live_precision
 from lightning_devguard.resume.rng_state import capture_rng_state, restore_rng_state
 from lightning_devguard.state import checksums
 from lightning_devguard.state.checksums import WeightSnapshot
 from lightning_devguard.state.sketches import PIECE, Sketcher, distance
+from lightning_devguard.tools import demo
 from tests.toys import Classifier, loader, make_trainer, problems
 
 CPU, SECOND_GPU, MPS = torch.device("cpu"), torch.device("cuda", 1), torch.device("mps")

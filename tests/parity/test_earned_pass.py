@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmarks.parity.faults import Branch
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import eval_record, recording, state_copies
+from lightning_devguard.parity.record import eval_record, recording, state_copies
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")

@@ -9,8 +9,9 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from benchmarks.parity.faults import Branch
-from lightning_devguard import DeviceGuard, cli
-from tests.checkpoint.files import flip
+from lightning_devguard import DeviceGuard
+from lightning_devguard.tools import cli
+from tests.files.samples import flip
 from tests.parity.test_model_checkpoints import Merged, errors
 from tests.toys import Classifier, loader, make_trainer, problems
 

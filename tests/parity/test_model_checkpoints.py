@@ -14,8 +14,9 @@ from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from lightning_devguard import DeviceGuard, cli
-from tests.checkpoint.files import flip
+from lightning_devguard import DeviceGuard
+from lightning_devguard.tools import cli
+from tests.files.samples import flip
 from tests.toys import Classifier, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")

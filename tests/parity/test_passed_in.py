@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from torch import nn
 
-from lightning_devguard import DeviceGuard, cli
+from lightning_devguard import DeviceGuard
 from lightning_devguard.parity import runner
+from lightning_devguard.tools import cli
 from tests.parity.test_model_checkpoints import errors
 from tests.toys import Classifier, loader, make_trainer, problems
 

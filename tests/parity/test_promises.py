@@ -21,7 +21,7 @@ from torch.testing import assert_close
 from benchmarks.parity import controls
 from benchmarks.parity.models import Base, loaders
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.writes import redirect_writes
+from lightning_devguard.parity.record.dropped_writes import redirect_writes
 from tests.toys import Classifier, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")

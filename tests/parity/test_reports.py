@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_devguard import DeviceGuard, load_model
 from lightning_devguard.parity import queue, runner
-from lightning_devguard.parity.worker.scalars import affordable_batches
+from lightning_devguard.parity.checks.scalars import affordable_batches
 from tests.end_to_end.processes import wait_until
 from tests.simulation.tf32 import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems

@@ -9,7 +9,7 @@ import torch
 
 from lightning_devguard import DeviceGuard
 from lightning_devguard.parity import worker_process
-from lightning_devguard.parity.worker import cpu_only
+from lightning_devguard.parity.replay import cpu_only
 from tests.toys import loader, make_trainer, problems
 
 SCRIPT = """

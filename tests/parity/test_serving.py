@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.worker.rows import NotStackedError, take_rows
+from lightning_devguard.parity.replay.rows import NotStackedError, take_rows
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 

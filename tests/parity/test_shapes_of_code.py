@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from benchmarks.parity.faults import SwappedAverage
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.serialization import dumps
+from lightning_devguard.parity.record.pickling import dumps
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.usefixtures("_one_worker")

@@ -11,7 +11,8 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lightning_devguard import DeviceGuard, cli, latest_checkpoint
+from lightning_devguard import DeviceGuard, latest_checkpoint
+from lightning_devguard.tools import cli
 from tests.parity.test_existing_files import Healthy, Projects
 from tests.toys import Classifier, loader, make_trainer, problems
 

@@ -9,7 +9,7 @@ import multiprocessing
 
 import torch
 
-from lightning_devguard.parity.precision import _turn_off_tf32
+from lightning_devguard.parity.record.precision import _turn_off_tf32
 
 SET_UPS = [
     "pass",

@@ -23,11 +23,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from benchmarks.forks import start_ranks, wait_or_kill
 from lightning_devguard import DeviceGuard, latest_checkpoint
-from lightning_devguard.checkpoint.loading.convert import convert
-from lightning_devguard.checkpoint.saving import saver, shards
+from lightning_devguard.compat import ranks as agreement
 from lightning_devguard.parity.checker import ParityChecker
-from lightning_devguard.preemption import ranks as agreement
-from lightning_devguard.preemption import signals, validation
+from lightning_devguard.save import saver, shards, signals, validation
+from lightning_devguard.tools.convert import convert
 from tests.preemption.jobs import Send, saved_steps, slurm_variables
 from tests.resume.runs import Noisy, batches, noise, seed
 from tests.toys import X, Y, make_trainer

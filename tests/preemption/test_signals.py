@@ -14,14 +14,14 @@ from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lightning_devguard import DeviceGuard, latest_checkpoint, save_points
-from lightning_devguard.checkpoint.saving import saver
-from lightning_devguard.parity.layer_outputs import no_side_effects
-from lightning_devguard.preemption import signals, validation
-from tests.checkpoint.saving.savers import Gate, of_kind
+from lightning_devguard import DeviceGuard, latest_checkpoint
+from lightning_devguard.parity.record.layer_outputs import no_side_effects
+from lightning_devguard.save import points as save_points
+from lightning_devguard.save import saver, signals, validation
 from tests.preemption.jobs import Send, preempted, saved_steps, slurm_variables, start
 from tests.resume.runs import Noisy, batches, noise, plateau, same_weights, seed
 from tests.resume.stops import Logging, assert_same_run, joined, unbroken
+from tests.save.savers import Gate, of_kind
 from tests.toys import Classifier, loader, make_trainer, problems
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*sampler has shuffling enabled")

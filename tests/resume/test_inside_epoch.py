@@ -290,7 +290,7 @@ def test_each_kind_of_run_goes_on_exactly(case, recwarn):
 
 @pytest.mark.parametrize("train", [small, lambda: DataLoader(Stream(), 4), Shards], ids=["sized", "stream", "stateful"])
 def test_a_validation_that_was_interrupted_is_run_again(train, monkeypatch):
-    monkeypatch.setattr("lightning_devguard.preemption.validation._POLL_S", 0)  # a short one is left to finish
+    monkeypatch.setattr("lightning_devguard.save.validation._POLL_S", 0)  # a short one is left to finish
 
     def build():
         return Logging(train, lambda: own_generator(augment=noise), schedule=step_plateau)

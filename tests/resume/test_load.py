@@ -14,7 +14,7 @@ import torch
 import torchmetrics
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.checkpoint.manifest import FORMAT_VERSION, MANIFEST_KEY, CheckpointError
+from lightning_devguard.files.manifest import FORMAT_VERSION, MANIFEST_KEY, CheckpointError
 from tests.resume.runs import Noisy, batches, fit, found, portable, same_weights, stock
 from tests.toys import make_trainer, problems
 

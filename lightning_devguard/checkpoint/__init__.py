@@ -1,1 +1,0 @@
-"""Checkpoint files: writing portable ones, and reading anyone's."""

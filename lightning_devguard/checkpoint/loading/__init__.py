@@ -1,1 +1,0 @@
-"""Read any checkpoint without running its code: `read` opens a file, and `load_model` loads it into a model."""

@@ -1,1 +1,0 @@
-"""Write checkpoints that open anywhere, in the background: `saver` is the way in."""

@@ -1,0 +1,81 @@
+"""Read and check a safetensors header. The safetensors library does this only for local files, and maps them whole."""
+
+import json
+import math
+import re
+from typing import IO, Any
+
+import torch
+
+from lightning_devguard.files import limits
+from lightning_devguard.files.formats import DamageError, require_length
+from lightning_devguard.files.manifest import CheckpointError
+
+_KINDS = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint", "C": "complex"}
+_DTYPE = re.compile(r"BOOL|(?P<kind>BF|F|I|U|C)(?P<bits>\d{1,3})(?P<layout>_\w+)?")
+_MAX_DIMENSIONS = 64
+
+
+def parse_json(text: bytes, what: str, path: str) -> dict[str, Any]:
+    """The object in `text`, which `what` names in an error."""
+    limits.require_at_most(len(text), limits.MAX_INDEX_BYTES, f"bytes of {what}", path)
+    limits.require_at_most(text.count(b","), limits.MAX_VALUES, f"values in its {what}", path)
+    try:
+        with limits.limited_recursion(path):
+            content = json.loads(text)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        content = None
+    if not isinstance(content, dict):
+        raise DamageError(path, f"is damaged: its {what} is not a JSON object")
+    return content
+
+
+def read_header(stream: IO[bytes], path: str) -> dict[str, tuple[str, list[int]]]:
+    """The dtype code and shape of each tensor. Raises unless their data fills the rest of the file exactly."""
+    stream.seek(0)
+    length = int.from_bytes(stream.read(8), "little")
+    size = require_length(stream, 8 + length, path)
+    header = parse_json(stream.read(min(length, limits.MAX_INDEX_BYTES + 1)), "safetensors header", path)
+    notes = header.pop("__metadata__", None)
+    if notes is not None and not (isinstance(notes, dict) and all(isinstance(note, str) for note in notes.values())):
+        raise DamageError(path, "is damaged: the metadata in its header is not text")
+    limits.require_at_most(len(header), limits.MAX_ENTRIES, "tensors", path)
+    position = 0
+    for start, end, key in sorted((*_span(key, entry, path), key) for key, entry in header.items()):
+        if start != position:
+            raise DamageError(path, f"is damaged: the data of {key} does not start where that before it ends")
+        position = end
+    require_length(stream, 8 + length + position, path)
+    if excess := size - (8 + length + position):
+        raise DamageError(path, f"is damaged: it has {excess:,} bytes that belong to no tensor")
+    return {key: (entry["dtype"], entry["shape"]) for key, entry in header.items()}
+
+
+def _span(key: str, entry: Any, path: str) -> tuple[int, int]:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, end]} if (
+            (dtype := _DTYPE.fullmatch(code))
+            and len(shape) <= _MAX_DIMENSIONS
+            and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end))
+        ):
+            needed = math.prod(shape) * int(dtype["bits"] or 8) // 8
+            if needed != end - start:
+                raise DamageError(
+                    path, f"is damaged: {key} needs {needed:,} bytes for its shape, and has {end - start:,}"
+                )
+            return start, end
+    raise DamageError(path, f"is damaged: the entry for {key} in its header is malformed")
+
+
+def meta_tensors(stream: IO[bytes], path: str) -> dict[str, torch.Tensor]:
+    """The file's tensors, without their data."""
+    header = read_header(stream, path)
+    return {key: torch.empty(shape, dtype=_dtype(code, path), device="meta") for key, (code, shape) in header.items()}
+
+
+def _dtype(code: str, path: str) -> torch.dtype:
+    name = re.sub(r"^(BF|F|I|U|C)(?=\d)", lambda kind: _KINDS[kind[0]], code).lower()
+    for suffix in ("", "fn", "fnu", "_e2m1fn_x2"):
+        if isinstance(dtype := getattr(torch, name + suffix, None), torch.dtype):
+            return dtype
+    raise CheckpointError(f"{path} holds tensors of the type {code}, which torch {torch.__version__} does not have.")

@@ -1,0 +1,1 @@
+"""Comparisons that turn two records into findings. They run no model."""

@@ -1,0 +1,71 @@
+"""Keep the inputs of a step's outermost calls, for the layer-by-layer comparison after training."""
+
+import contextlib
+import inspect
+import traceback
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard.parity.record.intercept import Arguments
+from lightning_devguard.parity.record.layer_outputs import CALL_BYTES, Call
+from lightning_devguard.parity.record.pickling import TooLargeError, dumps
+from lightning_devguard.state import tree
+
+_CALLS_PER_LAYER, _MOST_CALLS = 2, 256
+_CUT_ROWS = (8, 2, 1)
+
+
+def _whole_then_cut(arguments: Arguments) -> Iterator[Arguments]:
+    """Both sides of the comparison get the same rows, so any cut that runs is fair."""
+    yield arguments
+    batched = [tensor for _, tensor in tree.tensors(arguments, "") if tensor.dim()]
+    if len({len(tensor) for tensor in batched}) == 1 and all(tensor.layout is torch.strided for tensor in batched):
+        for rows in (rows for rows in _CUT_ROWS if rows < len(batched[0])):
+            yield tree.replace(arguments, [(tensor, tensor[:rows]) for tensor in batched])
+
+
+def _direct_forward_arguments(model: nn.Module) -> Arguments | None:
+    """The present arguments of `model.forward(...)` if the step is inside such a call, which no hook sees."""
+    code = getattr(type(model).forward, "__code__", None)
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is code:
+            names, starred, keywords, values = inspect.getargvalues(frame)
+            if not starred and not keywords and values.get(names[0]) is model and set(names).issubset(values):
+                return (), {name: values[name] for name in names[1:]}
+    return None
+
+
+class CallRecorder:
+    """`left_out` has the layers whose inputs did not fit in `CALL_BYTES`, even when cut to one row."""
+
+    def __init__(self, model: nn.Module, references: Mapping[int, Hashable]) -> None:
+        self.calls: list[Call] = []
+        self.left_out: dict[str, None] = {}
+        self._model, self._references, self._room = model, references, CALL_BYTES
+        self._counts: Counter[str] = Counter()
+        self._in_direct_forward = False
+
+    def add(self, layer: str, arguments: Arguments, batch_copies: Mapping[Tensor, Tensor]) -> None:
+        """The batch's own tensors have been copied already, and cost nothing more."""
+        if self._counts[layer] >= _CALLS_PER_LAYER:
+            return
+        direct = _direct_forward_arguments(self._model) if layer else None
+        if direct is not None and self._in_direct_forward:
+            return
+        # Once `forward` has put something else in place of a tensor of the batch, it cannot be called with that.
+        self._in_direct_forward = direct is not None and all(t in batch_copies for _, t in tree.tensors(direct, ""))
+        if direct is not None and self._in_direct_forward:
+            layer, arguments = "", direct
+        self._counts[layer] += 1
+        for inputs in _whole_then_cut(arguments) if len(self.calls) < _MOST_CALLS else ():
+            with contextlib.suppress(TooLargeError):
+                copies = dict(batch_copies)
+                pickled = dumps(inputs, self._references, self._room / 2, copies)  # half is left for later calls
+                new = [copy for tensor, copy in copies.items() if tensor not in batch_copies]
+                self._room -= len(pickled.data) + sum(copy.numel() * copy.element_size() for copy in new)
+                self.calls.append(Call(layer, pickled, cut=inputs is not arguments))
+                return
+        self.left_out[layer] = None

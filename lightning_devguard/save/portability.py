@@ -1,0 +1,107 @@
+"""What in a checkpoint would stop a loader elsewhere: mended where nothing is lost, and named otherwise."""
+
+import io
+import itertools
+import pickle
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_devguard.compat.lightning import HYPERPARAMETER_KEYS
+from lightning_devguard.findings import Finding
+from lightning_devguard.save.snapshot import take_snapshot, write_archive
+from lightning_devguard.state.tree import children
+
+_CONTAINERS = (dict, OrderedDict, list, tuple)
+_ALWAYS_ACCEPTED = {str, int, float, bool, type(None), torch.Tensor}
+_MOST_NOTES = 100
+
+
+def with_plain_numbers(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Replace the NumPy scalars that a schedule such as `np.cos` leaves in schedulers and optimizers."""
+    keys = ("lr_schedulers", "optimizer_states")
+    return checkpoint | {key: _plain(checkpoint[key]) for key in keys if key in checkpoint}
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: item if type(item) in _ALWAYS_ACCEPTED else _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(item if type(item) in _ALWAYS_ACCEPTED else _plain(item) for item in value)
+    # Narrower floats stay: as Python numbers they would round differently from here on.
+    if type(value) is np.float64 or isinstance(value, (np.integer, np.bool_)):
+        return value.item()
+    return value
+
+
+def portability_notes(checkpoint: dict[str, Any]) -> list[Finding]:
+    """A note for each value that `weights_only=True` will refuse, and each device argument that becomes the CPU."""
+    notes = (note for path, value in _values(checkpoint) if (note := _note(path, value)))
+    found = list(itertools.islice(notes, _MOST_NOTES + 1))
+    if len(found) > _MOST_NOTES:
+        message = f"From {found[-1].path} on, values that weights_only=True refuses are no longer listed."
+        found[-1] = replace(found[-1], message=message)
+    return found
+
+
+def unpicklable_path(checkpoint: dict[str, Any]) -> str | None:
+    """The first value that keeps `checkpoint` from being saved."""
+    for path, value in _values(checkpoint):
+        try:
+            take_snapshot(value)
+        except Exception:
+            return path
+    return None
+
+
+def _values(checkpoint: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """All in the plain containers that is not plain itself. An object counts as one value, as it does to the user."""
+    seen = set()
+    stack = [(str(key), value) for key, value in reversed(checkpoint.items())]
+    while stack:
+        path, value = stack.pop()
+        if type(value) not in _CONTAINERS:
+            if type(value) not in _ALWAYS_ACCEPTED:
+                yield path, value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            inner = [(path + suffix, child) for suffix, child in children(value) or ()]
+            if isinstance(value, dict):
+                inner += [(f"{path}.keys()", key) for key in value]
+            stack.extend(reversed(inner))
+
+
+def _note(path: str, value: Any) -> Finding | None:
+    if isinstance(value, torch.device):
+        if value.type in ("cpu", "meta") or not path.startswith(HYPERPARAMETER_KEYS):
+            return None
+        message = f"{path} is the device {value}. The portable checkpoint says cpu instead, so that it loads anywhere."
+        fix = "use self.device in the model, or pass that argument again to load_from_checkpoint."
+        return Finding("note", "device-argument", path, message, fix)
+    if not _is_refused(value):
+        return None
+    kind = value if isinstance(value, type) else type(value)
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    message = (
+        f"{path} is {'the class' if kind is value else 'of type'} {name}, which weights_only=True, the default of "
+        "torch.load and load_from_checkpoint, refuses. It accepts tensors, numbers, strings and plain containers."
+    )
+    remedy = "store a plain value instead"
+    if path.startswith(HYPERPARAMETER_KEYS):
+        remedy = "pass a plain value or leave it out with save_hyperparameters(ignore=...)"
+    fix = f"{remedy}; or load with weights_only=False; or run `lightning-devguard convert` on the file."
+    return Finding("note", "refused-by-weights-only", path, message, fix)
+
+
+def _is_refused(value: Any) -> bool:
+    archive = io.BytesIO()
+    write_archive(replace(take_snapshot(value), storages=[]), archive)
+    archive.seek(0)
+    try:
+        return bool(torch.serialization.get_unsafe_globals_in_checkpoint(archive))
+    except pickle.UnpicklingError:
+        return True

@@ -1,0 +1,65 @@
+"""The simulated device as a Lightning accelerator."""
+
+import importlib
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+
+from lightning_devguard.compat.lightning import NAMESPACES
+from lightning_devguard.tools.simulation.backend import register
+from lightning_devguard.tools.simulation.storage import NAME
+
+
+class SimulatedAccelerator(  # type: ignore[misc]  # each base annotates its methods with its own Trainer
+    lightning.pytorch.accelerators.Accelerator, pytorch_lightning.accelerators.Accelerator
+):
+    """Not a CPUAccelerator, so that code which tests for the CPU takes its accelerator path."""
+
+    def setup_device(self, device: torch.device) -> None:
+        register()
+
+    def teardown(self) -> None:
+        """The device holds nothing to release."""
+
+    def get_device_stats(self, device: Any) -> dict[str, Any]:
+        return {}
+
+    @staticmethod
+    def parse_devices(devices: Any) -> int:
+        return 1
+
+    @staticmethod
+    def get_parallel_devices(devices: Any) -> list[torch.device]:
+        return [register()]
+
+    @staticmethod
+    def auto_device_count() -> int:
+        return 1
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @staticmethod
+    def name() -> str:
+        return NAME
+
+
+class _StrategyName(str):
+    """The strategy's registered name, with a Strategy's `root_device` for code that runs outside a Trainer."""
+
+    @property
+    def root_device(self) -> torch.device:
+        return register()
+
+
+def trainer_arguments() -> dict[str, Any]:
+    """Register the accelerator and strategy and return their names. A Strategy object would suit only one Trainer."""
+    device = register()
+    for package in map(importlib.import_module, NAMESPACES):
+        package.accelerators.AcceleratorRegistry.register(NAME, SimulatedAccelerator, override=True)
+        strategies = package.strategies
+        strategies.StrategyRegistry.register(NAME, strategies.SingleDeviceStrategy, override=True, device=device)
+    return {"accelerator": NAME, "strategy": _StrategyName(NAME), "devices": 1}

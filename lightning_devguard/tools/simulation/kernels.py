@@ -1,0 +1,152 @@
+"""Operators of the simulated device: check devices as CUDA does, then run the CPU's kernel on the same memory.
+
+The dispatcher's tables and guards have no public interface, hence the private names.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch._ops import OpOverload
+
+from lightning_devguard.tools.simulation.storage import CPU_KEYS, NAME, NESTED_LAYOUT, as_device, as_host, set_storage
+
+# Ops that touch only sizes and strides, so their CPU kernels suit device tensors as they are.
+_METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to _nested_view_from_buffer"
+# Arguments that CUDA accepts on the CPU whatever their shape.
+_CPU_OK = {
+    "copy_": {"self", "src"},
+    "_to_copy": {"self"},
+    "_ctc_loss": {"input_lengths", "target_lengths"},
+    "index": {"indices"},
+    "_index_put_impl_": {"indices"},
+}
+RNG = torch.Generator()  # the device's own random stream
+
+
+@contextlib.contextmanager
+def _device_rng() -> Iterator[None]:
+    """Use the device's own RNG state, leaving the CPU's untouched."""
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(RNG.get_state())
+        yield
+        RNG.set_state(torch.get_rng_state())
+
+
+def _each(func: Callable[..., Any], value: Any, *extra: Any) -> Any:
+    return [_each(func, item, *extra) for item in value] if isinstance(value, (list, tuple)) else func(value, *extra)
+
+
+class _Kernel:
+    """The device's kernel for one operator."""
+
+    def __init__(self, op: OpOverload) -> None:
+        self.op, self.name, schema = op, op.overloadpacket.__name__, op._schema.arguments
+        self.keys = [arg.name for arg in schema]
+        self.written = {arg.name for arg in schema if arg.alias_info and arg.alias_info.is_write}
+        takes_numbers = _C._should_allow_numbers_as_tensors(self.name)
+        self.boxed = {arg.name for arg in schema if str(arg.type) == "Tensor" and not takes_numbers}
+        self.random = torch.Tag.nondeterministic_seeded in op.tags
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        target = kwargs.get("device") or torch.device(NAME)
+        mutated: dict[int, tuple[Tensor, Tensor]] = {}  # each written argument, on the host and as it was given
+
+        def send(value: Any, key: str) -> Any:
+            host = self.to_host(value, key, args)
+            if key in self.written and isinstance(value, Tensor):
+                mutated[id(host)] = host, value
+            return host
+
+        def receive(value: Any) -> Any:
+            if id(value) in mutated:
+                return mutated[id(value)][1]
+            return as_device(value) if isinstance(value, Tensor) and target.type == NAME else value
+
+        # Like a native kernel, this is invisible to the user's modes, CPU autocast and autograd.
+        with (
+            _C.DisableTorchFunction(),
+            _C._DisableTorchDispatch(),
+            _C._DisableAutocast(),
+            _C._AutoDispatchBelowADInplaceOrView(),
+            _device_rng() if self.random else contextlib.nullcontext(),
+        ):
+            host_args = [_each(send, value, key) for key, value in zip(self.keys, args, strict=False)]
+            result = self.op(*host_args, **{key: _each(send, value, key) for key, value in kwargs.items()})
+            for host, tensor in mutated.values():
+                if host is not tensor:
+                    as_device(host, into=tensor)  # the op may have resized it
+            return _each(receive, result)
+
+    def to_host(self, value: Any, key: str, args: tuple[Any, ...]) -> Any:
+        """The argument named `key` as the CPU's kernel takes it. Raises where CUDA would refuse its device."""
+        if isinstance(value, torch.device) and value.type == NAME:
+            if value.index:
+                raise RuntimeError(f"invalid device ordinal: {value}")
+            return torch.device("cpu")
+        if key in self.boxed and isinstance(value, (int, float, complex)):  # a number passed for a tensor
+            other = next(arg for arg in args if isinstance(arg, Tensor))
+            return torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
+        if not isinstance(value, Tensor):
+            return value
+        if value.device.type == NAME:
+            return as_host(value)
+        if key not in _CPU_OK.get(self.name, ()) and (value.dim() or key in self.written):
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{NAME}:0 and {value.device}! (when checking argument {key} of {self.op})"
+            )
+        return value
+
+
+_kernel = functools.cache(_Kernel)
+
+
+def _lstm_cell(x: Tensor, h: Tensor, cx: Tensor, bx: Tensor | None = None, bh: Tensor | None = None) -> Any:
+    i, f, g, o = (x + h if bx is None or bh is None else (x + bx) + (h + bh)).chunk(4, 1)
+    cy = f.sigmoid() * cx + i.sigmoid() * g.tanh()
+    return o.sigmoid() * cy.tanh(), cy, x
+
+
+def _gru_cell(x: Tensor, h: Tensor, hx: Tensor, bx: Tensor | None = None, bh: Tensor | None = None) -> Any:
+    (xr, xz, xn), (hr, hz, hn) = (t.chunk(3, 1) for t in ((x, h) if bx is None or bh is None else (x + bx, h + bh)))
+    new = (xn + (xr + hr).sigmoid() * hn).tanh()
+    return new + (xz + hz).sigmoid() * (hx - new), x
+
+
+def _op(name: str) -> OpOverload:
+    packet, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def register_kernels() -> list[torch.library.Library]:
+    """Give the device its operators. They last as long as the returned libraries are kept."""
+    fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    for key in ("PrivateUse1", "NestedTensorPrivateUse1"):
+        fallback.fallback(lambda func, *args, **kwargs: _kernel(func)(*args, **kwargs), key)
+    # Generic implementations outrank the fallback, so name the ops that must reach the CPU kernel regardless.
+    having = _C._dispatch_get_registrations_for_dispatch_key
+    generic = {*having("CompositeExplicitAutograd"), *having("CompositeExplicitAutogradNonFunctional")}
+    direct = {*generic.intersection(having("CPU")), "convolution", "convolution_backward", "copy_", "_to_copy"}
+    kernels: dict[OpOverload, Callable[..., Any]] = {_op(name): _kernel(_op(name)) for name in direct}
+    kernels |= {_op(name): functools.partial(_op(name).redispatch, CPU_KEYS) for name in _METADATA.split()}
+    kernels |= dict.fromkeys((_op("set_.source_Storage"), _op("set_.source_Storage_storage_offset")), set_storage)
+    kernels[_op("_efficientzerotensor")] = torch.zeros
+    composites: dict[OpOverload, Callable[..., Any]] = {
+        _op("_thnn_fused_lstm_cell"): _lstm_cell,  # torch expects accelerators to provide these two
+        _op("_thnn_fused_gru_cell"): _gru_cell,
+        # Lets `Module.to` assign `param.data`, as on CUDA, so tied weights and optimizers stay attached.
+        _op("_has_compatible_shallow_copy_type"): lambda a, b: a.layout == b.layout and not (a.is_meta or b.is_meta),
+    }
+    for func, kernel in (kernels | composites).items():
+        aten.impl(func, kernel, "PrivateUse1")
+    for func, kernel in composites.items():
+        aten.impl(func, kernel, "AutogradPrivateUse1")
+    nested_cpu = _C.DispatchKeySet(_C.DispatchKey.NestedTensorCPU)
+    for name in NESTED_LAYOUT:
+        aten.impl(name, functools.partial(_op(name).redispatch, nested_cpu), "NestedTensorPrivateUse1")
+    aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
+    return [fallback, aten]
