@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Severity = Literal["note", "warning", "error"]
@@ -16,13 +16,20 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing the guard noticed. `path` is the culprit in the user's own names; `str()` is the full text."""
+    """One thing the guard noticed. `str()` is the full text.
+
+    Attributes:
+        path: The culprit, in the user's own names.
+        fix: What to do about it. Empty if the finding asks nothing of the user.
+        cause: The bare reason within `message`, for a summary to quote. Empty if `message` says no more than that.
+    """
 
     severity: Severity
     kind: str
     path: str
     message: str
     fix: str = ""
+    cause: str = field(default="", compare=False, repr=False)
 
     def __str__(self) -> str:
         return printable_lines(f"{self.message}\n  Fix: {self.fix}" if self.fix else self.message)
@@ -83,17 +90,21 @@ class FindingLog:
             echo(f"{self._prefix} {finding.severity}: {finding}")
         return True
 
+    def add_fault(self, activity: str, error: Exception) -> None:
+        """The one handler of the guard's own faults: each is a warning. A `FindingError` is raised again."""
+        if isinstance(error, FindingError):
+            raise error
+        message = f"The guard could not finish {activity}: {format_error(error)}. Training is not affected."
+        fix = "report this to lightning-devguard, with the model that caused it."
+        self.add(Finding("warning", "guard-fault", activity, message, fix))
+
     @contextlib.contextmanager
     def warn_on_error(self, activity: str) -> Iterator[None]:
         """Turn a fault in the guard's own `activity` into a warning, so that it never ends a run."""
         try:
             yield
-        except FindingError:
-            raise
         except Exception as error:
-            message = f"The guard could not finish {activity}: {format_error(error)}. Training is not affected."
-            fix = "report this to lightning-devguard, with the model that caused it."
-            self.add(Finding("warning", "guard-fault", activity, message, fix))
+            self.add_fault(activity, error)
 
 
 def format_error(error: BaseException) -> str:

@@ -14,6 +14,7 @@ import torch
 
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat import stopping
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.ranks import other_ranks_waiting, wait_for_ranks
 from lightning_devguard.compat.self_check import Feature, turned_off
 from lightning_devguard.distributed import Results, share_findings
@@ -56,7 +57,9 @@ class Session:
         self._parity: ParityChecker | None = None
         self._points: SavePoints | None = None
         with contextlib.ExitStack() as cleanup:
-            self.placement = PlacementChecker(trainer, self._log, settings.on_mismatch, settings.ignore)
+            events = Events(trainer, log)
+            cleanup.callback(events.close)
+            self.placement = PlacementChecker(trainer, events, self._log, settings.on_mismatch, settings.ignore)
             cleanup.callback(self.placement.close)
             self.resumer = None if Feature.RESUME in off else Resumer(trainer, log, settings.dirpath)
             self._changes = TrainingChanges(trainer, log) if self.resumer and stage == "fit" else None
@@ -67,13 +70,13 @@ class Session:
             if stage != "predict" and settings.saves and not trainer.fast_dev_run:  # type: ignore[attr-defined]
                 if trainer.is_global_zero:
                     self._parity = ParityChecker(
-                        trainer, settings, log, results.verdicts, self._run_id, is_on=Feature.RELOAD not in off
+                        trainer, events, settings, log, results.verdicts, self._run_id, is_on=Feature.RELOAD not in off
                     )
                     cleanup.callback(self._parity.close)  # after the saver's, so that it finds the last file written
                 if stage == "fit" and Feature.SAVING not in off:
                     self._prepare_to_save(cleanup)
                 elif stage != "fit" and Feature.RELOAD not in off:
-                    cleanup.enter_context(internals.around_evaluation(trainer, self._evaluation))
+                    events.around(Event.EVALUATION, self._evaluation, "checking ckpt_path")
             self._cleanup = cleanup.pop_all()
 
     def _prepare_to_save(self, cleanup: contextlib.ExitStack) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.compat import lightning as internals
-from lightning_devguard.compat.patching import wrap_method
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.findings import Finding, FindingLog, echo, format_error
@@ -39,8 +39,17 @@ class ParityChecker:
     """Only the main thread may call it. Unless `is_on`, it records nothing and relies on no private name."""
 
     def __init__(
-        self, trainer: "Trainer", settings: Settings, log: FindingLog, verdicts: Verdicts, run_id: str, *, is_on: bool
+        self,
+        trainer: "Trainer",
+        events: Events,
+        settings: Settings,
+        log: FindingLog,
+        verdicts: Verdicts,
+        run_id: str,
+        *,
+        is_on: bool,
     ) -> None:
+        self._events = events
         self.publisher = Publisher(trainer, settings, log, verdicts)
         self._trainer, self._settings, self._log = trainer, settings, log
         self._verdicts, self._run_id, self._model_checkpoints = verdicts, run_id, ModelCheckpoints(trainer)
@@ -56,7 +65,7 @@ class ParityChecker:
         self._cleanup = contextlib.ExitStack()
         self._is_on, self._checks_files = is_on, is_on and bool(settings.parity_batches)
         if trainer.state.fn != "fit" and self._checks_files:
-            self._cleanup.enter_context(wrap_method(trainer.strategy, "load_checkpoint", self._load))
+            events.through(Event.CHECKPOINT_READ, self._load, "preparing to check ckpt_path")
 
     def close(self) -> None:
         self._cleanup.close()
@@ -73,7 +82,9 @@ class ParityChecker:
     def _make_recorder(self) -> None:
         trainer = self._trainer
         try:
-            self._recorder = Recorder(trainer, self._settings, "test" if trainer.state.fn == "test" else "validation")
+            self._recorder = Recorder(
+                trainer, self._events, self._settings, "test" if trainer.state.fn == "test" else "validation"
+            )
         except Exception as error:
             reason = f"the model's class or load_fn cannot be sent to another process ({format_error(error)})"
             self._for_every_report.append(unverified("recording", reason))
@@ -124,9 +135,9 @@ class ParityChecker:
         if self._is_on:  # with parity_batches=0, the recorder still takes the statistics of the inputs
             self._make_recorder()
         if self._recorder is not None:
-            self._cleanup.enter_context(internals.around_evaluation(self._trainer, self._recorder.around_evaluation))
+            self._events.around(Event.VALIDATION, self._recorder.around_evaluation, "recording the validation")
         if self._checks_files:
-            self._cleanup.enter_context(wrap_method(self._trainer.strategy, "save_checkpoint", self._save))
+            self._events.through(Event.CHECKPOINT_WRITE, self._save, "following ModelCheckpoint")
 
     def recall_verdict(self) -> None:
         """Repeat the stored findings on the file that a fit resumes from, if it failed its check."""

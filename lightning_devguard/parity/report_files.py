@@ -68,8 +68,8 @@ def encode(report: ParityReport, digest: str, sidecar: str | None) -> bytes:
 
 
 def _decode(content: Any, folder: str, path: str) -> StoredReport:
-    names = [field.name for field in dataclasses.fields(Finding)]
-    findings = [Finding(*(finding[name] for name in names)) for finding in content["findings"]]
+    names = {field.name for field in dataclasses.fields(Finding)}
+    findings = [Finding(**{name: one[name] for name in names & one.keys()}) for one in content["findings"]]
     metrics = {tag: math.nan if value is None else float(value) for tag, value in content["metrics"].items()}
     if content["verdict"] != ParityReport.of(findings).verdict:
         raise ValueError("its verdict does not follow from its findings")

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.lightning import is_sharded, step_that_fetches, users_transfer_hooks
-from lightning_devguard.compat.patching import wrap_method
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.placement.batch import BatchRules
 from lightning_devguard.placement.cast_loss import cast_loss_warning
@@ -37,7 +37,9 @@ _BATCHES_READ = 3
 class PlacementChecker:
     """Built in `Callback.setup`. `batches_checked` counts the batches of each dataloader, by its name."""
 
-    def __init__(self, trainer: "Trainer", log: FindingLog, on_mismatch: str, ignore: Iterable[str]) -> None:
+    def __init__(
+        self, trainer: "Trainer", events: Events, log: FindingLog, on_mismatch: str, ignore: Iterable[str]
+    ) -> None:
         self.batches_checked: dict[str, int] = {}
         self._trainer, self._model, self._log = trainer, trainer.lightning_module, log
         self._mode, self._ignore = on_mismatch, tuple(ignore)
@@ -53,10 +55,10 @@ class PlacementChecker:
         self._last_cast: tuple[Any, Any] | None = None
         self._undo = contextlib.ExitStack()
         if self._true_dtype is not None:
-            self._wrap(trainer.precision_plugin, "convert_module", self._convert_module)
-            self._wrap(trainer.precision_plugin, "convert_input", self._convert_input)
+            events.through(Event.MODULE_CAST, self._convert_module, "checking the cast of the model")
+            events.through(Event.BATCH_CAST, self._convert_input, "checking the cast of a batch")
         if on_mismatch == "repair":
-            self._wrap(trainer.strategy, "batch_to_device", self._batch_to_device)
+            events.through(Event.BATCH_TRANSFER, self._batch_to_device, "repairing a batch")
 
     def check_batch(self, batch: Any, stage: str, dataloader_idx: int) -> None:
         """Check a batch as its step is about to get it."""
@@ -91,9 +93,6 @@ class PlacementChecker:
         self._last_cast = None
         with self._log.warn_on_error("moving repaired state back"):
             self._undo.close()
-
-    def _wrap(self, owner: Any, name: str, through: Callable[..., Any]) -> None:
-        self._undo.enter_context(wrap_method(owner, name, through))
 
     def _stage(self) -> str:
         stage = self._trainer.state.stage

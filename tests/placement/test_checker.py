@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from benchmarks.placement import faults
 from benchmarks.placement.harness import Case, Frozen, Sample, X, Y, classify, fields, repeated, run
 from lightning_devguard import DeviceGuard
+from lightning_devguard.compat.events import Events
 from lightning_devguard.findings import FindingError, FindingLog
 from lightning_devguard.placement.checker import PlacementChecker
 from lightning_devguard.placement.model import placement_of
@@ -141,7 +142,7 @@ def test_the_check_counts_batches_and_reads_only_metadata(accelerator, device):
 
     calls, trainer = set(), make_trainer(**accelerator)
     trainer.strategy.connect(Classifier().to(device))
-    placement = PlacementChecker(trainer, FindingLog(), "warn", ())
+    placement = PlacementChecker(trainer, Events(trainer, FindingLog()), FindingLog(), "warn", ())
     batches = [[X.to(device)], [X.to(device).double(), Sample(left=X)]]
     with Calls():
         for index in (0, 1, 1):

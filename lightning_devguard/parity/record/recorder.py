@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.findings import Finding, format_error
 from lightning_devguard.parity.checks.layers import check_layers
 from lightning_devguard.parity.logged_findings import metrics_not_reset
@@ -74,7 +75,8 @@ class Recorder:
         findings: What the latest validation has shown by itself.
     """
 
-    def __init__(self, trainer: "Trainer", settings: Settings, stage: str = "validation") -> None:
+    def __init__(self, trainer: "Trainer", events: Events, settings: Settings, stage: str = "validation") -> None:
+        self._events = events
         self.inputs: dict[str, Any] = {}
         self.logger_step: int | None = None
         self.validated_at: int | None = None
@@ -136,7 +138,8 @@ class Recorder:
             self._weights.before_validation(may_swap=may_swap)
             state = unsaved_state(self._model) if may_swap else {}
             self._state_before = {key: value for key, value in state.items() if is_immutable(value)}
-        with internals.around_steps(self._trainer, self._stage, self._step):
+        step = Event.TEST_STEP if self._stage == "test" else Event.VALIDATION_STEP
+        with self._events.through(step, self._step, "recording a step"):
             yield
         self._is_recording = False
         with self._giving_up_on_error():

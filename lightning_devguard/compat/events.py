@@ -1,0 +1,168 @@
+"""The only module that patches a Trainer. It turns the methods that no callback hook reaches into named events.
+
+A method is patched once, while its event has subscribers, and every argument is passed through. A fault in a subscriber
+becomes a warning, and the method is then called exactly once, as it would have been without the guard.
+"""
+
+import contextlib
+import enum
+import functools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lightning_devguard.compat.patching import ContextFactory, wrap_method
+from lightning_devguard.findings import FindingError, FindingLog
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+# Called as `wrapper(method, *args, **kwargs)`.
+Wrapper = Callable[..., Any]
+Subscription = contextlib.ExitStack
+
+
+class Event(enum.Enum):
+    """Each value is the path from the Trainer to a method. `docs/architecture.md` gives the reason for each."""
+
+    # Every fit that saves
+    TRAIN_LOADERS_SETUP = "fit_loop.setup_data"
+    TRAIN_ITERATOR_MADE = "fit_loop._load_combined_loader_states"
+    EPOCH_START = "fit_loop.on_advance_start"
+    BATCHES_START = "fit_loop.epoch_loop.on_run_start"
+    BATCH_END = "fit_loop.epoch_loop.on_advance_end"
+    BATCHES = "fit_loop.advance"
+    EPOCH_COUNTED = "fit_loop.epoch_progress.increment_completed"
+    TRAINING_END = "fit_loop.on_run_end"
+    VALIDATION = "fit_loop.epoch_loop.val_loop.run"
+    VALIDATION_LOADERS_SETUP = "fit_loop.epoch_loop.val_loop.setup_data"
+    VALIDATION_BATCH = "fit_loop.epoch_loop.val_loop._evaluation_step"
+    SIGNAL_HANDLERS_SET = "_signal_connector.register_signal_handlers"
+    # Several processes
+    SIGTERM_BROADCAST = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
+    VALIDATION_LOADER_END = "fit_loop.epoch_loop.val_loop._store_dataloader_outputs"
+    # The reload check
+    EVALUATION = "_evaluation_loop.run"
+    VALIDATION_STEP = "strategy.validation_step"
+    TEST_STEP = "strategy.test_step"
+    CHECKPOINT_WRITE = "strategy.save_checkpoint"
+    # A call with a checkpoint to load
+    MODEL_RESTORE = "_checkpoint_connector._restore_modules_and_callbacks"
+    CHECKPOINT_READ = "strategy.load_checkpoint"
+    WEIGHTS_LOAD = "strategy.load_model_state_dict"
+    TRAINING_STATE_RESTORE = "_checkpoint_connector.restore_training_state"
+    SANITY_CHECK = "_run_sanity_check"
+    # A requeue by SLURM
+    CHECKPOINT_DUMP = "_checkpoint_connector.dump_checkpoint"
+    # Placement, under a "-true" precision or with on_mismatch="repair"
+    MODULE_CAST = "precision_plugin.convert_module"
+    BATCH_CAST = "precision_plugin.convert_input"
+    BATCH_TRANSFER = "strategy.batch_to_device"
+
+
+class _Call:
+    """One call of a method by a wrapper. It remembers the outcome, in case the wrapper then fails."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+        self.returned = False
+        self.result: Any = None
+        self.raised = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            self.result = self._method(*args, **kwargs)
+        except BaseException:
+            self.raised = True
+            raise
+        self.returned = True
+        return self.result
+
+
+class Events:
+    """The subscriptions of one Trainer call. Each ends when its result is closed, or with `close`.
+
+    A later subscriber surrounds the earlier ones. `activity` names the subscriber's work in a warning about its fault.
+    """
+
+    def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
+        self._trainer = trainer
+        self._log = log
+        self._wrappers: dict[Event, tuple[Wrapper, ...]] = {}
+        self._patches: dict[Event, contextlib.ExitStack] = {}
+
+    def before(self, event: Event, action: Callable[[], object], activity: str) -> Subscription:
+        def act_first(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._log.warn_on_error(activity):
+                action()
+            return method(*args, **kwargs)
+
+        return self._subscribe(event, act_first)
+
+    def after(self, event: Event, action: Callable[[], object], activity: str) -> Subscription:
+        """`action` does not run if the method raises."""
+
+        def act_last(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            try:  # This runs in every training step, where a `with` block would cost more than most actions.
+                action()
+            except Exception as error:
+                self._log.add_fault(activity, error)
+            return result
+
+        return self._subscribe(event, act_last)
+
+    def around(self, event: Event, context: ContextFactory, activity: str) -> Subscription:
+        def surround(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with context():
+                return method(*args, **kwargs)
+
+        return self.through(event, surround, activity)
+
+    def through(
+        self, event: Event, wrapper: Wrapper, activity: str, *, may_raise: tuple[type[Exception], ...] = ()
+    ) -> Subscription:
+        """Send each call to `wrapper(method, *args, **kwargs)`. It raises the errors in `may_raise` on purpose."""
+
+        def guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            call = _Call(method)
+            try:
+                return wrapper(call, *args, **kwargs)
+            except (FindingError, *may_raise):
+                raise
+            except Exception as error:
+                if call.raised:
+                    raise
+                self._log.add_fault(activity, error)
+            return call.result if call.returned else method(*args, **kwargs)
+
+        return self._subscribe(event, guarded)
+
+    def close(self) -> None:
+        self._wrappers.clear()
+        while self._patches:
+            _, patch = self._patches.popitem()
+            patch.close()
+
+    def _subscribe(self, event: Event, wrapper: Wrapper) -> Subscription:
+        if event not in self._patches:
+            path, _, name = event.value.rpartition(".")
+            owner = operator.attrgetter(path)(self._trainer) if path else self._trainer
+            patch = contextlib.ExitStack()
+            patch.enter_context(wrap_method(owner, name, functools.partial(self._dispatch, event)))
+            self._patches[event] = patch
+        self._wrappers[event] = (*self._wrappers.get(event, ()), wrapper)
+        subscription = contextlib.ExitStack()
+        subscription.callback(self._unsubscribe, event, wrapper)
+        return subscription
+
+    def _unsubscribe(self, event: Event, wrapper: Wrapper) -> None:
+        others = tuple(one for one in self._wrappers.get(event, ()) if one is not wrapper)
+        self._wrappers[event] = others
+        if not others and event in self._patches:
+            self._patches.pop(event).close()
+
+    def _dispatch(self, event: Event, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for wrapper in self._wrappers.get(event, ()):
+            method = functools.partial(wrapper, method)
+        return method(*args, **kwargs)
