@@ -76,7 +76,7 @@ def _check_layout(layout: hub.Layout) -> Checked:
 
 def _check_stream(stream: IO[bytes], format: Format, path: str) -> Checked:
     if format is Format.SAFETENSORS:
-        return Checked(keys=read_header(stream, path).keys())
+        return Checked(keys=read_header(stream, path).tensors.keys())
     scan = scan_pickle(stream, format, path)
     keys = scan.literal.keys() if isinstance(scan.literal, dict) else None
     if format is Format.PRE_ZIP:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
@@ -14,6 +15,14 @@ from lightning_devguard.files.manifest import CheckpointError
 _KINDS = {"BF": "bfloat", "F": "float", "I": "int", "U": "uint", "C": "complex"}
 _DTYPE = re.compile(r"BOOL|(?P<kind>BF|F|I|U|C)(?P<bits>\d{1,3})(?P<layout>_\w+)?")
 _MAX_DIMENSIONS = 64
+
+
+@dataclass(frozen=True)
+class Header:
+    """`tensors` has the dtype code and the shape of each tensor."""
+
+    tensors: dict[str, tuple[str, list[int]]]
+    metadata: dict[str, str]
 
 
 def parse_json(text: bytes, what: str, path: str) -> dict[str, Any]:
@@ -30,14 +39,14 @@ def parse_json(text: bytes, what: str, path: str) -> dict[str, Any]:
     return content
 
 
-def read_header(stream: IO[bytes], path: str) -> dict[str, tuple[str, list[int]]]:
-    """The dtype code and shape of each tensor. Raises unless their data fills the rest of the file exactly."""
+def read_header(stream: IO[bytes], path: str) -> Header:
+    """The file's header. Raises unless the tensors' data fills the rest of the file exactly."""
     stream.seek(0)
     length = int.from_bytes(stream.read(8), "little")
     size = require_length(stream, 8 + length, path)
     header = parse_json(stream.read(min(length, limits.MAX_INDEX_BYTES + 1)), "safetensors header", path)
-    notes = header.pop("__metadata__", None)
-    if notes is not None and not (isinstance(notes, dict) and all(isinstance(note, str) for note in notes.values())):
+    metadata = header.pop("__metadata__", None) or {}
+    if not (isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())):
         raise DamageError(path, "is damaged: the metadata in its header is not text")
     limits.require_at_most(len(header), limits.MAX_ENTRIES, "tensors", path)
     position = 0
@@ -48,7 +57,7 @@ def read_header(stream: IO[bytes], path: str) -> dict[str, tuple[str, list[int]]
     require_length(stream, 8 + length + position, path)
     if excess := size - (8 + length + position):
         raise DamageError(path, f"is damaged: it has {excess:,} bytes that belong to no tensor")
-    return {key: (entry["dtype"], entry["shape"]) for key, entry in header.items()}
+    return Header({key: (entry["dtype"], entry["shape"]) for key, entry in header.items()}, metadata)
 
 
 def _span(key: str, entry: Any, path: str) -> tuple[int, int]:
@@ -69,7 +78,7 @@ def _span(key: str, entry: Any, path: str) -> tuple[int, int]:
 
 def meta_tensors(stream: IO[bytes], path: str) -> dict[str, torch.Tensor]:
     """The file's tensors, without their data."""
-    header = read_header(stream, path)
+    header = read_header(stream, path).tensors
     return {key: torch.empty(shape, dtype=_dtype(code, path), device="meta") for key, (code, shape) in header.items()}
 
 
