@@ -22,7 +22,7 @@ def translate_io_errors(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise CheckpointError(f"{path} does not exist.\n  Fix: check the path.") from None
+        raise CheckpointError(f"{path} does not exist.", "check the path.") from None
     except CheckpointError:
         raise
     except MemoryError:
@@ -38,9 +38,7 @@ def open_file(path: str) -> Iterator[IO[bytes]]:
         fs, inner = fsspec.url_to_fs(path)
         # Opening a named pipe waits for a writer, and a device such as /dev/zero never ends.
         if isinstance(fs, LocalFileSystem) and not stat.S_ISREG(os.stat(inner).st_mode):
-            raise CheckpointError(
-                f"{path} is not a regular file.\n  Fix: save the checkpoint to a file, and pass that."
-            )
+            raise CheckpointError(f"{path} is not a regular file.", "save the checkpoint to a file, and pass that.")
         with fs.open(inner, "rb") as stream:
             yield stream
 

@@ -33,11 +33,8 @@ _SIGNATURES = (
 class DamageError(CheckpointError):
     """The file was a checkpoint, or the start of one, and bytes are missing or changed."""
 
-    def __init__(self, path: str, cause: str) -> None:
-        super().__init__(path, cause)
-
-    def parts(self) -> tuple[str, str]:
-        return f"{self.args[0]} {self.args[1]}.", "copy or download it again, or use an earlier checkpoint."
+    def __init__(self, path: str, damage: str) -> None:
+        super().__init__(f"{path} {damage}.", "copy or download it again, or use an earlier checkpoint.")
 
 
 def require_length(stream: IO[bytes], expected: int, path: str) -> int:
@@ -75,15 +72,15 @@ def identify(path: str) -> Format:
             return Format.HUB
     if "config.json" in names or "adapter_config.json" in names:
         raise CheckpointError(
-            f"{path} is a folder with a model's settings, but no .safetensors or .bin file of weights.\n"
-            "  Fix: download the weights into it, or pass the file that has them."
+            f"{path} is a folder with a model's settings, but no .safetensors or .bin file of weights.",
+            "download the weights into it, or pass the file that has them.",
         )
     inside = "a file in it"
     if "model_index.json" in names:
         inside = "the folder of one part of this pipeline, such as unet"
     elif "snapshots" in names:
         inside = "one of the folders in snapshots"
-    raise CheckpointError(f"{path} is a folder, with no shards and no Hugging Face weights.\n  Fix: pass {inside}.")
+    raise CheckpointError(f"{path} is a folder, with no shards and no Hugging Face weights.", f"pass {inside}.")
 
 
 def _is_shard_index(stream: IO[bytes], path: str) -> bool:
@@ -109,7 +106,7 @@ def identify_stream(stream: IO[bytes], path: str) -> Format:
 
 
 def _not_pytorch(path: str, what: str, fix: str) -> CheckpointError:
-    return CheckpointError(f"{path} is not a PyTorch file: it is {what}.\n  Fix: {fix}")
+    return CheckpointError(f"{path} is not a PyTorch file: it is {what}.", fix)
 
 
 def _is_pre_zip(head: bytes) -> bool:

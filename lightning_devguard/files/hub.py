@@ -94,7 +94,7 @@ def _of_folder(folder: str) -> Layout:
     groups_with_data = [whole for whole, names in groups.items() if any(_has_data(folder, name) for name in names)]
     names = groups[whole := _choose(groups_with_data, folder) or _choose(list(groups), folder)]
     if not names:
-        raise CheckpointError(f"{folder} is a folder, and holds no model's weights.\n  Fix: pass a file in it.")
+        raise CheckpointError(f"{folder} is a folder, and holds no model's weights.", "pass a file in it.")
     if whole in names:
         return Layout(folder, [f"{folder}/{whole}"])
     if index := next(filter(_INDEX.fullmatch, names), None):
@@ -121,8 +121,8 @@ def _choose(wholes: list[str], folder: str) -> str:
     candidates = models[:1] + adapters[:1] or others or [name for name in wholes if name.startswith(_STEMS)]
     if len(candidates) > 1:
         raise CheckpointError(
-            f"{folder} holds several sets of weights: {format_names(candidates)}.\n"
-            "  Fix: pass the file, or the shard index, of the one that you want."
+            f"{folder} holds several sets of weights: {format_names(candidates)}.",
+            "pass the file, or the shard index, of the one that you want.",
         )
     return candidates[0] if candidates else ""
 
@@ -131,7 +131,7 @@ def _all_shards(names: list[str], folder: str) -> list[str]:
     """Without an index, the numbers in the shards' names say which there must be."""
     numbers = [found for name in names if (found := _NUMBERED.search(name))]
     if len(counts := {int(found["count"]) for found in numbers}) > 1:
-        raise CheckpointError(f"{folder} holds shards of several saves, and no index.\n  Fix: remove the old shards.")
+        raise CheckpointError(f"{folder} holds shards of several saves, and no index.", "remove the old shards.")
     first, width = min(int(numbers[0]["number"]), 1), len(numbers[0]["number"])
     # Some writers count from 0, and then end either at the count or one before it.
     last = max(counts.pop() - 1 + first, int(numbers[-1]["number"]))

@@ -12,7 +12,7 @@ from lightning_devguard.files.filesystem import find_files, open_file
 from lightning_devguard.files.formats import DamageError, Format, identify
 from lightning_devguard.files.integrity import check
 from lightning_devguard.files.limits import LimitError
-from lightning_devguard.files.manifest import FORMAT_VERSION, MANIFEST_KEY, CheckpointError
+from lightning_devguard.files.manifest import MANIFEST_KEY, CheckpointError, is_newer_format
 from lightning_devguard.files.pickle_scan import scan_pickle
 from lightning_devguard.files.read import manifest_of, read_weights
 from lightning_devguard.findings import echo, format_names, printable
@@ -54,9 +54,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         else "No sound portable checkpoint is left to resume from."
     )
     for fault in faults:
-        echo(
-            f"DeviceGuard warning: {printable(fault.parts()[0])} latest_checkpoint skipped it.\n  {printable(outcome)}"
-        )
+        echo(f"DeviceGuard warning: {printable(fault.cause)} latest_checkpoint skipped it.\n  {printable(outcome)}")
     return chosen and chosen.removesuffix(_IN_SHARDS)
 
 
@@ -76,8 +74,7 @@ def _fault(path: str, manifest: Mapping[str, Any]) -> CheckpointError | None:
     try:
         manifest_of({MANIFEST_KEY: manifest}, path)
     except CheckpointError as error:
-        version = manifest.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if is_newer_format(manifest):
             raise  # falling back from an intact file to an older one would discard training
         return error
     if path.endswith(_IN_SHARDS):  # its weights may not fit into memory

@@ -29,11 +29,10 @@ class LimitError(CheckpointError):
     """The file may be whole, but reading it could exhaust time, memory or the stack."""
 
     def __init__(self, path: str, excess: str) -> None:
-        super().__init__(path, excess)
-
-    def parts(self) -> tuple[str, str]:
-        fix = "if you trust the file, pass weights_only=False to load_model or --trust to convert."
-        return f"{self.args[0]} is beyond this reader's limits: it has {self.args[1]}.", fix
+        super().__init__(
+            f"{path} is beyond this reader's limits: it has {excess}.",
+            "if you trust the file, pass weights_only=False to load_model or --trust to convert.",
+        )
 
 
 def require_at_most(count: int, limit: int, what: str, path: str) -> None:
@@ -91,8 +90,8 @@ def _require_shallow(depth: int, path: str) -> None:
     """This is no `LimitError`, which trust would lift: torch itself crashes on such a file."""
     if depth > MAX_NESTING:
         raise CheckpointError(
-            f"{path} is beyond this reader's limits: it has more than {MAX_NESTING} levels of nesting.\n"
-            "  Fix: no ordinary checkpoint is so deep, so check where the file came from."
+            f"{path} is beyond this reader's limits: it has more than {MAX_NESTING} levels of nesting.",
+            "no ordinary checkpoint is so deep, so check where the file came from.",
         )
 
 

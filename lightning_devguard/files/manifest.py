@@ -18,17 +18,19 @@ DEFAULT_FOLDER = "portable"
 
 
 class CheckpointError(ValueError):
-    """A file cannot be used. The message names the cause and the fix in a line or two."""
+    """A file cannot be used. `cause` says why in a sentence, and `fix` what to do about it, if anything helps."""
 
-    def parts(self) -> tuple[str, str]:
-        """The cause, and the fix or nothing."""
-        text = super().__str__()
-        cause, _, fix = text.rpartition("\n  Fix: ")
-        return (cause, fix) if cause else (text, "")
+    def __init__(self, cause: str, fix: str = "") -> None:
+        # `args` is left as Python set it, so that a subclass with other arguments can still be pickled.
+        if not fix and "\n  Fix: " in cause:
+            cause, _, fix = cause.rpartition("\n  Fix: ")
+        self.cause = cause
+        self.fix = fix
 
     def __str__(self) -> str:
         # Paths and keys come from outside, and may hold line breaks or a terminal's escape codes.
-        return "\n  Fix: ".join(printable(part) for part in self.parts() if part)
+        cause = printable(self.cause)
+        return f"{cause}\n  Fix: {printable(self.fix)}" if self.fix else cause
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,30 @@ class Manifest:
 
     @classmethod
     def of(cls, checkpoint: Any) -> "Manifest | None":
-        """The manifest of a loaded checkpoint, or None if the guard did not write it."""
+        """The manifest of a loaded checkpoint, or None if the guard did not write it.
+
+        An absent key gets its field's default, and an unknown key is ignored. So a new field needs only a default.
+        """
         data = checkpoint.get(MANIFEST_KEY) if isinstance(checkpoint, Mapping) else None
         if not isinstance(data, Mapping):
             return None
-        version = data.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if is_newer_format(data):
             raise CheckpointError(
-                f"The checkpoint has format version {version}, newer than this lightning-devguard reads "
-                f"({FORMAT_VERSION}). Upgrade lightning-devguard."
+                f"The checkpoint has format version {data['format_version']}, newer than this lightning-devguard "
+                f"reads ({FORMAT_VERSION}).",
+                "upgrade lightning-devguard.",
             )
-        try:
-            data = {"buffers": None, "training": {}, **data}
-            return cls(**{f.name: data[f.name] for f in dataclasses.fields(cls)})
-        except KeyError as error:
-            raise CheckpointError(f"The checkpoint's manifest is damaged: it has no {error}.") from None
+        fields = dataclasses.fields(cls)
+        required = ["format_version", *(each.name for each in fields if not _has_default(each))]
+        if absent := [name for name in required if name not in data]:
+            raise CheckpointError(f"The checkpoint's manifest is damaged: it has no {absent[0]!r}.")
+        return cls(**{each.name: data[each.name] for each in fields if each.name in data})
+
+
+def is_newer_format(manifest: Mapping[str, Any]) -> bool:
+    version = manifest.get("format_version")
+    return isinstance(version, int) and version > FORMAT_VERSION
+
+
+def _has_default(entry: "dataclasses.Field[Any]") -> bool:
+    return entry.default is not dataclasses.MISSING or entry.default_factory is not dataclasses.MISSING

@@ -24,7 +24,7 @@ from lightning_devguard.files.placeholders import PlaceholderFactory, contents
 from lightning_devguard.files.safetensors_header import meta_tensors
 from lightning_devguard.findings import format_error
 
-TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
+_TRUST = "if you trust the file to run code, pass weights_only=False to load_model or --trust to convert."
 # Torch keeps one list of allowed classes for the whole process.
 _ALLOW_LIST = threading.Lock()
 # The opcodes that picklers write in protocols 2 and 3, and that the safe loader does not know.
@@ -36,8 +36,8 @@ _WRITTEN_BUT_REFUSED = b"".join(
 class NeedsTrustError(CheckpointError):
     """The file is whole, but the safe loader cannot read it even with placeholders."""
 
-    def parts(self) -> tuple[str, str]:
-        return self.args[0], TRUST
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause, _TRUST)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def manifest_of(content: Any, path: str) -> Manifest | None:
     try:
         return Manifest.of(content)
     except CheckpointError as error:
-        raise CheckpointError(f"{path}: {error}") from None
+        raise CheckpointError(f"{path}: {error.cause}", error.fix) from None
 
 
 def _read(
@@ -153,8 +153,8 @@ def _load_trusted(stream: IO[bytes], path: str) -> Any:
         return torch.load(stream, map_location="cpu", weights_only=False)
     except (ImportError, AttributeError) as error:
         raise CheckpointError(
-            f"{path} needs code that is not here: {format_error(error)}.\n"
-            "  Fix: install or import it, or keep to the default safe loading, which reads the weights without it."
+            f"{path} needs code that is not here: {format_error(error)}.",
+            "install or import it, or keep to the default safe loading, which reads the weights without it.",
         ) from error
 
 

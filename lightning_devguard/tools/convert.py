@@ -107,7 +107,7 @@ def _replaced(node: Any, location: tuple[Any, ...], value: Any) -> Any:
 def _only_weights(content: Any, changes: list[Change], source: str) -> tuple[dict[str, torch.Tensor], list[Change]]:
     chosen = best_candidates(all_weights(content))
     if not chosen:
-        raise CheckpointError(f"{source} holds no named weights for a safetensors file.\n  Fix: convert it to a .pt.")
+        raise CheckpointError(f"{source} holds no named weights for a safetensors file.", "convert it to a .pt.")
     locations = [weights.location for weights in chosen]
     kept = ("the file", "keys", *map(_path, locations))
     changes = [change for change in changes if change.path in kept or change.path.startswith(kept[2:])]
@@ -122,8 +122,8 @@ def _only_weights(content: Any, changes: list[Change], source: str) -> tuple[dic
             if not isinstance(value, torch.Tensor):
                 if tree.tensors(value, where) and not key.endswith("_extra_state"):
                     raise CheckpointError(
-                        f"{where} in {source} holds packed weights, which safetensors cannot store.\n"
-                        "  Fix: convert it to a .pt."
+                        f"{where} in {source} holds packed weights, which safetensors cannot store.",
+                        "convert it to a .pt.",
                     )
                 changes.append(Change(where, "dropped: it is no tensor"))
                 continue
@@ -162,6 +162,6 @@ def _fill(content: Any, target: str, overwrite: bool, file: IO[bytes]) -> None:
 def _require_free(target: str, overwrite: bool) -> None:
     fs, inner = fsspec.url_to_fs(target)
     if fs.isdir(inner):
-        raise CheckpointError(f"{target} is a folder.\n  Fix: give the name of the file to write.")
+        raise CheckpointError(f"{target} is a folder.", "give the name of the file to write.")
     if not overwrite and fs.exists(inner):
-        raise CheckpointError(f"{target} already exists.\n  Fix: choose another name, or pass --force to overwrite it.")
+        raise CheckpointError(f"{target} already exists.", "choose another name, or pass --force to overwrite it.")

@@ -25,7 +25,7 @@ from lightning_devguard.files.formats import Format, identify
 from lightning_devguard.files.keys import WRAPPERS
 from lightning_devguard.files.limits import limited_recursion
 from lightning_devguard.files.placeholders import contents
-from lightning_devguard.files.read import TRUST, FileContents, NeedsTrustError, manifest_of, read_metadata
+from lightning_devguard.files.read import FileContents, NeedsTrustError, manifest_of, read_metadata
 from lightning_devguard.findings import Finding, dtype_name, format_names
 from lightning_devguard.state import tree
 from lightning_devguard.tools.inspection import Inspection
@@ -43,7 +43,7 @@ def inspect_file(path: str) -> Inspection:
     except NeedsTrustError as error:
         if format in (Format.SHARDED, Format.HUB):
             raise
-        findings.append(Finding("error", "needs-trust", path, error.args[0], TRUST))
+        findings.append(Finding("error", "needs-trust", path, error.cause, error.fix))
         scan = checked.scans[path]
         loaded = FileContents(scan.literal, format, [scan])
     content = contents(loaded.content)

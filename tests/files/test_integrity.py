@@ -12,7 +12,7 @@ import torch
 
 from lightning_devguard.files.formats import DamageError
 from lightning_devguard.files.integrity import require_intact
-from lightning_devguard.files.manifest import CheckpointError
+from lightning_devguard.files.manifest import MANIFEST_KEY, CheckpointError, Manifest
 from lightning_devguard.tools.inspect import inspect_file
 from tests.data.gpu.digits_model import FOLDER
 from tests.files.samples import flip, saved, tensor_bytes
@@ -111,3 +111,20 @@ def test_urls_are_checked(tmp_path):
         stream.write(safetensors.torch.save({"weight": torch.ones(4)})[:-1])
     with pytest.raises(DamageError, match="truncated"):
         require_intact(url)
+
+
+def test_an_error_has_its_cause_and_fix_as_fields_and_survives_pickling():
+    error = pickle.loads(pickle.dumps(DamageError("a\n  Fix: b.pt", "is empty")))
+    assert error.cause == "a\n  Fix: b.pt is empty."
+    assert str(error) == f"a\\n  Fix: b.pt is empty.\n  Fix: {error.fix}"
+
+
+def test_a_manifest_may_lack_optional_keys_and_have_unknown_ones():
+    manifest = Manifest("run", 1, 1, 8, "Net", "cpu", "32-true", 1, {})
+    data = manifest.to_dict() | {"from_a_later_release": 1}
+    for key in ("resume", "inputs", "buffers"):
+        del data[key]
+    assert Manifest.of({MANIFEST_KEY: data}) == manifest
+    del data["step"]
+    with pytest.raises(CheckpointError, match="has no 'step'"):
+        Manifest.of({MANIFEST_KEY: data})

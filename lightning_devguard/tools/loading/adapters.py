@@ -37,8 +37,8 @@ def _wrap_first(path: str) -> str:
 
 def needs_base_model(path: str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is a PEFT adapter: it holds only the changes to a base model, so no model can be built from it.\n"
-        "  Fix: load the base model first and pass that: load_model(load_model(cls, base_path), adapter_path)."
+        f"{path} is a PEFT adapter: it holds only the changes to a base model, so no model can be built from it.",
+        "load the base model first and pass that: load_model(load_model(cls, base_path), adapter_path).",
     )
 
 
@@ -80,8 +80,8 @@ def _require_same_settings(model: nn.Module, name: str, settings: Mapping[str, A
         if key in settings and hasattr(config, key) and (getattr(config, key) or None) != (settings[key] or None):
             own = getattr(getattr(config, key), "value", getattr(config, key))
             raise CheckpointError(
-                f"{path} was trained with {key}={settings[key]!r}, but the model's adapter has {own!r}.\n"
-                f"  Fix: give the model's adapter the settings in {hub.ADAPTER_CONFIG}."
+                f"{path} was trained with {key}={settings[key]!r}, but the model's adapter has {own!r}.",
+                f"give the model's adapter the settings in {hub.ADAPTER_CONFIG}.",
             )
 
 
@@ -112,8 +112,8 @@ def merged(model: nn.Module, state: Mapping[str, Any], settings: Mapping[str, An
 
 def _cannot_merge(path: str, reason: str) -> CheckpointError:
     return CheckpointError(
-        f"{path} is a PEFT adapter, and cannot be merged into this model: {reason}.\n"
-        f"  Fix: {_wrap_first(path if os.path.isdir(path) else hub.folder_of(path))}"
+        f"{path} is a PEFT adapter, and cannot be merged into this model: {reason}.",
+        f"{_wrap_first(path if os.path.isdir(path) else hub.folder_of(path))}",
     )
 
 

@@ -76,8 +76,8 @@ def _explaining_failure(cls: Any, given: str, path: str) -> Iterator[None]:
     except Exception as error:
         name = getattr(cls, "__name__", repr(cls))
         raise CheckpointError(
-            f"{name} could not be built for {path} with {given}: {format_error(error)}.\n"
-            f"  Fix: build it yourself and pass the instance: load_model({name}(...), path)."
+            f"{name} could not be built for {path} with {given}: {format_error(error)}.",
+            f"build it yourself and pass the instance: load_model({name}(...), path).",
         ) from error
 
 
@@ -104,6 +104,6 @@ def _saved_arguments(content: Mapping[str, Any], path: str) -> dict[str, Any]:
 
 def _not_built(path: str, model: str, argument: str, kind: str) -> CheckpointError:
     return CheckpointError(
-        f"To build {model}, the hyperparameter {argument} in {path} needs {kind}, and a file may not call that.\n"
-        f"  Fix: {_FIX}"
+        f"To build {model}, the hyperparameter {argument} in {path} needs {kind}, and a file may not call that.",
+        _FIX,
     )

@@ -55,8 +55,8 @@ def load_model(model_or_class: Any, path: _Path, ignore: Iterable[str] = (), *, 
         found = all_weights(content)
     if not found:
         raise CheckpointError(
-            f"{path} holds no named weights, only a {type(content).__name__}.\n"
-            "  Fix: pass the file that the model's state_dict() was saved to."
+            f"{path} holds no named weights, only a {type(content).__name__}.",
+            "pass the file that the model's state_dict() was saved to.",
         )
     adapter = adapters.adapter_settings(path, loaded.layout, found[0].state)
     if adapter and isinstance(model_or_class, type) and pretrained.is_configurable(model_or_class):
@@ -124,8 +124,8 @@ def _state_for(model: nn.Module, content: Any, path: str) -> Mapping[str, Any]:
     if rivals:
         labels = format_names((weights.label for weights in (best, *rivals)), most=10)
         raise CheckpointError(
-            f"{path} holds several sets of weights that fit {type(model).__name__} equally well or badly: {labels}.\n"
-            "  Fix: run `lightning-devguard convert` on it, and pass the entry that you want to load_state_dict."
+            f"{path} holds several sets of weights that fit {type(model).__name__} equally well or badly: {labels}.",
+            "run `lightning-devguard convert` on it, and pass the entry that you want to load_state_dict.",
         )
     if refused := refused_entries({"state_dict": best.state}):
         raise NeedsTrustError(f"{refused[0].path} in {path} is a {refused[0].class_name}, not a tensor.")

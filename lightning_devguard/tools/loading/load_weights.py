@@ -52,8 +52,8 @@ def load_weights(
             raise mismatch_error(headline, mismatch, state, own, reconciled.differences, part_of_whole(path))
         if ignore and own and not state.keys() & own.keys():
             raise CheckpointError(
-                f"{path} has no key in common with {type(model).__name__}, so nothing was loaded.\n"
-                "  Fix: load it without ignore= to see how they differ."
+                f"{path} has no key in common with {type(model).__name__}, so nothing was loaded.",
+                "load it without ignore= to see how they differ.",
             )
         match_saved_dtypes(model, tensors, state, path)
         model.load_state_dict(state, strict=False)
@@ -104,8 +104,8 @@ def _complete_ties(state: dict[str, Any], own: Mapping[str, Any], path: str) -> 
         for key in present[1:]:
             if not _same(state[key], state[present[0]]):
                 raise CheckpointError(
-                    f"The model ties {key} to {present[0]}, but {path} holds different values for them.\n"
-                    "  Fix: build the model without that tie, as it was when saved."
+                    f"The model ties {key} to {present[0]}, but {path} holds different values for them.",
+                    "build the model without that tie, as it was when saved.",
                 )
         for key in keys if present else ():
             state.setdefault(key, state[present[0]])

@@ -20,10 +20,14 @@ _REBUILD = "build the model with the layers, names and sizes that it had when it
 
 
 class MismatchError(CheckpointError):
-    """The file and the model differ in their keys. Each argument is a line of the message."""
+    """The file and the model differ in their keys. `details` are the lines that list the differences."""
+
+    def __init__(self, cause: str, fix: str, details: Sequence[str]) -> None:
+        super().__init__(cause, fix)
+        self.details = details
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, self.args))
+        return "\n".join(map(printable, [self.cause, *self.details, f"  Fix: {self.fix}"]))
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ def shape_of(value: Any) -> str:
     return "lazy" if is_lazy(value) else str(tuple(value.shape))
 
 
+def shape_fits(saved: Any, own: Any) -> bool:
+    """Whether a saved value can fill the model's own. A lazy tensor takes any shape, and extra state any value."""
+    return not isinstance(own, Tensor) or is_lazy(own) or shape_of(saved) == shape_of(own)
+
+
 def mismatch_error(
     headline: str,
     mismatch: Mismatch,
@@ -57,7 +66,8 @@ def mismatch_error(
     parts = {key for side in (state, own) for group in find_groups(side).values() for key in group.keys}
     in_file = {key: _renamed(key, missing, extra) for key in mismatch.missing[:_LISTED] if key not in parts}
     in_model = {key: _renamed(key, extra, missing) for key in mismatch.extra[:_LISTED] if key not in parts}
-    lines = [f"{headline}, so nothing was loaded."]
+    headline += ", so nothing was loaded."
+    lines: list[str] = []
     for title, details in (
         ("Missing from the file", [f"{k} {shape}{_hint(in_file.get(k), 'file')}" for k, shape in missing.items()]),
         ("Extra in the file", [f"{k} {shape}{_hint(in_model.get(k), 'model')}" for k, shape in extra.items()]),
@@ -71,11 +81,11 @@ def mismatch_error(
         if len(details) > _LISTED:
             lines.append(f"    and {len(details) - _LISTED} more")
     if cause := _known_cause(mismatch, differences, part, parts):
-        return MismatchError(*lines, f"  Cause: {cause[0]}", f"  Fix: {cause[1]}")
+        return MismatchError(headline, cause[1], [*lines, f"  Cause: {cause[0]}"])
     # To ignore a tensor that is there under another name would leave its layer untrained.
     may_be_renamed = not set(missing.values()).isdisjoint(extra.values())
     fix = _submodule_fix(mismatch, state, own) or _REBUILD + ("" if may_be_renamed else _offer(mismatch, state, own))
-    return MismatchError(*lines, f"  Fix: {fix}")
+    return MismatchError(headline, fix, lines)
 
 
 def _hint(key: str | None, whose: str) -> str:
