@@ -3,11 +3,28 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lightning_devguard.findings import Finding
 
 REPLAY_VARIABLE = "LIGHTNING_DEVGUARD_REPLAY"
 READY = "ready"
+# How much of the recorded validation a check replays: whole batches, a few rows of each, or none.
+Depth = Literal["batches", "rows", "state"]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a check plans for. The limits at which it is stopped are wider.
+
+    Attributes:
+        memory_bytes: On top of what the process holds once the model is loaded.
+        depth: The most that the check may replay.
+    """
+
+    seconds: float = 10.0
+    memory_bytes: int = 1 << 30
+    depth: Depth = "batches"
 
 
 @dataclass(frozen=True)
@@ -31,6 +48,7 @@ class CheckRequest:
     passed_in: str | None = None
     is_portable: bool = True
     checked: list[str] = field(default_factory=list)
+    budget: Budget = Budget()
 
 
 @dataclass
@@ -42,6 +60,8 @@ class CheckResult:
         layer_errors: The relative error of the few layers that differ most, the largest first.
         draws: Whether the replayed steps draw random numbers.
         digest: Two files with the same one load as the same model.
+        depth: How much was replayed.
+        rows: How many rows of each batch were replayed, if not all.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -52,6 +72,8 @@ class CheckResult:
     layer_errors: dict[str, float] = field(default_factory=dict)
     draws: bool = False
     digest: str = ""
+    depth: Depth = "batches"
+    rows: int | None = None
 
 
 def encode(message: CheckRequest | CheckResult) -> str:
@@ -59,7 +81,8 @@ def encode(message: CheckRequest | CheckResult) -> str:
 
 
 def decode_request(line: str) -> CheckRequest:
-    return CheckRequest(**json.loads(line))
+    data = json.loads(line)
+    return CheckRequest(**{**data, "budget": Budget(**data["budget"])})
 
 
 def decode_result(line: str) -> CheckResult:
