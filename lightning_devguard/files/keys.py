@@ -1,7 +1,7 @@
 """Match saved keys to a model's own, across the names that `DataParallel` and `torch.compile` insert."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from lightning_devguard.compat.serialization import layer_versions, set_layer_versions
@@ -11,7 +11,7 @@ PARALLEL = "module"
 WRAPPERS = (COMPILED, PARALLEL)
 
 
-def strip_wrapper_names(key: str, names: tuple[str, ...] = WRAPPERS) -> str:
+def strip_wrapper_names(key: str, names: Collection[str] = WRAPPERS) -> str:
     """`key` without these module names at any depth. Its last part names a tensor, so it always stays."""
     *modules, leaf = key.split(".")
     return ".".join([*(name for name in modules if name not in names), leaf])

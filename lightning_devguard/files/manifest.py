@@ -39,6 +39,7 @@ class Manifest:
 
     `buffers` are the weights' keys that may hold NaN or infinity on purpose. It is None in a file that does not say.
     `training` is what training has changed and Lightning does not save, such as parameter groups.
+    `best` describes the best file so far under `DeviceGuard(monitor=...)`, which may be this one.
     """
 
     run_id: str
@@ -55,6 +56,12 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     buffers: tuple[str, ...] | None = None
     training: dict[str, Any] = field(default_factory=dict)
+    best: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_best(self) -> bool:
+        """Whether this file had the best monitored score when it was saved."""
+        return self.best.get("created_ns") == self.created_ns
 
     def to_dict(self) -> dict[str, Any]:
         return dict(vars(self))
