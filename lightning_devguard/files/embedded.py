@@ -1,29 +1,39 @@
 """Texts that travel inside a file beside its weights, such as the report that `convert` puts there.
 
 In a torch file each text is a record of the zip archive, and in a safetensors file an entry of the header's metadata.
-Plain loaders pass over both. Whoever loads the weights and saves them again therefore leaves the texts behind, so a
-verdict cannot end up on weights that were edited.
+Plain loaders pass over both. A verdict must not end up on weights that were edited. `torch.load` and `torch.save`
+leave the records behind. Metadata is often copied to other weights, so it includes a digest of the weights.
 """
 
+import hashlib
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Mapping
-from typing import IO
+from typing import IO, Any
+
+import safetensors.torch
+import torch
 
 from lightning_devguard.files import limits
 from lightning_devguard.files.filesystem import open_file
 from lightning_devguard.files.formats import Format, identify
+from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.files.safetensors_header import read_header
 
 REPORT = "lightning_devguard.report.json"
 INPUTS = "lightning_devguard.inputs.json"
 MAX_TEXT_BYTES = 16 * 2**20
+_DIGEST = "lightning_devguard.weights"
+# The digest covers only the start of each tensor, so that it is quick. Training, merging and quantising change that.
+_SAMPLED_BYTES = 64
 
 
 def embedded_text(path: str, name: str) -> bytes | None:
     """The text called `name` in the checkpoint at `path`, or None if it has none. No pickle is read.
 
     Raises:
-        CheckpointError: The file cannot be read, or the text is damaged or too large.
+        CheckpointError: The file cannot be read, or the text is damaged, too large or about other weights.
     """
     format = identify(path)
     if format not in (Format.ZIP, Format.SAFETENSORS):
@@ -44,14 +54,49 @@ def _from_archive(stream: IO[bytes], path: str, name: str) -> bytes | None:
 
 
 def _from_header(stream: IO[bytes], path: str, name: str) -> bytes | None:
-    text = read_header(stream, path).metadata.get(name)
-    return None if text is None else text.encode()
+    header = read_header(stream, path)
+    if name not in header.metadata:
+        return None
+    samples = {}
+    for key, entry in header.tensors.items():
+        stream.seek(header.size + entry.start)
+        samples[key] = stream.read(min(entry.end - entry.start, _SAMPLED_BYTES))
+    if _digest(samples) != header.metadata.get(_DIGEST):
+        raise CheckpointError(
+            f"The {name} in {path} belongs to other weights: they were changed after it was written.",
+            "convert the checked checkpoint again.",
+        )
+    return header.metadata[name].encode()
 
 
-def append_to_archive(file: IO[bytes], texts: Mapping[str, bytes]) -> None:
-    """Add `texts` to what `torch.save` wrote into `file`, which must be open for reading too."""
-    with zipfile.ZipFile(file, "a") as archive:
-        # Torch refuses an archive whose records are not all in one folder.
-        folder = archive.namelist()[0].partition("/")[0]
-        for name, text in texts.items():
-            archive.writestr(f"{folder}/{name}", text)
+def _digest(samples: Mapping[str, bytes]) -> str:
+    return hashlib.sha256(ascii(sorted(samples.items())).encode()).hexdigest()
+
+
+def _first_bytes(tensor: torch.Tensor) -> bytes:
+    values = tensor.flatten()[:_SAMPLED_BYTES].clone(memory_format=torch.contiguous_format)
+    return values.view(torch.uint8)[:_SAMPLED_BYTES].numpy().tobytes()
+
+
+def save_safetensors(tensors: dict[str, torch.Tensor], texts: Mapping[str, bytes], file: IO[bytes]) -> None:
+    metadata = {"format": "pt"} | {name: text.decode() for name, text in texts.items()}
+    if texts:
+        metadata[_DIGEST] = _digest({key: _first_bytes(tensor) for key, tensor in tensors.items()})
+    file.write(safetensors.torch.save(tensors, metadata=metadata))
+
+
+def save_archive(content: Any, texts: Mapping[str, bytes], file: IO[bytes]) -> None:
+    """`torch.save`, with a record for each text."""
+    if not texts:
+        torch.save(content, file)
+        return
+    # Adding a record means reading the archive's index back, which an upload does not allow.
+    with tempfile.TemporaryFile() as draft:
+        torch.save(content, draft)
+        with zipfile.ZipFile(draft, "a") as archive:
+            # Torch refuses an archive whose records are not all in one folder.
+            folder = archive.namelist()[0].partition("/")[0]
+            for name, text in texts.items():
+                archive.writestr(f"{folder}/{name}", text)
+        draft.seek(0)
+        shutil.copyfileobj(draft, file)

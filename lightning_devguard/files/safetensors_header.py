@@ -1,4 +1,7 @@
-"""Read and check a safetensors header. The safetensors library does this only for local files, and maps them whole."""
+"""Read and check a safetensors header.
+
+`safetensors.safe_open` reads only local files, and does not say which tensor is damaged or where its bytes lie.
+"""
 
 import json
 import math
@@ -18,10 +21,19 @@ _MAX_DIMENSIONS = 64
 
 
 @dataclass(frozen=True)
-class Header:
-    """`tensors` has the dtype code and the shape of each tensor."""
+class Entry:
+    """One tensor. `start` and `end` count from the end of the header."""
 
-    tensors: dict[str, tuple[str, list[int]]]
+    dtype: str
+    shape: list[int]
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Header:
+    size: int
+    tensors: dict[str, Entry]
     metadata: dict[str, str]
 
 
@@ -43,25 +55,31 @@ def read_header(stream: IO[bytes], path: str) -> Header:
     """The file's header. Raises unless the tensors' data fills the rest of the file exactly."""
     stream.seek(0)
     length = int.from_bytes(stream.read(8), "little")
-    size = require_length(stream, 8 + length, path)
-    header = parse_json(stream.read(min(length, limits.MAX_INDEX_BYTES + 1)), "safetensors header", path)
-    metadata = header.pop("__metadata__", None) or {}
+    size = 8 + length
+    require_length(stream, size, path)
+    content = parse_json(stream.read(min(length, limits.MAX_INDEX_BYTES + 1)), "safetensors header", path)
+    metadata = content.pop("__metadata__", None) or {}
     if not (isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())):
         raise DamageError(path, "is damaged: the metadata in its header is not text")
-    limits.require_at_most(len(header), limits.MAX_ENTRIES, "tensors", path)
+    limits.require_at_most(len(content), limits.MAX_ENTRIES, "tensors", path)
+    header = Header(size, {key: _entry(key, fields, path) for key, fields in content.items()}, metadata)
+    _require_no_gaps(header, stream, path)
+    return header
+
+
+def _require_no_gaps(header: Header, stream: IO[bytes], path: str) -> None:
     position = 0
-    for start, end, key in sorted((*_span(key, entry, path), key) for key, entry in header.items()):
+    for start, end, key in sorted((entry.start, entry.end, key) for key, entry in header.tensors.items()):
         if start != position:
             raise DamageError(path, f"is damaged: the data of {key} does not start where that before it ends")
         position = end
-    require_length(stream, 8 + length + position, path)
-    if excess := size - (8 + length + position):
+    expected = header.size + position
+    if excess := require_length(stream, expected, path) - expected:
         raise DamageError(path, f"is damaged: it has {excess:,} bytes that belong to no tensor")
-    return Header({key: (entry["dtype"], entry["shape"]) for key, entry in header.items()}, metadata)
 
 
-def _span(key: str, entry: Any, path: str) -> tuple[int, int]:
-    match entry:
+def _entry(key: str, fields: Any, path: str) -> Entry:
+    match fields:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [start, end]} if (
             (dtype := _DTYPE.fullmatch(code))
             and len(shape) <= _MAX_DIMENSIONS
@@ -72,14 +90,16 @@ def _span(key: str, entry: Any, path: str) -> tuple[int, int]:
                 raise DamageError(
                     path, f"is damaged: {key} needs {needed:,} bytes for its shape, and has {end - start:,}"
                 )
-            return start, end
+            return Entry(code, shape, start, end)
     raise DamageError(path, f"is damaged: the entry for {key} in its header is malformed")
 
 
 def meta_tensors(stream: IO[bytes], path: str) -> dict[str, torch.Tensor]:
     """The file's tensors, without their data."""
-    header = read_header(stream, path).tensors
-    return {key: torch.empty(shape, dtype=_dtype(code, path), device="meta") for key, (code, shape) in header.items()}
+    return {
+        key: torch.empty(entry.shape, dtype=_dtype(entry.dtype, path), device="meta")
+        for key, entry in read_header(stream, path).tensors.items()
+    }
 
 
 def _dtype(code: str, path: str) -> torch.dtype:
