@@ -16,6 +16,8 @@ from lightning_devguard.tools.simulation.storage import NAME, new_storage
 _OLDEST_TORCH = "2.11.0.dev0"
 # The only way to add a backend without compiling C++.
 _SET_UP_BACKEND = "_setup_privateuseone_for_python_backend"
+# As on CUDA, one seed gives other numbers than on the CPU.
+_SEED_MASK = 0x5EED
 
 
 def register() -> torch.device:
@@ -76,4 +78,8 @@ def _reduce_device(device: torch.device) -> tuple[Any, ...]:
 
 
 def _seed(seed: int) -> None:
-    RNG.manual_seed(seed ^ 0x5EED)  # as on CUDA, one seed gives other numbers than on the CPU
+    RNG.manual_seed(int(seed) ^ _SEED_MASK)
+
+
+def initial_seed() -> int:
+    return RNG.initial_seed() ^ _SEED_MASK

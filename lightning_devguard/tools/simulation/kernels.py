@@ -12,7 +12,8 @@ import torch
 from torch import _C, Tensor
 from torch._ops import OpOverload
 
-from lightning_devguard.tools.simulation.storage import CPU_KEYS, NAME, NESTED_LAYOUT, as_device, as_host, set_storage
+from lightning_devguard.tools.simulation import storage
+from lightning_devguard.tools.simulation.storage import CPU_KEYS, NESTED_LAYOUT, as_device, as_host, set_storage
 
 # Ops that touch only sizes and strides, so their CPU kernels suit device tensors as they are.
 _METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to _nested_view_from_buffer"
@@ -44,7 +45,9 @@ class _Kernel:
     """The device's kernel for one operator."""
 
     def __init__(self, op: OpOverload) -> None:
-        self.op, self.name, schema = op, op.overloadpacket.__name__, op._schema.arguments
+        self.op = op
+        self.name = op.overloadpacket.__name__
+        schema = op._schema.arguments
         self.keys = [arg.name for arg in schema]
         self.written = {arg.name for arg in schema if arg.alias_info and arg.alias_info.is_write}
         takes_numbers = _C._should_allow_numbers_as_tensors(self.name)
@@ -52,7 +55,7 @@ class _Kernel:
         self.random = torch.Tag.nondeterministic_seeded in op.tags
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        target = kwargs.get("device") or torch.device(NAME)
+        target = kwargs.get("device") or torch.device(storage.NAME)
         mutated: dict[int, tuple[Tensor, Tensor]] = {}  # each written argument, on the host and as it was given
 
         def send(value: Any, key: str) -> Any:
@@ -64,7 +67,7 @@ class _Kernel:
         def receive(value: Any) -> Any:
             if id(value) in mutated:
                 return mutated[id(value)][1]
-            return as_device(value) if isinstance(value, Tensor) and target.type == NAME else value
+            return as_device(value) if isinstance(value, Tensor) and target.type == storage.NAME else value
 
         # Like a native kernel, this is invisible to the user's modes, CPU autocast and autograd.
         with (
@@ -83,7 +86,7 @@ class _Kernel:
 
     def to_host(self, value: Any, key: str, args: tuple[Any, ...]) -> Any:
         """The argument named `key` as the CPU's kernel takes it. Raises where CUDA would refuse its device."""
-        if isinstance(value, torch.device) and value.type == NAME:
+        if isinstance(value, torch.device) and value.type == storage.NAME:
             if value.index:
                 raise RuntimeError(f"invalid device ordinal: {value}")
             return torch.device("cpu")
@@ -92,12 +95,12 @@ class _Kernel:
             return torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
         if not isinstance(value, Tensor):
             return value
-        if value.device.type == NAME:
+        if value.device.type == storage.NAME:
             return as_host(value)
         if key not in _CPU_OK.get(self.name, ()) and (value.dim() or key in self.written):
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{NAME}:0 and {value.device}! (when checking argument {key} of {self.op})"
+                f"{storage.NAME}:0 and {value.device}! (when checking argument {key} of {self.op})"
             )
         return value
 
@@ -105,16 +108,22 @@ class _Kernel:
 _kernel = functools.cache(_Kernel)
 
 
-def _lstm_cell(x: Tensor, h: Tensor, cx: Tensor, bx: Tensor | None = None, bh: Tensor | None = None) -> Any:
-    i, f, g, o = (x + h if bx is None or bh is None else (x + bx) + (h + bh)).chunk(4, 1)
-    cy = f.sigmoid() * cx + i.sigmoid() * g.tanh()
-    return o.sigmoid() * cy.tanh(), cy, x
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
 
 
-def _gru_cell(x: Tensor, h: Tensor, hx: Tensor, bx: Tensor | None = None, bh: Tensor | None = None) -> Any:
-    (xr, xz, xn), (hr, hz, hn) = (t.chunk(3, 1) for t in ((x, h) if bx is None or bh is None else (x + bx, h + bh)))
-    new = (xn + (xr + hr).sigmoid() * hn).tanh()
-    return new + (xz + hz).sigmoid() * (hx - new), x
+def _lstm_cell(x: Tensor, h: Tensor, cell: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None) -> Any:
+    """`x` and `h` are the gates from the input and from the hidden state. The last result stands for a workspace."""
+    keep, forget, candidate, output = (_biased(x, x_bias) + _biased(h, h_bias)).chunk(4, 1)
+    new_cell = forget.sigmoid() * cell + keep.sigmoid() * candidate.tanh()
+    return output.sigmoid() * new_cell.tanh(), new_cell, x
+
+
+def _gru_cell(x: Tensor, h: Tensor, hidden: Tensor, x_bias: Tensor | None = None, h_bias: Tensor | None = None) -> Any:
+    x_reset, x_update, x_new = _biased(x, x_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _biased(h, h_bias).chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_update + h_update).sigmoid() * (hidden - new), x
 
 
 def _op(name: str) -> OpOverload:
@@ -122,11 +131,8 @@ def _op(name: str) -> OpOverload:
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
-def register_kernels() -> list[torch.library.Library]:
-    """Give the device its operators. They last as long as the returned libraries are kept."""
-    fallback, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    for key in ("PrivateUse1", "NestedTensorPrivateUse1"):
-        fallback.fallback(lambda func, *args, **kwargs: _kernel(func)(*args, **kwargs), key)
+def device_kernels() -> dict[OpOverload, Callable[..., Any]]:
+    """The kernels that must be named one by one, because a fallback would not be reached or would not do."""
     # Generic implementations outrank the fallback, so name the ops that must reach the CPU kernel regardless.
     having = _C._dispatch_get_registrations_for_dispatch_key
     generic = {*having("CompositeExplicitAutograd"), *having("CompositeExplicitAutogradNonFunctional")}
@@ -135,18 +141,38 @@ def register_kernels() -> list[torch.library.Library]:
     kernels |= {_op(name): functools.partial(_op(name).redispatch, CPU_KEYS) for name in _METADATA.split()}
     kernels |= dict.fromkeys((_op("set_.source_Storage"), _op("set_.source_Storage_storage_offset")), set_storage)
     kernels[_op("_efficientzerotensor")] = torch.zeros
-    composites: dict[OpOverload, Callable[..., Any]] = {
+    return kernels
+
+
+def composite_kernels() -> dict[OpOverload, Callable[..., Any]]:
+    """The kernels that are made of other operators, so that autograd differentiates them by itself."""
+    return {
         _op("_thnn_fused_lstm_cell"): _lstm_cell,  # torch expects accelerators to provide these two
         _op("_thnn_fused_gru_cell"): _gru_cell,
         # Lets `Module.to` assign `param.data`, as on CUDA, so tied weights and optimizers stay attached.
         _op("_has_compatible_shallow_copy_type"): lambda a, b: a.layout == b.layout and not (a.is_meta or b.is_meta),
     }
-    for func, kernel in (kernels | composites).items():
-        aten.impl(func, kernel, "PrivateUse1")
-    for func, kernel in composites.items():
-        aten.impl(func, kernel, "AutogradPrivateUse1")
+
+
+def nested_layout_kernels() -> dict[OpOverload, Callable[..., Any]]:
+    """The kernels that read a nested tensor's layout, which lies on the host."""
     nested_cpu = _C.DispatchKeySet(_C.DispatchKey.NestedTensorCPU)
-    for name in NESTED_LAYOUT:
-        aten.impl(name, functools.partial(_op(name).redispatch, nested_cpu), "NestedTensorPrivateUse1")
+    return {_op(name): functools.partial(_op(name).redispatch, nested_cpu) for name in NESTED_LAYOUT}
+
+
+def register_kernels() -> list[torch.library.Library]:
+    """Give the device its operators. They last as long as the returned libraries are kept."""
+    fallback = torch.library.Library("_", "IMPL")
+    for key in ("PrivateUse1", "NestedTensorPrivateUse1"):
+        fallback.fallback(lambda func, *args, **kwargs: _kernel(func)(*args, **kwargs), key)
+    tables = {
+        "PrivateUse1": device_kernels() | composite_kernels(),
+        "AutogradPrivateUse1": composite_kernels(),
+        "NestedTensorPrivateUse1": nested_layout_kernels(),
+    }
+    aten = torch.library.Library("aten", "IMPL")
+    for key, table in tables.items():
+        for op, kernel in table.items():
+            aten.impl(op, kernel, key)
     aten.impl("_pin_memory", lambda tensor, device=None: tensor.clone(), "CPU")
     return [fallback, aten]

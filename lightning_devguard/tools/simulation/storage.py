@@ -19,6 +19,10 @@ def _device_storage(host: UntypedStorage) -> UntypedStorage:
     return storage
 
 
+def _empty_tensor(dtype: torch.dtype) -> Tensor:
+    return _C._acc.create_empty_tensor((0,), dtype)
+
+
 def new_storage(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
     """Replace the native allocator, which `torch.load` and `deepcopy` need and a Python backend lacks."""
     if torch.device(kwargs.get("device") or "cpu").type == NAME:
@@ -38,7 +42,8 @@ def _nested_like(like: Tensor, buffer: Tensor) -> Tensor:
 
 def as_host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor over the memory of a device tensor."""
-    host, storage = torch.empty(0, dtype=tensor.dtype, device="cpu"), tensor.untyped_storage()
+    host = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    storage = tensor.untyped_storage()
     if (memory := getattr(storage, "_host", None)) is None:  # pickling builds tensors from raw pointers
         memory = _C._construct_storage_from_data_pointer(storage.data_ptr(), host.device, storage.nbytes())
     if tensor.is_nested:
@@ -53,8 +58,10 @@ def as_device(host: Tensor, into: Tensor | None = None) -> Tensor:
     """Return a device tensor over the memory of a CPU tensor, re-pointing `into` if given."""
     if host.is_nested:
         return _nested_like(host, as_device(host.values().view(-1)))
-    into = _C._acc.create_empty_tensor((0,), host.dtype) if into is None else into
-    memory, storage = host.untyped_storage(), into.untyped_storage()
+    if into is None:
+        into = _empty_tensor(host.dtype)
+    memory = host.untyped_storage()
+    storage = into.untyped_storage()
     if getattr(storage, "_host", None) is not memory or storage.nbytes() != memory.nbytes():
         storage = _device_storage(memory)
     _C._set_conj(into, host.is_conj())

@@ -1,0 +1,116 @@
+"""The functions and classes of `torch.cuda` that would ask the driver, as the simulated device answers them."""
+
+import contextlib
+import time
+import types
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_devguard.tools.simulation import backend, kernels
+
+_MEMORY = 80 * 2**30
+_PROPERTIES = types.SimpleNamespace(
+    name="Simulated GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=1
+)
+_CONSTANT_ANSWERS = {
+    "is_available": True,
+    "is_bf16_supported": True,
+    "is_current_stream_capturing": False,
+    "device_count": 1,
+    "current_device": 0,
+    "get_device_name": _PROPERTIES.name,
+    "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
+    "get_device_properties": _PROPERTIES,
+    "mem_get_info": (_MEMORY, _MEMORY),
+    "memory_allocated": 0,
+    "memory_reserved": 0,
+    "max_memory_allocated": 0,
+    "max_memory_reserved": 0,
+    "memory_summary": "The simulated device does not count its memory.",
+}
+_WITHOUT_EFFECT = (
+    "init",
+    "set_device",
+    "set_stream",
+    "synchronize",
+    "empty_cache",
+    "ipc_collect",
+    "reset_peak_memory_stats",
+    "reset_max_memory_allocated",
+    "set_per_process_memory_fraction",
+)
+
+
+class Event:
+    """The device finishes each operator before it returns, so an event has happened as soon as it is recorded."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time_s = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self._time_s = time.perf_counter()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        return 1000 * (end_event._time_s - self._time_s)
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+
+class Stream(contextlib.nullcontext):
+    """A stream that never has work left to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(self)
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record()
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def wait_stream(self, stream: "Stream") -> None:
+        pass
+
+    def wait_event(self, event: Event) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: answer
+
+
+def cuda_functions() -> dict[str, Any]:
+    """The replacements, by their names in `torch.cuda`."""
+    answers = _CONSTANT_ANSWERS | dict.fromkeys(_WITHOUT_EFFECT)
+    return {name: _always(answer) for name, answer in answers.items()} | {
+        "memory_stats": lambda device=None: defaultdict(int),
+        "Event": Event,
+        "Stream": Stream,
+        "current_stream": Stream,
+        "default_stream": Stream,
+        "stream": contextlib.nullcontext,
+        "device": contextlib.nullcontext,
+        "device_of": contextlib.nullcontext,
+        "manual_seed": backend._seed,
+        "manual_seed_all": backend._seed,
+        "initial_seed": backend.initial_seed,
+        "get_rng_state": lambda device=None: kernels.RNG.get_state(),
+        "set_rng_state": lambda new_state, device=None: kernels.RNG.set_state(new_state),
+        "get_rng_state_all": lambda: [kernels.RNG.get_state()],
+        "set_rng_state_all": lambda new_states: kernels.RNG.set_state(new_states[0]),
+    }
