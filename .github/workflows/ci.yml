@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1" # Lightning's master changes without a commit here
 
 permissions:
   contents: read
@@ -11,7 +13,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -46,4 +48,25 @@ jobs:
           pip freeze | grep -E '^(torch|lightning)==' > "$RUNNER_TEMP/before"
           pip install -e ".[test]"
           pip freeze | grep -E '^(torch|lightning)==' | diff "$RUNNER_TEMP/before" -
+      - run: pytest -n 2
+
+  lightning-master:
+    name: Lightning's master
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    # Unreleased code may be broken for reasons of its own, so only the weekly run and main report a failure.
+    continue-on-error: ${{ github.event_name == 'pull_request' }}
+    env:
+      SOURCE: https://github.com/Lightning-AI/pytorch-lightning/archive/refs/heads/master.zip
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install torch --index-url https://download.pytorch.org/whl/cpu
+      - run: pip install -e ".[test]"
+      - name: Install master under both of its package names
+        run: |
+          PACKAGE_NAME=lightning pip install --force-reinstall --no-deps --no-cache-dir "$SOURCE"
+          PACKAGE_NAME=pytorch pip install --force-reinstall --no-deps --no-cache-dir "$SOURCE"
       - run: pytest -n 2

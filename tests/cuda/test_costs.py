@@ -91,7 +91,7 @@ def test_only_the_main_thread_uses_the_device(make_model):
 
 
 class Large(Classifier):
-    """Its weights are several times the bound, and its logits too. The optimizer keeps no state that would hide them."""
+    """Its weights and its logits each exceed the bound. Frozen layers have no optimizer state to hide a copy."""
 
     def __init__(self):
         super().__init__()
