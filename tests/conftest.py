@@ -8,7 +8,6 @@ from packaging.version import Version
 
 from lightning_devguard import rehearsal
 from lightning_devguard.save import saver
-from tests.shared_worker import shared_worker
 
 torch.set_num_threads(1)
 # From Python 3.14, dataloader workers come from a fork server, and each would import torch and Lightning again.
@@ -59,14 +58,6 @@ def device(accelerator):
     return accelerator["strategy"].root_device if "strategy" in accelerator else torch.device("cuda", 0)
 
 
-@pytest.fixture(scope="session")
-def _shared_worker():
-    with shared_worker() as shared:
-        yield shared
-
-
 @pytest.fixture
-def _one_worker(_shared_worker):
-    """A real worker process, started once for all the tests that do not watch it start or end."""
-    with _shared_worker.in_use():
-        yield
+def _one_worker():
+    """Every fit of a process shares one server by itself."""

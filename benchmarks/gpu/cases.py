@@ -11,7 +11,6 @@ from benchmarks.gpu.job import Job
 from benchmarks.parity.controls import CONTROLS
 from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.runner import judge_case
-from tests.shared_worker import shared_worker
 
 SIMULATED_STRIDE = 13
 
@@ -33,13 +32,13 @@ def main():
     # They take turns, so that both rows have a result if the time runs out.
     pairs = itertools.zip_longest(list(CONTROLS)[::stride], list(FAULTS)[::stride])
     names = [name for pair in pairs for name in pair if name]
-    with tempfile.TemporaryDirectory() as folder, shared_worker() as shared, shared.in_use(), rounding(job, precision):
+    with tempfile.TemporaryDirectory() as folder, rounding(job, precision):
         for arch, name in itertools.product(architectures, names):
             is_fault = name in FAULTS
             row, case = f"{'faults' if is_fault else 'controls'} {precision}", f"{name}, {arch}"
             with job.attempt(row, case):
                 with contextlib.redirect_stdout(io.StringIO()) as missed:
-                    outcome = judge_case(name, arch, precision, folder, shared.layer_errors)
+                    outcome = judge_case(name, arch, precision, folder)
                 print(missed.getvalue(), end="")
                 if outcome is not None:
                     met = outcome.alarm and outcome.named if is_fault else not outcome.alarm

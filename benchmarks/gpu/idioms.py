@@ -10,7 +10,6 @@ from benchmarks.gpu.job import Job
 from benchmarks.parity.models import WIDTH, Base, Case
 from benchmarks.parity.runner import run_case
 from lightning_devguard import rehearsal
-from tests.shared_worker import shared_worker
 
 DEVICE = "cuda" if torch.cuda.is_available() else rehearsal()["strategy"].root_device.type
 DEVICE_OBJECT = torch.device(DEVICE)
@@ -55,16 +54,15 @@ IDIOMS = {
 def main():
     job = Job()
     options = job.prepare()
-    with shared_worker() as shared, shared.in_use():
-        for row, model_class in IDIOMS.items():
-            with job.attempt(row), tempfile.TemporaryDirectory() as folder:
-                guard = run_case(Case(model_class), "cnn", Path(folder), **options)
-                (report,) = guard.reports
-                met = report.verdict == "pass" and all(finding.severity == "note" for finding in guard.findings)
-                if model_class is NamesTheDevice:
-                    met = met and any("DEVICE" in finding.message for finding in guard.findings)
-                text = ", ".join([report.verdict, *(f"{one.severity} {one.kind}" for one in report.findings)])
-                job.report(row, met, text, detail="\n".join(map(str, guard.findings)))
+    for row, model_class in IDIOMS.items():
+        with job.attempt(row), tempfile.TemporaryDirectory() as folder:
+            guard = run_case(Case(model_class), "cnn", Path(folder), **options)
+            (report,) = guard.reports
+            met = report.verdict == "pass" and all(finding.severity == "note" for finding in guard.findings)
+            if model_class is NamesTheDevice:
+                met = met and any("DEVICE" in finding.message for finding in guard.findings)
+            text = ", ".join([report.verdict, *(f"{one.severity} {one.kind}" for one in report.findings)])
+            job.report(row, met, text, detail="\n".join(map(str, guard.findings)))
 
 
 if __name__ == "__main__":

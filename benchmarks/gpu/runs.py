@@ -13,7 +13,6 @@ from torch import nn
 from benchmarks.gpu.job import Job
 from benchmarks.parity.models import WIDTH, Base, Lstm, loaders
 from lightning_devguard import DeviceGuard
-from tests.shared_worker import shared_worker
 from tests.toys import make_trainer, problems
 
 
@@ -91,10 +90,9 @@ def main():
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuDNN's LSTM repeats only with this, set before CUDA starts
     job = Job()
     options = job.prepare()
-    with shared_worker() as shared, shared.in_use():
-        for row, run in (("lstm", with_and_without), ("resume", from_device_to_cpu)):
-            with job.attempt(row), tempfile.TemporaryDirectory() as folder:
-                run(job, folder, options)
+    for row, run in (("lstm", with_and_without), ("resume", from_device_to_cpu)):
+        with job.attempt(row), tempfile.TemporaryDirectory() as folder:
+            run(job, folder, options)
 
 
 if __name__ == "__main__":

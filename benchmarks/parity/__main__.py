@@ -23,7 +23,6 @@ from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import BODIES, X, Y
 from benchmarks.parity.runner import CASES, judge_case
 from lightning_devguard.parity.checks.layers import OUTPUT_LIMIT
-from tests.shared_worker import shared_worker
 
 
 def reload_all(listing):
@@ -104,10 +103,10 @@ def main():
     if {"tf32", "16-mixed"} & set(arguments.precisions) and not torch.cuda.is_available():
         parser.error("tf32 and 16-mixed need a CUDA device")
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "Simulated device; the CPU for bf16-mixed")
-    with tempfile.TemporaryDirectory() as folder, shared_worker() as shared, shared.in_use():
+    with tempfile.TemporaryDirectory() as folder:
         names = CONTROLS if arguments.controls_only else CASES
         grid = [(name, arch, p) for p in arguments.precisions for arch in arguments.architectures for name in names]
-        rows = [row for cell in grid if (row := judge_case(*cell, folder, shared.layer_errors))]
+        rows = [row for cell in grid if (row := judge_case(*cell, folder))]
         return print_table(rows, list(baseline_alarms(rows, folder)))
 
 

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -15,6 +16,7 @@ from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import Case, loaders
 from lightning_devguard import DeviceGuard, rehearsal
 from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.parity.worker_process import Worker
 
 CASES = FAULTS | CONTROLS
 
@@ -63,13 +65,27 @@ def trainer_options(precision):
     return options if "mixed" in precision and not torch.cuda.is_available() else options | rehearsal()
 
 
-def judge_case(name, arch, precision, folder, layer_errors):
+@contextlib.contextmanager
+def noted_layer_errors():
+    """The worst layer's error in each check, which no report holds."""
+    errors = []
+    ask = Worker.ask
+
+    def noting(*arguments):
+        result = ask(*arguments)
+        errors.append(result.layer_error or 0.0)
+        return result
+
+    with mock.patch.object(Worker, "ask", noting):
+        yield errors
+
+
+def judge_case(name, arch, precision, folder):
     """Run a case by name, and print what the guard missed. None if the case needs a device and has none."""
     case, live, options = CASES[name], LiveLogits(), trainer_options(precision)
     if case.needs_device and "accelerator" not in options:
         return None
-    layer_errors.clear()
-    with contextlib.redirect_stderr(io.StringIO()):
+    with contextlib.redirect_stderr(io.StringIO()), noted_layer_errors() as layer_errors:
         guard = run_case(case, arch, Path(tempfile.mkdtemp(dir=folder)), live, **options)
     (report,) = guard.reports
     warned = any(finding.severity != "note" for finding in guard.findings)

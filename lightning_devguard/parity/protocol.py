@@ -8,7 +8,8 @@ from typing import Literal
 from lightning_devguard.findings import Finding
 
 REPLAY_VARIABLE = "LIGHTNING_DEVGUARD_REPLAY"
-READY = "ready"
+# In the server's folder, each caller keeps a folder of its own under this name for as long as it needs the server.
+CALLERS_FOLDER = "callers"
 # How much of the recorded validation a check replays: whole batches, a few rows of each, or none.
 Depth = Literal["batches", "rows", "state"]
 
@@ -29,12 +30,12 @@ class Budget:
 
 @dataclass(frozen=True)
 class CheckRequest:
-    """One file to check. All paths are local.
+    """One file to check. `Worker.ask` takes URLs too, and sends local paths on.
 
     Attributes:
         load_spec: The whole `LoadSpec`, where the sidecar may hold only a part of it.
         batches: How many batches an earlier check found time for.
-        project: The user's folder, if it is not the one that training ran in.
+        project: The user's folder, in a check that comes later than the run.
         passed_in: The file with the weights that were passed to the constructor, and that the checkpoint lacks.
         is_portable: Whether the checkpoint's manifest must name the sidecar's run.
         checked: The digests of files that have been checked. A file with one of them is not replayed.
@@ -76,13 +77,59 @@ class CheckResult:
     rows: int | None = None
 
 
-def encode(message: CheckRequest | CheckResult) -> str:
+@dataclass(frozen=True)
+class Job:
+    """A request, with the limits at which the server stops its check.
+
+    Attributes:
+        memory_limit: How many bytes the check's process may add to what it starts with.
+        caller: The caller's folder. Removing it cancels the check.
+    """
+
+    request: CheckRequest
+    timeout_s: float
+    memory_limit: int
+    caller: str
+
+
+@dataclass(frozen=True)
+class Order:
+    """One message to the server. It imports `libraries`, and runs the job if there is one.
+
+    The environment and the import path come with each order, since the server outlives a fit and they may change.
+    """
+
+    environment: dict[str, str]
+    sys_path: list[str]
+    libraries: list[str]
+    job: Job | None = None
+
+
+Ending = Literal["done", "timeout", "memory", "crash", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How an order ended. `text` is the encoded result of a job that is done, or what is known about a crash."""
+
+    ending: Ending
+    text: str = ""
+
+
+def encode(message: Order | Answer | CheckResult) -> str:
     return json.dumps(dataclasses.asdict(message)) + "\n"
 
 
-def decode_request(line: str) -> CheckRequest:
-    data = json.loads(line)
-    return CheckRequest(**{**data, "budget": Budget(**data["budget"])})
+def decode_order(line: str) -> Order:
+    order = json.loads(line)
+    if (job := order["job"]) is not None:
+        request = job["request"] | {"budget": Budget(**job["request"]["budget"])}
+        order["job"] = Job(**job | {"request": CheckRequest(**request)})
+    return Order(**order)
+
+
+def decode_answer(line: str) -> Answer:
+    return Answer(**json.loads(line))
 
 
 def decode_result(line: str) -> CheckResult:

@@ -5,8 +5,9 @@ import threading
 from collections import deque
 
 from lightning_devguard.parity.file_check import FileCheck
+from lightning_devguard.parity.reloader import MODEL_COPIES
 from lightning_devguard.parity.report import unverified
-from lightning_devguard.parity.runner import MODEL_COPIES, CheckRunner
+from lightning_devguard.parity.runner import CheckRunner
 
 MOST_WAITING = 20
 _MOST_WAITING_BYTES = 4 << 30
@@ -52,7 +53,7 @@ class CheckQueue:
                 self.finished.append(check)
             with self._progress:
                 if not answered:
-                    self._give_up_oldest(1, "an earlier check gave no answer, so the queue skipped to the newest file")
+                    self._give_up_oldest(1, "an earlier check timed out, so the queue skipped to the newest file")
                 self._open.popleft()
                 self._progress.notify_all()
 
@@ -68,4 +69,3 @@ class CheckQueue:
         self._runner.stop()
         self._waiting.put(None)
         self._thread.join(_CLOSE_S)
-        self._runner.remove_scratch()

@@ -5,31 +5,25 @@ import copy
 import functools
 import os
 import shutil
-import tempfile
-import threading
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
-from lightning_devguard.files.filesystem import exists, local_copy
+from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.integrity import require_intact
 from lightning_devguard.files.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.findings import Finding, FindingLog, format_error
-from lightning_devguard.parity import report_files, worker_process
+from lightning_devguard.parity import report_files
 from lightning_devguard.parity.file_check import FileCheck
 from lightning_devguard.parity.logged_findings import curve_notes
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
 from lightning_devguard.parity.record.load_spec import LoadSpec
-from lightning_devguard.parity.record.reference import PASSED_IN_SUFFIX, passed_in_file, to_bytes
+from lightning_devguard.parity.record.reference import PASSED_IN_SUFFIX
+from lightning_devguard.parity.reloader import Reloader
 from lightning_devguard.parity.report import NOT_VALIDATED, unverified
 from lightning_devguard.save.folder import Folder
-from lightning_devguard.state.memory import available_bytes
 
-# The reloaded model, the copy that each replay works on and room to run it, beside the libraries.
-MODEL_COPIES, _BASE_BYTES = 3, 512 << 20
 PASSED_IN_BYTES = 2 << 30
-_VERIFY_LATER = "run `lightning-devguard verify` on the file."
 
 
 class CheckRunner:
@@ -49,29 +43,24 @@ class CheckRunner:
         world_size: int,
     ) -> None:
         self.kept: list[str] = []
-        self._folder, self._log, self._load_spec, self._timeout_s = folder, log, load_spec, timeout_s
-        self._passed_in, self._world_size = run_id + PASSED_IN_SUFFIX, world_size
-        self._scratch = Path(tempfile.mkdtemp(prefix="devguard-"))
+        self._folder = folder
+        self._log = log
+        self._passed_in = run_id + PASSED_IN_SUFFIX
+        self._world_size = world_size
         self._replayed: list[FileCheck] = []
-        self._batches: int | None = None
-        self._stopped, self._lock = False, threading.Lock()
-        self._worker: worker_process.Worker | None = None
-        with contextlib.suppress(OSError):  # it is tried again, and reported, at the first check
-            self._worker = worker_process.Worker(self._scratch)
+        self._reloader = Reloader(load_spec, timeout_s)
 
     def run(self, check: FileCheck) -> bool:
-        """Fill in the check's result and store its report. Return False if the worker gave no answer."""
-        answered = True
+        """Fill in the check's result and store its report. Return False if the check timed out."""
         try:
             check.fingerprint = report_files.fingerprint(check.path)
             if not check.skipped:
                 check.result = self._result(check)
         except CheckpointError as error:
             if not check.skipped:
-                reason, _, fix = str(error).partition("\n  Fix: ")
-                check.result = CheckResult([unverified("file", reason.rstrip("."), fix)])
+                check.result = CheckResult([unverified("file", error.cause.rstrip("."), error.fix)])
         except Exception as error:
-            check.result, answered = CheckResult([self._recover(error)]), self._stopped
+            check.result = self._reloader.no_result(error)
         with self._log.warn_on_error("explaining the curves"):
             if not any(finding.kind == "metric-not-reset" for finding in check.findings):
                 check.findings += curve_notes(check.result, check.logged, one_process=self._world_size == 1)
@@ -80,27 +69,21 @@ class CheckRunner:
         if check.result.digest:
             self._replayed.append(check)
         self.store(check)
-        return answered
+        return not self._reloader.has_timed_out
 
     def _result(self, check: FileCheck) -> CheckResult:
-        if (needed := MODEL_COPIES * check.model_bytes + _BASE_BYTES) > (free := available_bytes()):
-            reason = f"reloading needs about {needed / 2**30:.1f} GB of host memory, and {free / 2**30:.1f} GB are free"
-            return CheckResult([unverified("memory", reason, "run `lightning-devguard verify` on the file later.")])
         if check.label:
             require_intact(check.path)
         if check.write_sidecar is not None:
             return self._result_for_users_file(check)
         if not exists(sidecar := check.path + SIDECAR_SUFFIX):
             return CheckResult([unverified(SIDECAR_SUFFIX, "the sidecar with the live model's results is missing")])
-        result = self._ask(check, sidecar, [])
-        if result.batches and not result.whole:
-            self._batches = result.batches
-        return result
+        return self._ask(check, sidecar, [])
 
     def _result_for_users_file(self, check: FileCheck) -> CheckResult:
         """A file that equals one of the same step gets that one's result, and shares its sidecar if that is kept."""
         assert check.write_sidecar is not None
-        with (sidecar := self._scratch / "users_sidecar").open("wb") as file:
+        with (sidecar := self._reloader.scratch() / "users_sidecar").open("wb") as file:
             check.write_sidecar(file)
         same_step = {one.result.digest: one for one in self._replayed if one.step == check.step}
         result = self._ask(check, str(sidecar), list(same_step))
@@ -116,36 +99,23 @@ class CheckRunner:
         return result
 
     def _ask(self, check: FileCheck, sidecar: str, checked: list[str]) -> CheckResult:
-        with self._lock:
-            if self._stopped:
-                raise worker_process.WorkerError("it was stopped")
-            worker = self._worker = self._worker or worker_process.Worker(self._scratch)
-        if self._load_spec is not None:
-            (self._scratch / "load_spec").write_bytes(to_bytes(self._load_spec))
-            self._load_spec = None
-        spec = str(self._scratch / "load_spec") if check.from_this_run else None
-        with (
-            local_copy(check.path, self._scratch / "model.ckpt") as local,
-            local_copy(sidecar, self._scratch / "sidecar") as local_sidecar,
-            self._passed_in_weights(check, sidecar, local_sidecar) as passed_in,
-        ):
-            request = CheckRequest(
-                local, local_sidecar, spec, self._batches, None, passed_in, check.write_sidecar is None, checked
-            )
-            return worker.ask(request, self._timeout_s)
+        request = CheckRequest(
+            check.path,
+            sidecar,
+            passed_in=self._passed_in_weights(check),
+            is_portable=check.write_sidecar is None,
+            checked=checked,
+        )
+        return self._reloader.check(request, check.model_bytes, with_load_spec=check.from_this_run)
 
-    def _passed_in_weights(
-        self, check: FileCheck, sidecar: str, local_sidecar: str
-    ) -> contextlib.AbstractContextManager[str | None]:
-        """A local path of the weights that every checkpoint of the run lacks. They are written at the first check."""
-        if not check.from_this_run and (earlier := passed_in_file(sidecar, local_sidecar)):
-            return local_copy(earlier, self._scratch / "passed_in")
+    def _passed_in_weights(self, check: FileCheck) -> str | None:
+        """The file of the weights that every checkpoint of the run lacks. It is written at the first check."""
         if not 0 < sum(tensor.nbytes for tensor in check.left_out.values()) <= PASSED_IN_BYTES:
-            return contextlib.nullcontext()
+            return None
         if not exists(path := self._folder.path(self._passed_in)):
             with self._storing():
                 self._folder.write(self._passed_in, functools.partial(torch.save, check.left_out))
-        return local_copy(path, self._scratch / "passed_in") if exists(path) else contextlib.nullcontext()
+        return path if exists(path) else None
 
     def _faults_of_other_files(self, check: FileCheck) -> list[Finding]:
         """What the run's other files have shown about the model's code, and this check had no means to see."""
@@ -159,14 +129,6 @@ class CheckRunner:
             reason = f"no validation ran on these weights, and {unexplained[0].path} differed for an earlier file"
             return [unverified(unexplained[0].path, reason, expected=True)]
         return []
-
-    def _recover(self, error: Exception) -> Finding:
-        if self._stopped:
-            return unverified("stopped", "the run was stopped before the check had finished", _VERIFY_LATER)
-        self._stop_worker()
-        known = isinstance(error, worker_process.WorkerError)
-        reason = str(error) if known else f"the check failed with {format_error(error)}"
-        return unverified("worker", reason, "training goes on; `lightning-devguard verify` repeats the check.")
 
     @contextlib.contextmanager
     def _storing(self) -> Iterator[None]:
@@ -187,17 +149,6 @@ class CheckRunner:
             content = report_files.encode(check.report, check.fingerprint, check.sidecar)
             self._folder.write(stem + REPORT_SUFFIX, lambda file: file.write(content))
 
-    def _stop_worker(self) -> None:
-        with self._lock:
-            worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.stop()
-
     def stop(self) -> None:
         """From now on every check is unverified. Any thread may call this."""
-        with self._lock:
-            self._stopped = True
-        self._stop_worker()
-
-    def remove_scratch(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._reloader.stop()

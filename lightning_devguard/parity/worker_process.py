@@ -1,117 +1,132 @@
-"""Start, ask and stop the process that reloads checkpoints."""
+"""Ask for the check of a file in another process. A fit and the `verify` command both ask here."""
 
+import concurrent.futures
 import contextlib
+import dataclasses
 import os
-import queue
-import secrets
 import shutil
-import subprocess
-import sys
-import tempfile
 import threading
-import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
 
-import psutil
-
-from lightning_devguard.parity.protocol import REPLAY_VARIABLE, CheckRequest, CheckResult, decode_result, encode
+from lightning_devguard.files.filesystem import local_copy
+from lightning_devguard.findings import Finding, format_error
+from lightning_devguard.parity.environment import check_environment, import_path
+from lightning_devguard.parity.protocol import CheckRequest, CheckResult, Ending, Job, Order, decode_result
+from lightning_devguard.parity.record.reference import passed_in_file
+from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.server_process import own_server
 from lightning_devguard.state.memory import available_bytes
 
-_START_S = 600.0
-_LAST_BYTES = 256 << 20
-# A launcher's variables would make the worker wait for the other ranks, or seed it as training was seeded.
-_NOT_INHERITED = (
-    *("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_"),
-    *("SLURM_", "OMPI_", "PMI_", "LSB_", "JSM_", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"),
-)
+# The share of the free memory that one check may take. The rest is for training, and for the moment that a stop takes.
+_MEMORY_SHARE = 0.75
+_VERIFY_LATER = "run `lightning-devguard verify` on the file"
 
 
 class WorkerError(Exception):
-    """The worker gave no answer. The message says why."""
+    """The check gave no result. `finding` tells the user why."""
+
+    def __init__(self, ending: Ending, finding: Finding) -> None:
+        super().__init__(finding.message)
+        self.ending = ending
+        self.finding = finding
 
 
-def _environment(scratch: Path) -> dict[str, str]:
-    threads = str(min(4, max(1, (os.cpu_count() or 1) // 4)))
-    return {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)} | {
-        REPLAY_VARIABLE: "1",
-        "PYTHONHASHSEED": str(1000 + secrets.randbelow(2**31)),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-        "PYTHONWARNINGS": "ignore",
-        "WANDB_MODE": "disabled",
-        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1"),  # on Windows, empty means unset
-        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads),
-        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)),
-    }
-
-
-def _forward_lines(pipe: IO[str], lines: "queue.SimpleQueue[str]") -> None:
-    with pipe:
-        for line in pipe:
-            lines.put(line)
+def _no_result(ending: Ending, text: str, job: Job | None = None) -> WorkerError:
+    if ending == "timeout" and job is not None:
+        reason = f"the check timed out after {job.timeout_s:g} s"
+        finding = unverified("timeout_s", reason, f"raise DeviceGuard(timeout_s=...), or {_VERIFY_LATER} later.")
+    elif ending == "memory":
+        reason = "the check needed more host memory than could be spared, so it was stopped"
+        finding = unverified("memory", reason, f"{_VERIFY_LATER} when more memory is free.")
+    elif ending == "cancelled":
+        finding = unverified("stopped", "the run was stopped before the check had finished", f"{_VERIFY_LATER}.")
+    else:
+        finding = unverified("worker", text, f"{_VERIFY_LATER} to repeat the check. Training is not affected.")
+    return WorkerError(ending, finding)
 
 
 class Worker:
-    """One new interpreter without GPUs, under another hash seed. It starts at once and imports in the background.
+    """One caller's use of the server, from the start of a fit to its end.
 
-    It works in a folder under `parent_scratch`, and removes all of that if this process dies first.
+    The server starts at once if it is not running, and imports `libraries` in the background.
     """
 
-    def __init__(self, parent_scratch: Path) -> None:
-        self._scratch = Path(tempfile.mkdtemp(prefix="worker-", dir=parent_scratch))
-        self._log = self._scratch / "worker.log"
-        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._ready = False
-        with self._log.open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "lightning_devguard.parity.replay", str(os.getpid()), str(parent_scratch)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                cwd=self._scratch,
-                env=_environment(self._scratch),
-            )
-        threading.Thread(target=_forward_lines, args=(self._process.stdout, self._lines), daemon=True).start()
+    def __init__(self, libraries: Iterable[str] = ()) -> None:
+        self._server = own_server()
+        self._libraries = list(libraries)
+        self._scratch: Path | None = None
+        self._stopped = False
+        self._lock = threading.Lock()
+        with contextlib.suppress(OSError):  # it is tried again, and reported, at the first check
+            self.scratch()
+            self._server.send(self._order(None))
+
+    def scratch(self) -> Path:
+        """A folder for the files of a request. Checks can read it, and it goes when this worker stops.
+
+        Raises:
+            WorkerError: This worker has been stopped.
+            OSError: There is no room for temporary files.
+        """
+        with self._lock:
+            if self._stopped:
+                raise _no_result("cancelled", "")
+            if self._scratch is None or not self._scratch.is_dir():  # a cleaner may empty /tmp during a long run
+                self._scratch = self._server.new_caller()
+            return self._scratch
 
     def ask(self, request: CheckRequest, timeout_s: float) -> CheckResult:
-        """Raises WorkerError, after which this worker is of no more use. Start-up does not count towards the time."""
-        if not self._ready:
-            self._next_line(_START_S, f"the checking process did not start within {_START_S:g} s")
-            self._ready = True
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # a dead worker is reported below
-            self._process.stdin.write(encode(request))
-            self._process.stdin.flush()
-        return decode_result(self._next_line(timeout_s, f"the check timed out after {timeout_s:g} s (timeout_s)"))
+        """Check one file in a new process. The server's start does not count towards the time.
 
-    def _next_line(self, seconds: float, too_late: str) -> str:
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(queue.Empty):
-                return self._lines.get(timeout=min(left, 0.2))
-            if (code := self._process.poll()) is not None:
-                how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-                raise WorkerError(f"the checking process {how}{self._last_words()}")
-            if available_bytes() < _LAST_BYTES:
-                raise WorkerError("the host ran short of memory, so the check was stopped")
-        raise WorkerError(too_late)
+        Raises:
+            WorkerError: There is no result. The next request may still get one.
+        """
+        try:
+            with self._with_local_files(request) as local:
+                memory_limit = int(_MEMORY_SHARE * available_bytes())
+                return self._run(Job(local, timeout_s, memory_limit, str(self.scratch())))
+        except WorkerError:
+            raise
+        except Exception as error:
+            raise self.explain(error) from error
 
-    def _last_words(self) -> str:
-        with contextlib.suppress(OSError, IndexError):
-            lines = self._log.read_text(errors="replace").splitlines()
-            return f" ({[line for line in lines[-5:] if 'Error' in line or 'Fatal' in line][-1].strip()[:200]})"
-        return ""
+    def explain(self, error: Exception) -> WorkerError:
+        """What an error in the preparation of a check means to the user."""
+        if isinstance(error, WorkerError):
+            return error
+        return _no_result("cancelled" if self._stopped else "crash", f"the check failed with {format_error(error)}")
+
+    def _order(self, job: Job | None) -> Order:
+        return Order(check_environment(), import_path(), self._libraries, job)
+
+    @contextlib.contextmanager
+    def _with_local_files(self, request: CheckRequest) -> Iterator[CheckRequest]:
+        scratch = self.scratch()
+        with contextlib.ExitStack() as stack:
+
+            def local(url: str, name: str) -> str:
+                return os.path.abspath(stack.enter_context(local_copy(url, scratch / name)))
+
+            checkpoint = local(request.checkpoint, "model.ckpt")
+            sidecar = local(request.sidecar, "sidecar")
+            passed_in = request.passed_in or passed_in_file(request.sidecar, sidecar)
+            passed_in = passed_in and local(passed_in, "passed_in")
+            yield dataclasses.replace(request, checkpoint=checkpoint, sidecar=sidecar, passed_in=passed_in)
+
+    def _run(self, job: Job) -> CheckResult:
+        future = self._server.send(self._order(job))
+        while not concurrent.futures.wait([future], timeout=0.05).done:
+            if self._stopped:
+                raise _no_result("cancelled", "")
+        answer = future.result()
+        if answer.ending == "done":
+            return decode_result(answer.text)
+        raise _no_result("cancelled" if self._stopped else answer.ending, answer.text, job)
 
     def stop(self) -> None:
-        """End the process and its children. Safe to call twice, and from any thread."""
-        if self._process.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                for child in psutil.Process(self._process.pid).children(recursive=True):
-                    child.kill()
-            self._process.kill()
-        self._process.wait()
-        with contextlib.suppress(OSError):
-            assert self._process.stdin is not None
-            self._process.stdin.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        """Cancel the check that is under way, and leave the server to other callers. Any thread may call this."""
+        with self._lock:
+            self._stopped = True
+            if self._scratch is not None:
+                shutil.rmtree(self._scratch, ignore_errors=True)

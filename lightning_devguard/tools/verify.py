@@ -1,20 +1,16 @@
 """Repeat a checkpoint's check on this machine."""
 
-import contextlib
 import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-from lightning_devguard.files.filesystem import exists, local_copy
+from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.formats import identify
 from lightning_devguard.files.integrity import require_intact
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.files.read import manifest_of, read_metadata
-from lightning_devguard.parity import worker_process
-from lightning_devguard.parity.protocol import CheckRequest, CheckResult
-from lightning_devguard.parity.record.reference import passed_in_file
-from lightning_devguard.parity.report import ParityReport, unverified
+from lightning_devguard.parity.protocol import CheckRequest
+from lightning_devguard.parity.reloader import ask_once
+from lightning_devguard.parity.report import ParityReport
 from lightning_devguard.parity.report_files import CHECK_AGAIN, StoredReport, find_report
 
 _TIMEOUT_S = 3600.0
@@ -47,19 +43,7 @@ def verify(path: str, folders: Sequence[str] = ()) -> ParityReport:
     require_intact(path)
     content = read_metadata(path, identify(path)).content
     sidecar, stored = _sidecar(path, manifest_of(content, path) is not None, folders)
-    with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="devguard-")))
-        local = stack.enter_context(local_copy(path, scratch / "model.ckpt"))
-        local_sidecar = stack.enter_context(local_copy(sidecar, scratch / "sidecar"))
-        passed_in = passed_in_file(sidecar, local_sidecar)
-        passed_in = passed_in and stack.enter_context(local_copy(passed_in, scratch / "passed_in"))
-        process = worker_process.Worker(scratch)
-        stack.callback(process.stop)
-        request = CheckRequest(local, local_sidecar, project=os.getcwd(), passed_in=passed_in, is_portable=not stored)
-        try:
-            result = process.ask(request, _TIMEOUT_S)
-        except worker_process.WorkerError as error:
-            result = CheckResult([unverified("worker", str(error))])
+    result = ask_once(CheckRequest(path, sidecar, project=os.getcwd(), is_portable=not stored), _TIMEOUT_S)
     # Only the training process could see these, and they are as true as they were.
     kept = [
         one for one in (stored.report.findings if stored else ()) if one.kind in ("stale-score", "device-divergence")

@@ -10,6 +10,7 @@ from torch import nn
 
 from benchmarks.parity.faults import Branch
 from lightning_devguard import DeviceGuard
+from lightning_devguard.parity.worker_process import Worker
 from lightning_devguard.tools import cli
 from tests.files.samples import flip
 from tests.parity.test_model_checkpoints import Merged, errors
@@ -88,10 +89,10 @@ def test_state_that_both_sides_have_lost_shows_in_the_recorded_score(capsys):
     assert errors(evaluate(trained, path).report_for(path)) == [("unsaved-state", "sign")]
 
 
-def test_a_file_that_this_guard_has_checked_costs_nothing_more(request, monkeypatch, capsys):
+def test_a_file_that_this_guard_has_checked_costs_nothing_more(monkeypatch, capsys):
     guard, model = DeviceGuard(), Healthy()
     (trainer := make_trainer(guard, enable_checkpointing=True)).fit(model, loader(), loader())
-    monkeypatch.setattr(request.getfixturevalue("_shared_worker"), "ask", None)
+    monkeypatch.setattr(Worker, "ask", None)
     capsys.readouterr()
     trainer.test(dataloaders=loader(), ckpt_path="best", verbose=False)
     trainer.validate(model, loader(), ckpt_path=guard.reports[0].checkpoint, verbose=False)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from lightning_devguard import DeviceGuard
+from lightning_devguard.parity.worker_process import Worker
 from lightning_devguard.tools import cli
 from tests.files.samples import flip
 from tests.toys import Classifier, loader, make_trainer, problems
@@ -42,16 +43,16 @@ def errors(report):
 
 
 @pytest.fixture
-def replays(_shared_worker, monkeypatch):
+def replays(monkeypatch):
     """The names of the files that the worker has replayed."""
-    names, ask = [], _shared_worker.ask
+    names, ask = [], Worker.ask
 
-    def noting(request, timeout_s):
-        result = ask(request, timeout_s)
+    def noting(worker, request, timeout_s):
+        result = ask(worker, request, timeout_s)
         names.extend([os.path.basename(request.checkpoint)] * bool(result.batches))
         return result
 
-    monkeypatch.setattr(_shared_worker, "ask", noting)
+    monkeypatch.setattr(Worker, "ask", noting)
     return names
 
 

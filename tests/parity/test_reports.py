@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_devguard import DeviceGuard, load_model
-from lightning_devguard.parity import queue, runner
+from lightning_devguard.parity import queue, reloader
 from lightning_devguard.parity.checks.scalars import affordable_batches
 from tests.end_to_end.processes import wait_until
 from tests.simulation.tf32 import tf32_rounding
@@ -338,7 +338,7 @@ def test_a_backlog_drops_the_oldest_waiting_checks_but_never_the_last(monkeypatc
 
 
 def test_a_model_that_the_host_cannot_hold_is_unverified(monkeypatch):
-    monkeypatch.setattr(runner, "available_bytes", lambda: 100 << 20)
+    monkeypatch.setattr(reloader, "available_bytes", lambda: 100 << 20)
     (report,) = fit(Classifier()).reports
     assert report.verdict == "unverified"
     assert "0.1 GB are free" in str(report)

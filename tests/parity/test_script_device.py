@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import worker_process
+from lightning_devguard.parity.environment import check_environment
 from lightning_devguard.parity.replay import cpu_only
 from tests.toys import loader, make_trainer, problems
 
@@ -62,9 +62,9 @@ def test_a_device_that_the_constructor_spells_out_fails(use, argument, accelerat
     assert [finding.kind for finding in problems(guard.findings)] == ["load-error"]
 
 
-def test_the_variable_that_hides_cuda_is_not_empty(tmp_path):
+def test_the_variable_that_hides_cuda_is_not_empty():
     """Windows drops an empty variable, and every GPU is visible again."""
-    environment = {name: value for name, value in worker_process._environment(tmp_path).items() if value}
+    environment = {name: value for name, value in check_environment().items() if value}
     code = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ['HIP_VISIBLE_DEVICES'])"
     assert subprocess.check_output([sys.executable, "-S", "-c", code], env=environment).split() == [b"-1", b"-1"]
 

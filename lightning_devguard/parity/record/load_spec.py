@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from lightning_devguard.compat.lightning import CLI_CLASS_PATH, CLI_INSTANTIATOR, RUN_ATTRIBUTES
 from lightning_devguard.parity.record.constructor import Constructor, parameters, read_constructor
 from lightning_devguard.parity.record.device_names import names_a_device
+from lightning_devguard.parity.record.libraries import libraries_in_use
 from lightning_devguard.parity.record.pickling import (
     Pickled,
     code_references,
@@ -45,6 +46,7 @@ class LoadSpec:
         layer_classes: The name of each layer's class before training, by the layer's path.
         device_variables: The names of the script's globals that name the training device.
         data_state: The DataModule's attributes, without the large ones.
+        libraries: The installed modules that loading the model will import.
     """
 
     code: Pickled
@@ -58,6 +60,7 @@ class LoadSpec:
     sys_path: list[str]
     argv: list[str]
     cwd: str
+    libraries: tuple[str, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +68,10 @@ class LoadSpec:
         return sum(part.nbytes for part in parts if part is not None)
 
     def within(self, nbytes: int) -> "LoadSpec | None":
-        """This spec without as much of what most checks can do without as it takes to fit. None if it cannot fit."""
+        """Shrink the spec to at most `nbytes`, or return None.
+
+        Large DataModule attributes are dropped first, then the untrained model.
+        """
         small_state = {name: value for name, value in self.data_state.items() if value.nbytes < _SMALL_BYTES}
         smaller = dataclasses.replace(self, data_state=small_state)
         choices = (self, smaller, dataclasses.replace(smaller, untrained_model=None))
@@ -145,5 +151,6 @@ def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings, device
         sys_path=[os.path.abspath(entry) for entry in sys.path],
         argv=sys.argv,
         cwd=os.getcwd(),
+        libraries=libraries_in_use([*classes, code.load_fn, code.data_class], definitions),
     )
     return spec, definitions

@@ -1,0 +1,78 @@
+"""What every check needs before it meets the user's code. The server does it once, and its forks inherit it."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import importlib.metadata
+import os
+import sys
+import tempfile
+from typing import Any, NoReturn
+
+from lightning_devguard.parity.environment import scratch_variables
+from lightning_devguard.parity.protocol import Order
+
+
+def adopt_settings(order: Order, scratch: str) -> None:
+    """Take on the environment and the import path that the training process has now."""
+    hash_seed = {"PYTHONHASHSEED": os.environ["PYTHONHASHSEED"]}
+    import_path = {"PYTHONPATH": os.pathsep.join(order.sys_path)}
+    os.environ.clear()
+    os.environ.update(order.environment | scratch_variables(scratch) | hash_seed | import_path)
+    tempfile.tempdir = None
+    sys.path[:] = order.sys_path
+    importlib.invalidate_caches()
+
+
+def _refuse_fit(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ImportError('a module starts training when it is imported; put that under `if __name__ == "__main__":`')
+
+
+def _never_compile() -> None:
+    """Run compiled code eagerly, which is quicker for a few batches. A strict export needs the compiler's tracer."""
+    import torch
+
+    export = torch.export.export
+
+    @functools.wraps(export)
+    def with_tracer(*args: Any, **kwargs: Any) -> Any:
+        torch.compiler.reset()  # otherwise the ninth export of one class would reach the limit on recompiling
+        with torch.compiler.set_stance("default"):
+            return export(*args, **kwargs)
+
+    torch.export.export = with_tracer
+    torch.compiler.set_stance("force_eager")
+
+
+@functools.cache
+def _import_the_check() -> None:
+    sys.dont_write_bytecode = True
+    # Each replay builds a Trainer, which would search every installed package for entry points again.
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
+    importlib.import_module("lightning_devguard.parity.replay.answer")
+    importlib.import_module("lightning_devguard.parity.replay.cpu_only").hide_mps()
+    _never_compile()
+
+
+@functools.cache
+def _prepare_lightning(name: str) -> None:
+    trainer_class = importlib.import_module(name).Trainer
+    trainer_class.fit = _refuse_fit
+    with contextlib.suppress(Exception):  # the first Trainer of a process looks for packages, which takes a while
+        trainer_class(accelerator="cpu", logger=False, enable_checkpointing=False)
+
+
+def warm_up(order: Order, scratch: str) -> None:
+    """Import torch, Lightning and the order's libraries. What has been done before is not repeated."""
+    imported = len(sys.modules)
+    adopt_settings(order, scratch)
+    _import_the_check()
+    _prepare_lightning("lightning.pytorch")
+    for name in order.libraries:
+        with contextlib.suppress(Exception, SystemExit):  # the check imports it again, and reports the error
+            importlib.import_module(name)
+    if "pytorch_lightning" in sys.modules:
+        _prepare_lightning("pytorch_lightning")
+    if len(sys.modules) > imported:
+        gc.freeze()  # a collection in a fork would otherwise touch, and so copy, every object of the libraries
