@@ -125,7 +125,7 @@ class ModelLoader:
         except Exception:
             if not self._sandbox.dropped_writes():
                 raise
-        with self._sandbox.lifted():
+        with self._sandbox.replaying(self.spec.cwd), self._sandbox.lifted():
             return load_fn(self._link())
 
     def _load(self) -> tuple[Any, list[str]]:
