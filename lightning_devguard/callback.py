@@ -32,6 +32,8 @@ class DeviceGuard(Callback):
         every_n_train_steps: Also save every this many optimizer steps.
         train_time_interval: Also save when this long has passed without a save. None: never.
         keep_last: How many files to keep, or -1 for all. The newest file that passed its check is kept as well.
+        monitor: Also keep the best portable file by the value that is logged under this name.
+        mode: Whether the best value of `monitor` is the lowest, "min", or the highest, "max".
         parity_batches: How many batches of each validation loader to replay: "auto", "all" or a count. With 0, files
             are saved without a check.
         load_fn: Turns a checkpoint's path into a model, the way you will load it, or into any callable, such as an
@@ -54,6 +56,8 @@ class DeviceGuard(Callback):
         every_n_train_steps: int | None = None,
         train_time_interval: timedelta | None = DEFAULT_INTERVAL,
         keep_last: int = 2,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
         parity_batches: Literal["auto", "all"] | int = "auto",
         load_fn: Callable[[str], Any] | None = None,
         rebuild_data: bool = False,
@@ -73,6 +77,8 @@ class DeviceGuard(Callback):
             every_n_train_steps=every_n_train_steps,
             train_time_interval=train_time_interval,
             keep_last=keep_last,
+            monitor=monitor,
+            mode=mode,
             parity_batches=parity_batches,
             load_fn=load_fn,
             rebuild_data=rebuild_data,

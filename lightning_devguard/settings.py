@@ -28,6 +28,8 @@ class Settings:
     rebuild_data: bool
     timeout_s: float
     ignore: tuple[str, ...]
+    monitor: str | None = None
+    mode: Literal["min", "max"] = "min"
 
     def __post_init__(self) -> None:
         self._expect("dirpath", "a path, an fsspec URL or None", (str, os.PathLike, type(None)), lambda v: v != "")
@@ -57,6 +59,12 @@ class Settings:
         self._expect(
             "ignore", 'a list of globs, such as ["batch.meta*"]', tuple, lambda v: all(isinstance(g, str) for g in v)
         )
+        self._expect("monitor", "the name of a logged value, or None", (str, type(None)), lambda v: v != "")
+        self._expect("mode", '"min" or "max"', str, lambda v: v in ("min", "max"))
+        if self.monitor and not self.saves:
+            raise ValueError(
+                f"DeviceGuard(monitor={self.monitor!r}) cannot go with every_n_epochs=0, which saves nothing."
+            )
         if self.on_unverified == "raise" and not (self.saves and self.parity_batches):
             raise ValueError('DeviceGuard(on_unverified="raise") cannot go with every_n_epochs=0 or parity_batches=0.')
 
