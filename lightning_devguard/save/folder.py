@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import hashlib
+import math
 import os
 import posixpath
 import re
@@ -20,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.spec import AbstractBufferedFile
 
 from lightning_devguard.compat.lightning import SHARDED_REST
-from lightning_devguard.files.manifest import DEFAULT_FOLDER, SIDECAR_SUFFIX
+from lightning_devguard.files.manifest import DEFAULT_FOLDER, REPORT_SUFFIX, SIDECAR_SUFFIX
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -32,6 +33,12 @@ _NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.
 ABANDONED_AFTER_S = 3600.0
 # A temporary file's name says who writes it, so that a later run can tell a dead run's from a live one's.
 _TEMPORARY = re.compile(r"\.(?P<target>.+)\.(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-(?P<started>\d+)-[0-9a-f]{8}\.tmp")
+# The identity of each file that this process wrote, by its path. It tells the guard's reports from a user's files.
+_OWN_FILES: dict[str, object] = {}
+
+
+def checkpoint_stem(epoch: int, step: int) -> str:
+    return f"epoch={epoch}-step={step}"
 
 
 def default_folder(trainer: "Trainer") -> str:
@@ -98,17 +105,50 @@ class Folder:
         temporary = temporary_name(name)
         self._make()
         try:
-            if not (written := self._write(name, temporary, fill, exclusive)):
+            written = self._write(name, temporary, fill, exclusive)
+            if not written:
                 self.remove(temporary)
         except BaseException:
             with contextlib.suppress(Exception):
                 self.remove(temporary)
             raise
+        if written:
+            _OWN_FILES[self.path(name)] = self.identity(name)
         return written
+
+    def write_own(self, name: str, fill: Fill) -> bool:
+        """Write a checkpoint's companion, such as its report. Return False if someone else's file has that name."""
+        return self.write(name, fill, exclusive=not self._is_own(name))
+
+    def remove_companions(self, checkpoint: str) -> None:
+        """Remove what this process wrote under names that extend the checkpoint's, unless it has been edited since."""
+        for name in self._companions(checkpoint):
+            if self._is_own(name):
+                self.remove(name)
+
+    def bytes_with_companions(self, checkpoint: str) -> int:
+        total = 0
+        for name in (checkpoint, *self._companions(checkpoint)):
+            with contextlib.suppress(FileNotFoundError):
+                total += self._fs.du(self._at(name))
+        return total
+
+    def free_bytes(self) -> float:
+        """Only a local disk can be asked."""
+        return math.inf
+
+    def _companions(self, checkpoint: str) -> list[str]:
+        prefix = self.path(f"{checkpoint}.")
+        return [os.path.basename(path) for path in list(_OWN_FILES) if path.startswith(prefix)]
+
+    def _is_own(self, name: str) -> bool:
+        written = _OWN_FILES.get(self.path(name))
+        return written is not None and written == self.identity(name)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._fs.rm_file(self._at(name))
+        _OWN_FILES.pop(self.path(name), None)
 
     def remove_checkpoint(self, name: str) -> None:
         """Remove a file, or a folder of shards. That ceases to be a checkpoint before any shard goes."""
@@ -174,19 +214,22 @@ class Folder:
         return self._is_free(name, temporary)
 
     def _is_free(self, name: str, temporary: str) -> bool:
-        """Make `temporary` first and look second: of two runs that want one name, at least one sees the other.
+        """Whether nobody has or is writing `name`, and its companions' names are free too.
 
-        That needs neither locks nor hard links, which many filesystems lack. The finished file is looked for last,
-        since a rival's temporary file may be renamed during the listing.
+        Call it once `temporary` exists. Of two runs that want one name, at least one then sees the other's file. That
+        needs neither locks nor hard links, which many filesystems lack. The finished file is looked for last, since a
+        rival's temporary file may be renamed during the listing.
         """
         names = self.names()
-        return not (name + SIDECAR_SUFFIX in names or _has_rival(names, name, temporary) or self.identity(name))
+        if name + SIDECAR_SUFFIX in names or name + REPORT_SUFFIX in names:
+            return False
+        return not _has_rival(names, name, temporary) and self.identity(name) is None
 
     def _at(self, name: str) -> str:
         return f"{self._root}/{name}"
 
     def _remove_unfinished_shards(self, name: str, temporary: str) -> None:
-        """`temporary` is a killed run's. While it is there, no other run of the guard's takes `name`."""
+        """Remove the folder `name` that a killed run left. Its file `temporary` has kept other runs from that name."""
         if self.identity(name) == ("directory", None) and not _has_rival(self.names(), name, temporary):
             files = self.below(name).names()
             if all(file.endswith((".distcp", ".metadata", ".tmp")) for file in files):
@@ -228,6 +271,10 @@ class _ObjectStoreFolder(Folder):
             with contextlib.suppress(Exception):
                 file.discard()
             file.closed = True  # or its finalizer would publish the part that was written
+            if exclusive:
+                # A zonal bucket shows an upload from its first byte on, and `discard` does nothing there.
+                with contextlib.suppress(Exception):
+                    self.remove(name)
             raise
         if exclusive:
             self.remove(temporary)
@@ -252,6 +299,10 @@ class _LocalFolder(Folder):
 
     def names(self) -> list[str]:
         return os.listdir(self._root)
+
+    def free_bytes(self) -> float:
+        usage = shutil.disk_usage(self._root)
+        return usage.free if usage.total else math.inf  # some mounts report no size at all
 
     def _grandparent(self) -> Folder:
         location = os.path.dirname(os.path.dirname(self.location))

@@ -1,10 +1,13 @@
 """What the guard says when it cannot save, or cannot save quickly."""
 
 import errno
+from collections.abc import Mapping, Sequence
 from concurrent.futures import CancelledError
+from typing import Any
 
-from lightning_devguard.findings import Finding, format_error, format_names
+from lightning_devguard.findings import Finding, format_error, format_names, printable
 
+_MOST_NAMES = 200
 _ELSEWHERE = "pass another folder as DeviceGuard(dirpath=...)"
 
 
@@ -35,7 +38,7 @@ def not_written(path: str, last_good: str | None, error: Exception) -> Finding:
 def sidecar_not_written(path: str, error: Exception) -> Finding:
     message = (
         f"{path} could not be written: {_cause(error)}. The checkpoint beside it is whole, "
-        "but `lightning-devguard verify` needs both."
+        "but its check and `lightning-devguard verify` need both."
     )
     return Finding("warning", "companion-not-saved", path, message, f"{_remedy(error)}.")
 
@@ -50,7 +53,7 @@ def not_deleted(folder: str, path: str, error: Exception) -> Finding:
 
 
 def slow_disk(folder: str, bytes_per_s: float) -> Finding:
-    message = f"Training is waiting for {folder}, which takes a checkpoint at under {bytes_per_s / 1e6:.0f} MB/s."
+    message = f"Training is waiting for the previous save, since {folder} takes under {bytes_per_s / 1e6:.0f} MB/s."
     fix = f"{_ELSEWHERE}, or save less often with every_n_epochs."
     return Finding("warning", "slow-disk", folder, message, fix)
 
@@ -88,6 +91,64 @@ def shards_elsewhere(folder: str, path: str, missing: list[str]) -> Finding:
     return Finding("warning", "shards-elsewhere", folder, message, fix)
 
 
+def disk_nearly_full(folder: str, free: float) -> Finding:
+    message = (
+        f"The disk that holds {folder} has only {free / 1e6:,.1f} MB free. To leave that to other saves, files that "
+        "are older than the last keep_last are deleted without waiting for their check."
+    )
+    return Finding("note", "disk-nearly-full", folder, message, f"free some space there, or {_ELSEWHERE}.")
+
+
+def monitor_not_logged(name: str, logged: Sequence[str]) -> Finding:
+    message = (
+        f"DeviceGuard(monitor={name!r}) cannot choose a best file: nothing has logged that name. {_logged(logged)}"
+    )
+    fix = f"pass a name that is logged, or call self.log({name!r}, value) in validation_step."
+    return Finding("error", "monitor-not-logged", name, message, fix)
+
+
+def no_best_file(name: str, logged: Sequence[str] | None) -> Finding:
+    """`logged` is given if `name` was never logged."""
+    if logged is None:
+        cause = f"{printable(name)} was NaN, or was not logged in an epoch that saved a file."
+        fix = "look for NaN in that value, and make every_n_epochs a multiple of the Trainer's check_val_every_n_epoch."
+    else:
+        cause = f"the fit ended before anything had logged {name!r}. {_logged(logged)}"
+        fix = "train until a validation has run, and pass DeviceGuard(monitor=...) a name that is logged."
+    return Finding("warning", "no-best-file", name, f"There is no best file, so best_model_path is empty: {cause}", fix)
+
+
+def best_file_missing(pointer: Mapping[str, Any], resumed: str) -> Finding:
+    message = (
+        f"The run that saved {resumed} had its best file in epoch {pointer['epoch']}, at step {pointer['step']} "
+        f"({printable(pointer['monitor'])} {pointer['score']:.4g}). That file is missing or damaged, "
+        "so best_model_path will name the best file from here on."
+    )
+    fix = "if you still have that file, put it beside the one that you resume from, and resume again."
+    return Finding("warning", "best-file-missing", resumed, message, fix)
+
+
+def monitor_changed(pointer: Mapping[str, Any], name: str, mode: str) -> Finding:
+    message = (
+        f"The saved run chose its best file by monitor={pointer['monitor']!r}, mode={pointer['mode']!r}, and this one "
+        f"has monitor={name!r}, mode={mode!r}. So best_model_path will name the best file from here on."
+    )
+    return Finding("note", "monitor-changed", name, message)
+
+
+def stale_score(name: str, score: float, changed: Sequence[str]) -> Finding:
+    message = (
+        f"The best file's score, {printable(name)} {score:.4g}, belongs to other weights than the file holds: "
+        f"a hook changed {format_names(changed)} between the validation and the save at the epoch's end."
+    )
+    fix = "change the weights before the validation, or in on_train_epoch_start rather than on_train_epoch_end."
+    return Finding("warning", "stale-score", name, message, fix)
+
+
+def _logged(names: Sequence[str]) -> str:
+    return f"The logged names are {format_names(map(repr, names), _MOST_NAMES)}." if names else "Nothing is logged."
+
+
 def _cause(error: Exception) -> str:
     """The system's words without the file name, which is that of a temporary file."""
     return error.strerror.rstrip(".") if isinstance(error, OSError) and error.strerror else format_error(error)
@@ -99,6 +160,8 @@ def _remedy(error: Exception) -> str:
     code = getattr(error, "errno", None)
     if code in (errno.ENOSPC, errno.EDQUOT):
         return "free some space there"
+    if code == errno.EEXIST:
+        return "give your own file another name"
     if code == errno.EFBIG:
         return "raise the limit on file size"
     if isinstance(error, PermissionError) or code == errno.EROFS:

@@ -3,26 +3,34 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from lightning_devguard.files.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX
 from lightning_devguard.findings import FindingLog
 from lightning_devguard.save import messages
+from lightning_devguard.save.best import BestFile
 from lightning_devguard.save.folder import Folder
 
 # How long after a release anyone still waits for its deletions.
 _PRUNE_WAIT_S = 30.0
+# Older files wait for their check only while the disk has room for this many more, so that other saves find space.
+SPARE_FILES = 10
 
 
 @dataclass(eq=False)
 class Saved:
-    """A file that this run wrote. While it is `held`, it is not deleted."""
+    """A file that this run wrote.
+
+    Attributes:
+        identity: Changes if another file takes the name.
+        best: Set if the file had the best score when it was saved.
+    """
 
     name: str
     identity: object
-    held: bool
-    passed: bool = False
+    check: Literal["waiting", "passed", "not passed"]
+    best: BestFile | None = None
 
 
 def start_daemon(name: str, job: Callable[[], None]) -> threading.Event:
@@ -38,6 +46,22 @@ def start_daemon(name: str, job: Callable[[], None]) -> threading.Event:
     # A daemon, so that a dead disk cannot keep the process alive. An event, because Ctrl-C breaks `Thread.join`.
     threading.Thread(target=run, name=name, daemon=True).start()
     return done
+
+
+def _best(files: Sequence[Saved]) -> list[Saved]:
+    """The best file, and if that has not passed, the best one that has. Each record beats those before it."""
+    records = [file for file in files if file.best]
+    passed = [file for file in records if file.check == "passed"]
+    return list(dict.fromkeys(records[-1:] + passed[-1:]))
+
+
+def unwanted(files: Sequence[Saved], keep_last: int) -> list[Saved]:
+    """All of `files`, which are oldest first, but the last few, the newest that passed and the best."""
+    if keep_last == -1:
+        return []
+    passed = [file for file in files if file.check == "passed"]
+    wanted = {*files[-keep_last:], *passed[-1:], *_best(files)}
+    return [file for file in files if file not in wanted]
 
 
 class Retention:
@@ -61,9 +85,10 @@ class Retention:
         responsive = self.wait()
         with self._lock:
             files = self._undeleted + self._files
-        # A folder that cannot be read at the moment has not lost its files.
-        with contextlib.suppress(Exception):
-            files = [file for file in files if not responsive or self._is_ours(file)]
+        if responsive:
+            # A folder that cannot be read at the moment has not lost its files.
+            with contextlib.suppress(Exception):
+                files = [file for file in files if self._is_ours(file)]
         return [self._folder.path(file.name) for file in files]
 
     def newest(self) -> str | None:
@@ -71,46 +96,63 @@ class Retention:
         with self._lock:
             return self._folder.path(self._files[-1].name) if self._files else None
 
-    def add(self, name: str, *, held: bool) -> None:
-        saved = Saved(name, self._folder.identity(name), held)
+    def best(self) -> list[BestFile]:
+        """The best file, and if that has not passed its check, the best one that has."""
+        with self._lock:
+            return [file.best for file in _best(self._files) if file.best]
+
+    def add(self, name: str, *, awaits_check: bool, best: BestFile | None = None) -> None:
+        saved = Saved(name, self._folder.identity(name), "waiting" if awaits_check else "not passed", best)
         with self._lock:
             self._files.append(saved)
         self._prune()
+        self._make_room(name)
 
     def release(self, path: str, passed: bool) -> None:
+        """Take note of a finished check, and prune in the background."""
         with self._lock:
             for file in self._files:
                 if self._folder.path(file.name) == path:
-                    file.held = False
-                    file.passed = passed
-            if self._surplus():
+                    file.check = "passed" if passed else "not passed"
+            if any(file.check != "waiting" for file in unwanted(self._files, self._keep_last)):
                 self._wait_until = time.monotonic() + _PRUNE_WAIT_S
                 running = [done for done in self._pruners if not done.is_set()]
                 self._pruners = [*running, start_daemon("devguard-pruner", self._prune)]
 
-    def _surplus(self) -> list[Saved]:
-        """All files but the last few, those that are held and the newest that passed."""
-        if self._keep_last == -1:
-            return []
-        newest_passed = next((file for file in reversed(self._files) if file.passed), None)
-        return [file for file in self._files[: -self._keep_last] if not file.held and file is not newest_passed]
-
     def _prune(self) -> None:
         with self._lock:
-            doomed = self._undeleted + self._surplus()
-            self._files = [file for file in self._files if file not in doomed]
+            checked = [file for file in unwanted(self._files, self._keep_last) if file.check != "waiting"]
+            self._files = [file for file in self._files if file not in checked]
+            doomed = self._undeleted + checked
             self._undeleted = []
         for file in doomed:
-            try:
-                # The user may have moved the file away, and another run may have taken its name since.
-                if self._is_ours(file):
-                    for suffix in (REPORT_SUFFIX, SIDECAR_SUFFIX):
-                        self._folder.remove(file.name + suffix)
-                    self._folder.remove_checkpoint(file.name)
-            except Exception as error:
-                with self._lock:
-                    self._undeleted.append(file)
-                self._log.add(messages.not_deleted(self._folder.location, self._folder.path(file.name), error))
+            self._delete(file)
+
+    def _make_room(self, newest: str) -> None:
+        """On a nearly full disk, delete the files that only their check still needs, oldest first."""
+        while (file := self._oldest_unwanted()) is not None:
+            free = self._folder.free_bytes()
+            if free >= SPARE_FILES * self._folder.bytes_with_companions(newest):
+                return
+            with self._lock:
+                self._files = [other for other in self._files if other is not file]
+            self._log.add(messages.disk_nearly_full(self._folder.location, free))
+            self._delete(file)
+
+    def _oldest_unwanted(self) -> Saved | None:
+        with self._lock:
+            return next(iter(unwanted(self._files, self._keep_last)), None)
+
+    def _delete(self, file: Saved) -> None:
+        try:
+            # The user may have moved the file away, and another run may have taken its name since.
+            if self._is_ours(file):
+                self._folder.remove_companions(file.name)
+                self._folder.remove_checkpoint(file.name)
+        except Exception as error:
+            with self._lock:
+                self._undeleted.append(file)
+            self._log.add(messages.not_deleted(self._folder.location, self._folder.path(file.name), error))
 
     def _is_ours(self, file: Saved) -> bool:
         return file.identity is not None and self._folder.identity(file.name) == file.identity

@@ -1,11 +1,13 @@
 """Copies a fit's checkpoints and has one thread at a time write them."""
 
 import contextlib
+import errno
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,8 @@ from lightning_devguard.compat.lightning import SHARDED_REST
 from lightning_devguard.files.manifest import MANIFEST_KEY, SIDECAR_SUFFIX, Manifest
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.save import messages
-from lightning_devguard.save.folder import Fill, default_folder, open_folder
+from lightning_devguard.save.best import BestFile
+from lightning_devguard.save.folder import Fill, checkpoint_stem, default_folder, open_folder
 from lightning_devguard.save.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.save.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.save.retention import Retention, start_daemon
@@ -39,11 +42,58 @@ def _running_future() -> "Future[str]":
 
 
 def _stem(manifest: Manifest) -> str:
-    return f"epoch={manifest.epoch}-step={manifest.step}"
+    return checkpoint_stem(manifest.epoch, manifest.step)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """The work that the writer thread was last given. `stem` is that of the file to be written, if there is one."""
+
+    stem: str
+    started: float
+    nbytes: int
+    done: threading.Event
+    cancelled: threading.Event
+
+    @classmethod
+    def finished(cls) -> "_Job":
+        job = cls("", 0.0, 0, threading.Event(), threading.Event())
+        job.done.set()
+        return job
+
+    @property
+    def expected_end(self) -> float:
+        """When it ends on a disk that is only just fast enough."""
+        return self.started + self.nbytes / _SLOW_BYTES_PER_S
 
 
 class UnwritableFolderError(FindingError, OSError):
     """Checkpoints could not be saved where the user asked."""
+
+
+def _probe(location: str, log: FindingLog) -> tuple[str, Finding | None]:
+    """The folder's full location, and why it cannot be written to, if that is so."""
+    try:
+        folder = open_folder(location)
+        location = folder.location
+        folder.probe()
+    except Exception as error:
+        return location, messages.unwritable(location, error)
+    if not folder.can_rename:
+        log.add(messages.no_rename(location))
+    return location, None
+
+
+def _writable_folder(trainer: "Trainer", dirpath: str | os.PathLike[str] | None, log: FindingLog) -> str:
+    """Rank 0 chooses the folder and tries it. Every rank gets its location, or raises."""
+    outcome: tuple[str, Finding | None] = ("", None)
+    if trainer.is_global_zero:
+        outcome = _probe(default_folder(trainer) if dirpath is None else os.fspath(dirpath), log)
+    location, problem = trainer.strategy.broadcast(outcome)
+    if problem:
+        log.add(problem, quiet=True)
+        raise UnwritableFolderError(str(problem))
+    return location
 
 
 class Saver:
@@ -60,41 +110,28 @@ class Saver:
         log: FindingLog,
         signalled_at: Callable[[], float | None] = lambda: None,
     ) -> None:
+        self.folder = _writable_folder(trainer, dirpath, log)
         self._trainer = trainer
         self._signalled_at = signalled_at
         self._log = log
-        self._versioned = dirpath is None and bool(trainer.loggers)
+        self._folder = open_folder(self.folder)
+        self._is_versioned = dirpath is None and bool(trainer.loggers)
+        self._retention = Retention(self._folder, keep_last, log)
         self._buffer = HostBuffer(trainer.strategy.root_device)
-        self._idle = threading.Event()
-        self._idle.set()
-        self._cancelled = threading.Event()  # of the pending write
-        self._pending = ""  # the stem of the file that was last handed to the writer
-        self._closed = False
-        self._slow_at = 0.0
-        self._failure: Finding | None = None
+        self._job = _Job.finished()
+        self._is_closed = False
+        self._failure: Finding | None = None  # of the latest save
         self._examined: frozenset[int] = frozenset()
-        self._retention: Retention | None = None
-        location, problem = "", None
-        if trainer.is_global_zero:
-            location = default_folder(trainer) if dirpath is None else os.fspath(dirpath)
-            try:
-                self._folder = open_folder(location)
-                location = self._folder.location
-                self._folder.probe()
-                if not self._folder.can_rename:
-                    log.add(messages.no_rename(location))
-                self._retention = Retention(self._folder, keep_last, log)
-            except Exception as error:
-                problem = messages.unwritable(location, error)
-        self.folder, problem = trainer.strategy.broadcast((location, problem))
-        if problem:
-            log.add(problem, quiet=True)
-            raise UnwritableFolderError(str(problem))
 
     @property
     def files(self) -> list[str]:
         """This run's files that still exist once pending deletions are done, oldest first."""
-        return self._retention.paths() if self._retention else []
+        return self._retention.paths()
+
+    @property
+    def best_files(self) -> list[BestFile]:
+        """Of the files written so far: the best, and if that has not passed its check, the best one that has."""
+        return self._retention.best()
 
     def start(self) -> None:
         """Clear what killed runs left, and get the buffer ready, while the first epoch trains."""
@@ -102,14 +139,15 @@ class Saver:
             self.wait()
             with self._log.warn_on_error("preparing to save"):
                 nbytes = expected_bytes(self._trainer.lightning_module, self._trainer.optimizers)
-                self._in_background(partial(self._prepare, nbytes), nbytes)
+                self._in_background(lambda _: self._prepare(nbytes), nbytes)
 
     def save(self, checkpoint: dict[str, Any], manifest: Manifest, sidecar: Fill | None = None) -> "Future[str]":
         """Copy `checkpoint` and write it in the background. The result is its path.
 
         `sidecar` writes a second file beside it, on the writer thread. Such a checkpoint is kept until `release`.
         """
-        future, stem = _running_future(), _stem(manifest)
+        future = _running_future()
+        stem = _stem(manifest)
         if not self.wait():
             self._fail(future, self._not_written(stem, CancelledError()))
             return future
@@ -120,8 +158,7 @@ class Saver:
             self._examine(checkpoint, live)
             # In a list that the writer empties, so that the sidecar's data is freed as soon as it is written.
             sidecars = [] if sidecar is None else [sidecar]
-            self._cancelled, self._pending = threading.Event(), stem
-            self._in_background(partial(self._write, stem, copy or live, sidecars, future), live.nbytes)
+            self._in_background(partial(self._write, manifest, copy or live, sidecars, future), live.nbytes, stem)
         except Exception as error:
             path = self._folder.path(f"{stem}.ckpt")
             self._fail(future, messages.not_copied(path, unpicklable_path(checkpoint), error))
@@ -133,49 +170,27 @@ class Saver:
 
     def save_shards(self, checkpoint: dict[str, Any], manifest: Manifest, nbytes: int) -> "Future[str]":
         """Have every rank write its part of `checkpoint`, of `nbytes` in all. Only rank 0 gets a result."""
-        future, stem, name, reservation = _running_future(), _stem(manifest), "", ""
-        is_first = self._trainer.is_global_zero
+        future = _running_future()
+        if not self._trainer.is_global_zero:
+            if path := self._trainer.strategy.broadcast(""):
+                with contextlib.suppress(Exception):  # rank 0 gets the same error, and reports it
+                    write_shards(self._trainer, checkpoint, path)
+            return future
         try:
-            try:
-                if is_first:
-                    if not self.wait():
-                        raise CancelledError
-                    self._buffer.free()
-                    name, reservation = self._folder.reserve(stem)
-            finally:  # the other ranks wait for the path, also if there is none
-                path = self._trainer.strategy.broadcast(name and self._folder.path(name))
-            if path:
-                rest, files = write_shards(self._trainer, checkpoint, path)
-                if is_first:
-                    self._finish_shards(name, rest | {MANIFEST_KEY: manifest.to_dict()}, files)
-                    self._log.add(messages.saved_in_shards(self.folder, nbytes))
-                    self._failure = None
-                    future.set_result(path)
+            with self._new_folder_of_shards(_stem(manifest)) as name:
+                rest, files = write_shards(self._trainer, checkpoint, self._folder.path(name))
+                self._finish_shards(name, rest | {MANIFEST_KEY: manifest.to_dict()}, files)
+            self._keep(name, manifest, awaits_check=False)
         except Exception as error:
-            if is_first:
-                self._fail(future, self._not_written(stem, error))
-            with contextlib.suppress(Exception):
-                if name:
-                    self._folder.remove_checkpoint(name)
-        with contextlib.suppress(Exception):
-            if reservation:
-                self._folder.remove(reservation)
+            self._fail(future, self._not_written(_stem(manifest), error))
+            return future
+        self._log.add(messages.saved_in_shards(self.folder, nbytes))
+        future.set_result(self._folder.path(name))
         return future
-
-    def _finish_shards(self, name: str, rest: dict[str, Any], files: set[str]) -> None:
-        """The folder counts as a checkpoint once it has the file with all but the weights and the optimizers."""
-        assert self._retention
-        shards, rest = self._folder.below(name), with_plain_numbers(rest)
-        self._examine(rest, snapshot := take_snapshot(rest))
-        shards.write(SHARDED_REST, partial(write_archive, snapshot))
-        if missing := sorted(file for file in files if shards.identity(file) is None):
-            self._log.add(messages.shards_elsewhere(self.folder, shards.location, missing))
-        self._retention.add(name, held=False)
 
     def release(self, path: str, passed: bool) -> None:
         """Stop holding a file, and prune in the background. Any thread may call this, also after `finish`."""
-        if self._retention:
-            self._retention.release(path, passed)
+        self._retention.release(path, passed)
 
     def finish(self) -> None:
         """Wait for the pending write, and raise if the last save failed."""
@@ -185,43 +200,47 @@ class Saver:
 
     def wait(self) -> bool:
         """Wait for the pending write. Return False if it was dropped instead, because it held up a signal too long."""
-        while not self._idle.wait(0.05):
-            now, signalled_at = time.monotonic(), self._signalled_at()
-            if now > self._slow_at:
+        job = self._job
+        while not (job.done.is_set() or job.cancelled.is_set() or job.done.wait(0.05)):
+            now = time.monotonic()
+            if now > job.expected_end + _SLOW_AFTER_S:
                 self._log.add(messages.slow_disk(self.folder, _SLOW_BYTES_PER_S))
-            if signalled_at is None:
-                continue
-            if self._cancelled.is_set() or now > max(signalled_at, self._slow_at - _SLOW_AFTER_S) + _SIGNAL_GRACE_S:
+            signalled_at = self._signalled_at()
+            if signalled_at is not None and now > max(signalled_at, job.expected_end) + _SIGNAL_GRACE_S:
                 self.drop_pending()
-                if self._pending:  # a writer that is stuck cannot say so itself
-                    self._log.add(self._not_written(self._pending, CancelledError()))
-                return False
-        return True
+        if job.done.is_set():
+            return True
+        if job.stem:  # a writer that is stuck cannot say so itself
+            self._log.add(self._not_written(job.stem, CancelledError()))
+        return False
 
     def drop_pending(self) -> None:
-        """Give up the pending write, whole. `close` will not wait for it."""
-        self._cancelled.set()
+        """Give up the pending write, whole. Nothing waits for it any more."""
+        self._job.cancelled.set()
 
     def close(self) -> None:
         """Give a pending write some time to finish, else drop it. Let pruning end, and free the buffer."""
-        closed, self._closed = self._closed, True
-        with contextlib.suppress(KeyboardInterrupt):
-            if closed or not self._cancelled.is_set():
-                self._idle.wait(0 if closed else _GRACE_S)
-                if self._retention:
-                    self._retention.wait()
-        if closed:
+        if self._is_closed:
+            with contextlib.suppress(KeyboardInterrupt):
+                self._retention.wait()
             return
+        self._is_closed = True
+        if not self._job.cancelled.is_set():
+            with contextlib.suppress(KeyboardInterrupt):
+                self._job.done.wait(_GRACE_S)
+                self._retention.wait()
         self.drop_pending()
         with contextlib.suppress(KeyboardInterrupt, RuntimeError):
             # A thread that is stuck in the filesystem keeps the memory alive through its snapshot.
-            self._idle.wait(_GRACE_S / 30)
+            self._job.done.wait(_GRACE_S / 30)
             self._buffer.free()
 
-    def _in_background(self, job: Callable[[], None], nbytes: int) -> None:
-        guarded = self._log.warn_on_error("work in the checkpoint folder")(job)
-        self._idle = start_daemon("devguard-writer", guarded)
-        self._slow_at = time.monotonic() + _SLOW_AFTER_S + nbytes / _SLOW_BYTES_PER_S
+    def _in_background(self, work: Callable[[threading.Event], None], nbytes: int, stem: str = "") -> None:
+        """`work` is given the event that cancels it."""
+        cancelled = threading.Event()
+        guarded = self._log.warn_on_error("work in the checkpoint folder")(work)
+        done = start_daemon("devguard-writer", partial(guarded, cancelled))
+        self._job = _Job(stem, time.monotonic(), nbytes, done, cancelled)
 
     def _examine(self, checkpoint: dict[str, Any], snapshot: Snapshot) -> None:
         # The search is too slow for every save, and a new kind of value shows as a new import.
@@ -232,31 +251,73 @@ class Saver:
                     self._log.add(note)
 
     def _prepare(self, nbytes: int) -> None:
-        for folder in self._folder.of_every_version() if self._versioned else [self._folder]:
+        for folder in self._folder.of_every_version() if self._is_versioned else [self._folder]:
             folder.remove_stale_temp_files()
         self._buffer.prepare(nbytes)
 
-    def _write(self, stem: str, snapshot: Snapshot, sidecars: list[Fill], future: "Future[str]") -> None:
-        assert self._retention
+    def _write(
+        self,
+        manifest: Manifest,
+        snapshot: Snapshot,
+        sidecars: list[Fill],
+        future: "Future[str]",
+        cancelled: threading.Event,
+    ) -> None:
         try:
-            name = self._folder.add(stem, partial(write_archive, snapshot, cancelled=self._cancelled))
-            if held := bool(sidecars):
+            name = self._folder.add(_stem(manifest), partial(write_archive, snapshot, cancelled=cancelled))
+            awaits_check = bool(sidecars)
+            if awaits_check:
                 self._write_sidecar(name + SIDECAR_SUFFIX, sidecars.pop())
-            self._retention.add(name, held=held)
+            self._keep(name, manifest, awaits_check=awaits_check)
         except Exception as error:
-            self._fail(future, self._not_written(stem, error))
+            self._fail(future, self._not_written(_stem(manifest), error))
             return
-        self._failure = None
         future.set_result(self._folder.path(name))
 
     def _write_sidecar(self, name: str, sidecar: Fill) -> None:
         try:
-            self._folder.write(name, sidecar)
+            if not self._folder.write_own(name, sidecar):
+                raise FileExistsError(errno.EEXIST, "a file that the guard did not write has that name")
         except Exception as error:
             self._log.add(messages.sidecar_not_written(self._folder.path(name), error))
 
+    @contextlib.contextmanager
+    def _new_folder_of_shards(self, stem: str) -> Iterator[str]:
+        """Reserve a name and send its path to the other ranks. If the block fails, remove what they wrote."""
+        name = ""
+        try:
+            if not self.wait():
+                raise CancelledError
+            self._buffer.free()
+            name, reservation = self._folder.reserve(stem)
+        finally:  # the other ranks wait for the path, also if there is none
+            self._trainer.strategy.broadcast(self._folder.path(name) if name else "")
+        try:
+            yield name
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._folder.remove_checkpoint(name)
+            raise
+        finally:
+            with contextlib.suppress(Exception):
+                self._folder.remove(reservation)
+
+    def _finish_shards(self, name: str, rest: dict[str, Any], files: set[str]) -> None:
+        """The folder counts as a checkpoint once it has the file with all but the weights and the optimizers."""
+        rest = with_plain_numbers(rest)
+        snapshot = take_snapshot(rest)
+        self._examine(rest, snapshot)
+        shards = self._folder.below(name)
+        shards.write(SHARDED_REST, partial(write_archive, snapshot))
+        if missing := sorted(file for file in files if shards.identity(file) is None):
+            self._log.add(messages.shards_elsewhere(self.folder, shards.location, missing))
+
+    def _keep(self, name: str, manifest: Manifest, *, awaits_check: bool) -> None:
+        best = BestFile.at(self._folder.path(name), manifest.best) if manifest.is_best else None
+        self._retention.add(name, awaits_check=awaits_check, best=best)
+        self._failure = None
+
     def _not_written(self, stem: str, error: Exception) -> Finding:
-        assert self._retention
         return messages.not_written(self._folder.path(f"{stem}.ckpt"), self._retention.newest(), error)
 
     def _fail(self, future: "Future[str]", finding: Finding) -> None:

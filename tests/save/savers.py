@@ -38,6 +38,17 @@ def of_kind(source, kind):
     return [finding for finding in source.findings if finding.kind == kind]
 
 
+def fail_for(monkeypatch, epoch, code):
+    replace = os.replace
+
+    def failing(source, target):
+        if f"/epoch={epoch}-" in str(target):
+            raise OSError(code, os.strerror(code))
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", failing)
+
+
 class Gate:
     """Stops every write of a checkpoint until it is opened."""
 

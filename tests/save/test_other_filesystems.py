@@ -120,6 +120,18 @@ def test_an_upload_that_fails_is_never_published(blobs):
     assert blobs == {"container/run/report": b"old"}
 
 
+def test_an_upload_that_shows_at_once_is_removed_when_it_fails(blobs):
+    """As in a zonal bucket of Google's, where nothing can be discarded."""
+
+    def fail(file):
+        blobs[file.path] = b"part"
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        open_folder("abfs://container/run").add("epoch=0", fail)
+    assert blobs == {}
+
+
 def test_the_other_versions_of_a_windows_folder_are_found(monkeypatch):
     folders = {r"C:\logs\net": ["version_0", "version_1"]}
     monkeypatch.setattr(folder_module, "os", types.SimpleNamespace(path=ntpath, listdir=folders.__getitem__))

@@ -1,12 +1,15 @@
+import dataclasses
 import os
+import shutil
 import threading
+import types
 import weakref
 from pathlib import Path
 
 import pytest
 
 from lightning_devguard.save import retention
-from lightning_devguard.save.folder import Folder
+from lightning_devguard.save.folder import Folder, open_folder
 from tests.save.savers import Gate, epochs, fit, listing, make_saver, manifest, of_kind
 
 
@@ -109,3 +112,61 @@ def test_a_sidecar_that_cannot_be_written_does_not_cost_the_checkpoint():
     assert saver.save({}, manifest(), lambda file: 1 / 0).result() in saver.files
     assert listing() == ["epoch=0-step=4.ckpt"]
     assert "The checkpoint beside it is whole" in str(*of_kind(log, "companion-not-saved"))
+
+
+def save_as_best(saver, epoch):
+    pointer = {"monitor": "loss", "mode": "min", "score": -float(epoch), "epoch": epoch, "step": 0, "created_ns": epoch}
+    return saver.save({}, dataclasses.replace(manifest(epoch), best=pointer), lambda file: None).result()
+
+
+def test_a_best_file_that_fails_does_not_cost_the_best_that_passed():
+    saver, _ = make_saver(keep_last=1)
+    saver.release(save_as_best(saver, 0), passed=True)
+    saver.release(save_as_best(saver, 1), passed=False)
+    for epoch in (2, 3):
+        saver.release(save_for_checking(saver, epoch), passed=True)
+    assert epochs(saver.files) == [0, 1, 3]
+    assert [file.epoch for file in saver.best_files] == [1, 0]
+    saver.release(save_as_best(saver, 4), passed=True)
+    assert epochs(saver.files) == [4]
+
+
+@pytest.mark.parametrize(
+    ("files_that_fit", "kept"), [(100, range(8)), (13.5, [0, 6, 7]), (14.5, [0, 5, 6, 7]), (5, [0, 6, 7])]
+)
+def test_waiting_files_leave_room_on_the_disk(monkeypatch, files_that_fit, kept):
+    def disk_usage(path):
+        used = sum(file.stat().st_size for file in Path(path).iterdir())
+        return types.SimpleNamespace(total=files_that_fit * size, free=files_that_fit * size - used)
+
+    saver, log = make_saver(keep_last=2)
+    save_as_best(saver, 0)
+    size = 10**6
+    os.truncate(f"{saver.files[0]}.parity", size)
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    for epoch in range(1, 8):
+        saver.save({}, manifest(epoch), lambda file: file.write(bytes(size))).result()
+    assert epochs(saver.files) == list(kept)
+    assert len(listing()) == 2 * len(kept)
+    assert bool(of_kind(log, "disk-nearly-full")) == (len(kept) < 8)
+
+
+@pytest.mark.parametrize("suffix", [".json", ".parity"])
+@pytest.mark.parametrize("written", ["before", "in between", "over the guard's"])
+def test_a_users_file_with_a_companions_name_is_never_lost(suffix, written):
+    def write_if(moment):
+        if moment == written:
+            theirs.write_text("the user's notes")
+
+    theirs = Path(f"out/epoch=0-step=4.ckpt{suffix}")
+    theirs.parent.mkdir()
+    saver, _ = make_saver(keep_last=1)
+    write_if("before")
+    path = saver.save({}, manifest(0)).result()
+    write_if("in between")
+    stored = open_folder("out").write_own(os.path.basename(path) + suffix, lambda file: file.write(b"ours"))
+    write_if("over the guard's")
+    saver.save({}, manifest(1)).result()
+    assert stored == (written != "in between")
+    assert listing() == [theirs.name, "epoch=1-step=8.ckpt"]
+    assert theirs.read_text() == "the user's notes"

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_devguard import DeviceGuard
 from lightning_devguard.findings import FindingError
 from lightning_devguard.save import saver as saver_module
-from tests.save.savers import Gate, epochs, fit, listing, make_saver, manifest, of_kind
+from tests.save.savers import Gate, epochs, fail_for, fit, listing, make_saver, manifest, of_kind
 from tests.toys import Classifier, loader, make_trainer, problems
 
 
@@ -20,17 +20,6 @@ def writers():
     found = [thread for thread in threading.enumerate() if thread.name == "devguard-writer"]
     assert found
     return found
-
-
-def fail_for(monkeypatch, epoch, code):
-    replace = os.replace
-
-    def failing(source, target):
-        if f"/epoch={epoch}-" in str(target):
-            raise OSError(code, os.strerror(code))
-        replace(source, target)
-
-    monkeypatch.setattr(os, "replace", failing)
 
 
 @pytest.mark.parametrize(("code", "fix"), [(errno.ENOSPC, "free some space"), (errno.EACCES, "write access")])
