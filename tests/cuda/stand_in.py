@@ -15,7 +15,7 @@ import torch
 from torch import _C
 
 from lightning_devguard.tools.simulation import kernels, storage
-from lightning_devguard.tools.simulation.cuda_functions import cuda_functions
+from lightning_devguard.tools.simulation.cuda_functions import Generator, cuda_functions
 from tests.cuda import meters
 
 TORCH = "2.14.1"
@@ -97,6 +97,7 @@ def _replace_cuda_functions():
         default_generators=(_DefaultGenerator(),),
     )
     _C._cuda_clearCublasWorkspaces = lambda: None
+    torch.Generator = Generator
     torch.cuda.manual_seed(torch.initial_seed())
 
 

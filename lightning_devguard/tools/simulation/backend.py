@@ -17,7 +17,7 @@ _OLDEST_TORCH = "2.11.0.dev0"
 # The only way to add a backend without compiling C++.
 _SET_UP_BACKEND = "_setup_privateuseone_for_python_backend"
 # As on CUDA, one seed gives other numbers than on the CPU.
-_SEED_MASK = 0x5EED
+SEED_MASK = 0x5EED
 
 
 def register() -> torch.device:
@@ -78,8 +78,8 @@ def _reduce_device(device: torch.device) -> tuple[Any, ...]:
 
 
 def _seed(seed: int) -> None:
-    RNG.manual_seed(int(seed) ^ _SEED_MASK)
+    RNG.manual_seed(int(seed) ^ SEED_MASK)
 
 
 def initial_seed() -> int:
-    return RNG.initial_seed() ^ _SEED_MASK
+    return RNG.initial_seed() ^ SEED_MASK

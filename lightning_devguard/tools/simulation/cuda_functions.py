@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from lightning_devguard.tools.simulation import backend, kernels
+from lightning_devguard.compat.cuda_alias import names_cuda
+from lightning_devguard.tools.simulation import backend, kernels, storage
 
 _MEMORY = 80 * 2**30
 _PROPERTIES = types.SimpleNamespace(
@@ -88,6 +89,36 @@ class Stream(contextlib.nullcontext):
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
+
+
+class _StandsForGenerator(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        if not (names_cuda(device) or torch.device(device).type == storage.NAME):
+            return torch._C.Generator(device)
+        return _DeviceGenerator()
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class Generator(metaclass=_StandsForGenerator):
+    """Takes the place of `torch.Generator`, whose constructor knows no device that is written in Python."""
+
+    __module__ = "torch"
+
+
+class _DeviceGenerator(torch.Generator):
+    """A generator of the CPU, whose kernels do the drawing, that reports the device as its own."""
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device(storage.NAME, 0)
+
+    def manual_seed(self, seed: int) -> torch.Generator:
+        return super().manual_seed(seed ^ backend.SEED_MASK)
+
+    def initial_seed(self) -> int:
+        return super().initial_seed() ^ backend.SEED_MASK
 
 
 def _always(answer: Any) -> Callable[..., Any]:
