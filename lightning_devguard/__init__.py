@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from lightning_devguard.callback import DeviceGuard
     from lightning_devguard.files.latest import latest_checkpoint
     from lightning_devguard.placement.explain.explain import explain
+    from lightning_devguard.simulation import rehearsal
     from lightning_devguard.tools.compare import compare
     from lightning_devguard.tools.inputs.check import check_inputs
     from lightning_devguard.tools.loading.load_model import load_model
-    from lightning_devguard.tools.simulation import rehearsal
 
 __all__ = ["DeviceGuard", "check_inputs", "compare", "explain", "latest_checkpoint", "load_model", "rehearsal"]
 
@@ -22,7 +22,7 @@ _HOMES = {
     "explain": "placement.explain.explain",
     "latest_checkpoint": "files.latest",
     "load_model": "tools.loading.load_model",
-    "rehearsal": "tools.simulation",
+    "rehearsal": "simulation",
 }
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from lightning_devguard.compat.patching import patched
-from lightning_devguard.tools.simulation import kernels, storage
+from lightning_devguard.simulation import kernels, storage
 
 _RETURN_TO_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 from torch import _C
 
-from lightning_devguard.tools.simulation import kernels, storage
-from lightning_devguard.tools.simulation.cuda_functions import Generator, cuda_functions
+from lightning_devguard.simulation import kernels, storage
+from lightning_devguard.simulation.cuda_functions import Generator, cuda_functions
 from tests.cuda import meters
 
 TORCH = "2.14.1"

@@ -13,8 +13,6 @@ from lightning_devguard import DeviceGuard
 from tests.cuda import meters
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 def assert_passed(guard):
     assert problems(guard.findings) == []

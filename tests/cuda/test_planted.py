@@ -8,7 +8,6 @@ from benchmarks.parity.models import BODIES
 from benchmarks.parity.runner import is_named, run_case
 from tests.toys import problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed")
 
 

@@ -10,7 +10,6 @@ from torch import nn
 from lightning_devguard import DeviceGuard
 from tests.toys import Classifier, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 OVERFLOWING_BATCH = 1
 
 

@@ -19,7 +19,7 @@ from benchmarks.placement import faults
 from benchmarks.placement.faults import FAULTS
 from benchmarks.placement.harness import Case, Sample, X, Y, classify, fields, run
 from lightning_devguard import DeviceGuard, explain
-from lightning_devguard.tools.simulation import kernels
+from lightning_devguard.simulation import kernels
 from tests.toys import problems
 
 REPAIR = 'DeviceGuard(on_mismatch="repair")'

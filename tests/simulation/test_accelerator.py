@@ -121,7 +121,7 @@ assert torch.load("x.pt", map_location="cpu").tolist() == [0, 1, 2]
 assert torch.load("device.pt").index == 0
 
 torch.ones(1, requires_grad=True).sum().backward()  # autograd starts before the device exists
-from lightning_devguard.tools.simulation.backend import register
+from lightning_devguard.simulation.backend import register
 device = register()
 pending = torch.nn.Linear(4, 4).to(device)(torch.randn(4, 4, device=device)).sum()
 pending.backward(retain_graph=True)  # exit straight after, with tensors and a graph alive

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchmetrics import Accuracy
 
-from lightning_devguard.tools.simulation.backend import register
+from lightning_devguard.simulation.backend import register
 from tests.simulation.tf32 import tf32_rounding
 
 MIXED = "Expected all tensors to be on the same device"

@@ -3,7 +3,7 @@
 import torch
 
 from lightning_devguard.compat.patching import patched
-from lightning_devguard.tools.simulation.kernels import _Kernel
+from lightning_devguard.simulation.kernels import _Kernel
 
 # The arguments that TF32 rounds, by operator.
 ROUNDED = {

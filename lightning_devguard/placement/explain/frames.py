@@ -22,7 +22,7 @@ UNKNOWN = object()
 _FRAMEWORKS = {"torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS |= {"lightning_utilities"}
 # Frames in these modules hold the simulated device's CPU views or the compiler's fake tensors, not the user's.
-_BELOW_THE_OPERATOR = ("lightning_devguard.tools.simulation", "torch._dynamo.convert_frame", "torch._inductor")
+_BELOW_THE_OPERATOR = ("lightning_devguard.simulation", "torch._dynamo.convert_frame", "torch._inductor")
 
 
 @dataclass(frozen=True, eq=False)

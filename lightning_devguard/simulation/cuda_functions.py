@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_devguard.compat.cuda_alias import names_cuda
-from lightning_devguard.tools.simulation import backend, kernels, storage
+from lightning_devguard.simulation import backend, kernels, storage
 
 _MEMORY = 80 * 2**30
 _PROPERTIES = types.SimpleNamespace(

@@ -10,8 +10,8 @@ import torch
 from torch.torch_version import TorchVersion
 from torch.utils import backend_registration
 
-from lightning_devguard.tools.simulation.kernels import RNG, register_kernels
-from lightning_devguard.tools.simulation.storage import NAME, new_storage
+from lightning_devguard.simulation.kernels import RNG, register_kernels
+from lightning_devguard.simulation.storage import NAME, new_storage
 
 _OLDEST_TORCH = "2.11.0.dev0"
 # The only way to add a backend without compiling C++.

@@ -12,8 +12,8 @@ import torch
 from torch import _C, Tensor
 from torch._ops import OpOverload
 
-from lightning_devguard.tools.simulation import storage
-from lightning_devguard.tools.simulation.storage import CPU_KEYS, NESTED_LAYOUT, as_device, as_host, set_storage
+from lightning_devguard.simulation import storage
+from lightning_devguard.simulation.storage import CPU_KEYS, NESTED_LAYOUT, as_device, as_host, set_storage
 
 # Ops that touch only sizes and strides, so their CPU kernels suit device tensors as they are.
 _METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex is_set_to _nested_view_from_buffer"

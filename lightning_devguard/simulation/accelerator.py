@@ -8,8 +8,8 @@ import pytorch_lightning
 import torch
 
 from lightning_devguard.compat.lightning import NAMESPACES
-from lightning_devguard.tools.simulation.backend import register
-from lightning_devguard.tools.simulation.storage import NAME
+from lightning_devguard.simulation.backend import register
+from lightning_devguard.simulation.storage import NAME
 
 
 class SimulatedAccelerator(  # type: ignore[misc]  # each base annotates its methods with its own Trainer

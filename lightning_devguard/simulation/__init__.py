@@ -22,6 +22,6 @@ def rehearsal() -> dict[str, Any]:
         )
         return {"accelerator": "cuda", "devices": 1}
     # Imported here because it loads both Lightning packages.
-    from lightning_devguard.tools.simulation.accelerator import trainer_arguments
+    from lightning_devguard.simulation.accelerator import trainer_arguments
 
     return trainer_arguments()
