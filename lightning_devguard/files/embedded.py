@@ -23,6 +23,8 @@ from lightning_devguard.files.safetensors_header import read_header
 
 REPORT = "lightning_devguard.report.json"
 INPUTS = "lightning_devguard.inputs.json"
+# The objects of the model's own that `convert` had to replace by plain data.
+REPLACED = "lightning_devguard.replaced.txt"
 MAX_TEXT_BYTES = 16 * 2**20
 _DIGEST = "lightning_devguard.weights"
 # The digest covers only the start of each tensor, so that it is quick. Training, merging and quantising change that.

@@ -1,13 +1,15 @@
 """Adapters as the real peft saves them."""
 
 import copy
+import json
 import os
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 from torch import nn
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import BertConfig, BertModel, GPT2Config, GPT2LMHeadModel
 
 from lightning_devguard import load_model
 from lightning_devguard.files.manifest import CheckpointError
@@ -91,6 +93,49 @@ def test_an_adapter_that_would_compute_something_else_is_refused():
         load_model(Base, "adapter")
     with pytest.raises(CheckpointError, match=r"has no mix\.weight"):
         load_model(nn.Linear(8, 8), "adapter")
+
+
+def edit_settings(**changes):
+    file = Path("adapter/adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_a_lora_variant_of_a_later_peft_is_not_merged_as_plain_lora():
+    base = Base()
+    expected = trained(base, lora())(TOKENS)
+    edit_settings(next_years_config={"gain": 2})
+    with pytest.raises(CheckpointError, match=r"sets next_years_config.*\n.*PeftModel\.from_pretrained"):
+        load_model(base, "adapter")
+    edit_settings(next_years_config=None)
+    torch.testing.assert_close(load_model(base, "adapter")(TOKENS), expected)
+
+
+def test_a_variant_that_shows_in_no_key_must_be_the_models_too():
+    trained(Base(), lora())
+    edit_settings(alora_invocation_tokens=[1, 2])
+    with pytest.raises(CheckpointError, match=r"alora_invocation_tokens=\[1, 2\], but the model's adapter has None"):
+        load_model(peft.get_peft_model(Base(), lora()), "adapter")
+
+
+def test_keys_that_a_transformers_class_declares_harmless(capsys):
+    class Bert(BertModel):
+        _keys_to_ignore_on_load_missing = (r"^pooler\.",)
+        _keys_to_ignore_on_load_unexpected = (r"^old_head\.",)
+
+    def holder():
+        config = BertConfig(
+            vocab_size=8, hidden_size=4, num_hidden_layers=1, num_attention_heads=1, intermediate_size=4
+        )
+        return nn.ModuleDict({"text": Bert(config)})
+
+    source = holder()
+    state = {key: value for key, value in source.state_dict().items() if "pooler" not in key}
+    state |= {"text.embeddings.position_ids": torch.arange(512)[None], "text.old_head.bias": torch.ones(1)}
+    model = load_model(holder, saved(state))
+    assert_same_state(model.text.encoder.state_dict(), source.text.encoder.state_dict())
+    assert "left text.pooler.dense.bias, text.pooler.dense.weight as built" in capsys.readouterr().err
+    with pytest.raises(CheckpointError, match=r"Extra in the file \(1\):\n +old_head\.bias"):
+        load_model(holder, saved(state | {"old_head.bias": torch.ones(1)}))
 
 
 def test_a_whole_model_with_lora_layers_is_not_taken_for_a_renamed_one():

@@ -18,16 +18,34 @@ _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<embedding>embedding_)?(?P<factor>[AB])(\.weight)?")
 # The settings that change what an adapter computes and show in no shape.
 _DECISIVE = ("peft_type", "lora_alpha", "use_rslora", "alpha_pattern", "alpha")
-# With these, LoRA is no longer the base weight plus a scaled product.
-_VARIANTS = ("use_dora", "lora_bias", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+# The settings of plain LoRA, which is the base weight plus a scaled product. PEFT keeps adding variants, so any other
+# setting that is switched on is taken for one.
+_PLAIN_LORA_SETTINGS = frozenset(
+    {
+        # Bookkeeping.
+        *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_type", "peft_version", "revision"),
+        *("merge_weights", "runtime_config", "task_type"),
+        # Which layers are adapted, which the adapter's keys show.
+        *("bias", "ensure_weight_tying", "exclude_modules", "layers_pattern", "layers_to_transform"),
+        *("fan_in_fan_out", "modules_to_save", "target_modules"),
+        # The rank and the scale.
+        *("alpha_pattern", "lora_alpha", "r", "rank_pattern", "use_rslora"),
+        # Training. The ways to initialise are judged by `init_lora_weights`, which chooses among them.
+        *("lora_dropout", "velora_config", "init_lora_weights"),
+        *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+        # These have a value even while the variant that reads them is off.
+        *("megatron_core", "qalora_group_size"),
+    }
+)
+# The values of `init_lora_weights` that leave the base weights as they are.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def adapter_settings(path: str, layout: hub.Layout | None, state: Mapping[str, Any]) -> dict[str, Any] | None:
     """None unless `state` is an adapter. Then the content of its `adapter_config.json`, empty if that is absent."""
-    is_named = layout.is_adapter if layout else os.path.basename(path).startswith(hub.ADAPTER_STEM)
-    if is_named:
-        return hub.read_settings(layout.folder if layout else hub.folder_of(path), hub.ADAPTER_CONFIG) or {}
+    layout = layout or hub.Layout(hub.folder_of(path), [path])
+    if layout.is_adapter:
+        return hub.read_settings(layout.folder, hub.ADAPTER_CONFIG) or {}
     return {} if all(key.startswith(_PREFIX) for key in state) and any(map(_FACTOR.fullmatch, state)) else None
 
 
@@ -73,14 +91,23 @@ def for_adapter_layers(
     return renamed, set(own) - set(of_adapter)
 
 
-def _require_same_settings(model: nn.Module, name: str, settings: Mapping[str, Any], path: str) -> None:
+def _own_config(model: nn.Module, name: str) -> Any:
     configs = (getattr(module, "peft_config", None) for module in model.modules())
-    config = next((found[name] for found in configs if isinstance(found, Mapping) and name in found), None)
-    for key in _DECISIVE:
-        if key in settings and hasattr(config, key) and (getattr(config, key) or None) != (settings[key] or None):
-            own = getattr(getattr(config, key), "value", getattr(config, key))
+    return next((found[name] for found in configs if isinstance(found, Mapping) and name in found), None)
+
+
+def _require_same_settings(model: nn.Module, name: str, settings: Mapping[str, Any], path: str) -> None:
+    config = _own_config(model, name)
+    for key, saved in settings.items():
+        own = getattr(config, key, saved)
+        if key in _DECISIVE:
+            differs = (own or None) != (saved or None)
+        else:
+            is_variant = settings.get("peft_type") == "LORA" and key not in _PLAIN_LORA_SETTINGS
+            differs = is_variant and bool(own) != bool(saved)
+        if differs:
             raise CheckpointError(
-                f"{path} was trained with {key}={settings[key]!r}, but the model's adapter has {own!r}.",
+                f"{path} was trained with {key}={saved!r}, but the model's adapter has {getattr(own, 'value', own)!r}.",
                 f"give the model's adapter the settings in {hub.ADAPTER_CONFIG}.",
             )
 
@@ -90,24 +117,35 @@ def merged(model: nn.Module, state: Mapping[str, Any], settings: Mapping[str, An
     if obstacle := _obstacle(settings):
         raise _cannot_merge(path, obstacle)
     own = model.state_dict()
-    weights = {key.removeprefix(_PREFIX).replace(".base_layer.", "."): value for key, value in state.items()}
-    factors: dict[str, dict[str, Any]] = {}
-    for key in list(weights):
-        if found := _FACTOR.fullmatch(key):
-            factors.setdefault(f"{found['layer']}.weight", {})[found["factor"]] = weights.pop(key)
+    factors, weights = _split_factors(state)
     names = match_keys({*factors, *weights}, own)
     uses = Counter(value.data_ptr() for value in own.values() if isinstance(value, Tensor))
     for key, pair in factors.items():
-        if key not in names or len(pair) < 2 or not all(isinstance(factor, Tensor) for factor in pair.values()):
+        if key not in names or len(pair) < 2:
             raise _cannot_merge(path, f"{type(model).__name__} has no {key}, or the adapter lacks a factor for it")
-        base, layer = weights.get(key, own[names[key]]), model.get_submodule(names[key].removesuffix(".weight"))
-        if uses[own[names[key]].data_ptr()] > 1:
+        current = own[names[key]]
+        if uses[current.data_ptr()] > 1:
             raise _cannot_merge(path, f"{key} is tied to another weight, which would change with it")
+        base = weights.get(key, current)
+        layer = model.get_submodule(names[key].removesuffix(".weight"))
         change = _change(pair["A"], pair["B"], layer, base)
         if change is None:
             raise _cannot_merge(path, f"its factors do not fit {key}, of shape {tuple(base.shape)}")
-        weights[key] = (base + _scale(key, len(pair["A"]), settings) * change).to(own[names[key]].dtype)
+        weights[key] = (base + _scale(key, len(pair["A"]), settings) * change).to(current.dtype)
     return weights
+
+
+def _split_factors(state: Mapping[str, Any]) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
+    """The factors "A" and "B" of each adapted weight, and the adapter's other weights, by the base model's keys."""
+    factors: dict[str, dict[str, Tensor]] = {}
+    others = {}
+    for saved_key, value in state.items():
+        key = saved_key.removeprefix(_PREFIX).replace(".base_layer.", ".")
+        if isinstance(value, Tensor) and (found := _FACTOR.fullmatch(key)):
+            factors.setdefault(f"{found['layer']}.weight", {})[found["factor"]] = value
+        else:
+            others[key] = value
+    return factors, others
 
 
 def _cannot_merge(path: str, reason: str) -> CheckpointError:
@@ -122,10 +160,19 @@ def _obstacle(settings: Mapping[str, Any]) -> str | None:
         return f"its scale is in {hub.ADAPTER_CONFIG}, which is not beside it"
     if settings.get("peft_type") != "LORA":
         return f"it is of the type {settings.get('peft_type')}, not plain LoRA"
-    if variant := next((key for key in _VARIANTS if settings.get(key)), None):
-        return f"it sets {variant}"
+    if variants := _variants(settings):
+        return f"it sets {variants[0]}, which is not known to be plain LoRA"
     if (start := settings.get("init_lora_weights", True)) not in _PLAIN_STARTS:
         return f"init_lora_weights={start!r} changed the base weights too"
+    return _scale_obstacle(settings)
+
+
+def _variants(settings: Mapping[str, Any]) -> list[str]:
+    """The settings of a LoRA adapter that are switched on, and that plain LoRA does not have."""
+    return [key for key, value in settings.items() if value and key not in _PLAIN_LORA_SETTINGS]
+
+
+def _scale_obstacle(settings: Mapping[str, Any]) -> str | None:
     patterns = settings.get("alpha_pattern") or {}
     alphas = [settings.get("lora_alpha"), *(patterns.values() if isinstance(patterns, dict) else [None])]
     if not all(isinstance(alpha, (int, float)) for alpha in alphas):

@@ -7,24 +7,21 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from lightning_devguard.compat.lightning import HYPERPARAMETER_KEYS, HYPERPARAMETER_TYPE_KEYS, lightning_home, overrides
 from lightning_devguard.files.find_weights import all_weights, best_candidates, is_lightning
 from lightning_devguard.files.limits import limited_recursion
 from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.files.placeholders import contents, refused_entries
-from lightning_devguard.files.read import NeedsTrustError, read
+from lightning_devguard.files.read import FileContents, NeedsTrustError, read
 from lightning_devguard.findings import echo, format_names, printable
 from lightning_devguard.tools.loading import adapters, pretrained
-from lightning_devguard.tools.loading.build_model import ARGUMENT_KEYS, build_from_folder, build_model
-from lightning_devguard.tools.loading.load_weights import load_weights
+from lightning_devguard.tools.loading.build_model import build_from_folder, build_model
+from lightning_devguard.tools.loading.children import load_whole_or_child
+from lightning_devguard.tools.loading.hooks import run_load_hooks
+from lightning_devguard.tools.loading.load_weights import Allowance, load_weights, plan_load
+from lightning_devguard.tools.loading.without_cuda import cuda_as_cpu, forget_cuda
 
 M = TypeVar("M", bound=nn.Module)
 _Path = str | os.PathLike[str]
-# Lightning's own entries, which a model's hook can do without.
-_TRAINER_KEYS = frozenset(
-    {*ARGUMENT_KEYS, *HYPERPARAMETER_KEYS, *HYPERPARAMETER_TYPE_KEYS}
-    | {"callbacks", "loops", "lr_schedulers", "optimizer_states"}
-)
 
 
 @overload
@@ -35,6 +32,8 @@ def load_model(
 ) -> M: ...
 def load_model(model_or_class: Any, path: _Path, ignore: Iterable[str] = (), *, weights_only: bool = True) -> Any:
     """Load any checkpoint, and return the model on the CPU in eval mode, with every key accounted for.
+
+    A bare network is filled from the file of a module that held it, if exactly one child of that module fits.
 
     Args:
         model_or_class: A model to load into, or a class to build from the saved hyperparameters or `config.json`.
@@ -48,9 +47,28 @@ def load_model(model_or_class: Any, path: _Path, ignore: Iterable[str] = (), *, 
     """
     if not callable(model_or_class):
         raise TypeError(f"load_model expects a model or its class first, then the path; got {model_or_class!r}.")
-    globs, path = _globs(ignore), os.fspath(path)
+    globs = _globs(ignore)
+    path = os.fspath(path)
     loaded = read(path, weights_only=weights_only)
     content = contents(loaded.content)
+    adapter = adapters.adapter_settings(path, loaded.layout, _first_weights(content, path))
+    is_class = isinstance(model_or_class, type)
+    if adapter and is_class and pretrained.is_configurable(model_or_class):
+        raise adapters.needs_base_model(path)
+    with cuda_as_cpu():
+        model = _model(model_or_class, loaded, path, weights_only)
+        content = run_load_hooks(model, content, path)
+    state = _state_for(_on_cpu(model), content, path)
+    if adapter is None or state.keys() == model.state_dict().keys():
+        load_whole_or_child(model, state, path, globs)
+    elif is_class and not adapters.adapter_name(model):
+        raise adapters.needs_base_model(path)
+    else:
+        _load_adapter(model, state, adapter, path, globs)
+    return model.eval()
+
+
+def _first_weights(content: Any, path: str) -> Mapping[str, Any]:
     with limited_recursion(path):
         found = all_weights(content)
     if not found:
@@ -58,27 +76,21 @@ def load_model(model_or_class: Any, path: _Path, ignore: Iterable[str] = (), *, 
             f"{path} holds no named weights, only a {type(content).__name__}.",
             "pass the file that the model's state_dict() was saved to.",
         )
-    adapter = adapters.adapter_settings(path, loaded.layout, found[0].state)
-    if adapter and isinstance(model_or_class, type) and pretrained.is_configurable(model_or_class):
-        raise adapters.needs_base_model(path)
+    return found[0].state
+
+
+def _model(model_or_class: Any, loaded: FileContents, path: str, weights_only: bool) -> nn.Module:
     if isinstance(model_or_class, nn.Module):
-        model = model_or_class
-    elif loaded.layout and not is_lightning(content):
+        return model_or_class
+    content = contents(loaded.content)
+    if loaded.layout and not is_lightning(content):
         model = build_from_folder(model_or_class, loaded.layout.folder)
     else:
         model = build_model(model_or_class, content, path, weights_only=weights_only)
     if not isinstance(model, nn.Module):
         raise TypeError(f"load_model expects an nn.Module or its class; got one that makes {type(model).__name__}.")
-    if lightning_home(type(model)):
-        content = _run_hooks(model, content, path)
-    state = _state_for(_on_cpu(model), content, path)
-    if adapter is None or state.keys() == model.state_dict().keys():
-        load_weights(model, pretrained.with_models_names(state, model), path, globs)
-    elif isinstance(model_or_class, type) and not adapters.adapter_name(model):
-        raise adapters.needs_base_model(path)
-    else:
-        _load_adapter(model, state, adapter, path, globs)
-    return model.eval()
+    forget_cuda(model)
+    return model
 
 
 def _globs(ignore: Any) -> tuple[str, ...]:
@@ -93,30 +105,11 @@ def _load_adapter(
 ) -> None:
     if name := adapters.adapter_name(model):
         state, of_base_model = adapters.for_adapter_layers(model, name, state, settings, path)
-        load_weights(model, state, path, ignore, optional=of_base_model)
+        load_weights(model, plan_load(model, state, path, Allowance(ignore, of_base_model)), path)
     else:
-        load_weights(model, adapters.merged(model, state, settings, path), path, ignore, model.state_dict().keys())
+        state = adapters.merged(model, state, settings, path)
+        load_weights(model, plan_load(model, state, path, Allowance(ignore, model.state_dict().keys())), path)
         echo(f"load_model: added the LoRA adapter {printable(path)} to the weights that {type(model).__name__} had.")
-
-
-def _run_hooks(model: Any, content: Any, path: str) -> Any:
-    """Call what `load_from_checkpoint` calls before it loads the weights, and pass those hooks no placeholder."""
-    model.configure_model()
-    if not (is_lightning(content) and overrides(type(model), "on_load_checkpoint")):
-        return content
-    withheld = {entry.key: entry for entry in refused_entries(content)}
-    content = {key: value for key, value in content.items() if key not in withheld}
-    needed = [key for key in withheld if key not in _TRAINER_KEYS]
-    if not needed:
-        try:
-            model.on_load_checkpoint(content)
-        except KeyError as error:
-            if not (needed := [key for key in error.args if key in withheld]):
-                raise
-    if needed:
-        entry, hook = withheld[needed[0]], f"{type(model).__name__}.on_load_checkpoint"
-        raise NeedsTrustError(f"{hook} may need {entry.path} from {path}, which is a {entry.class_name}.")
-    return content
 
 
 def _state_for(model: nn.Module, content: Any, path: str) -> Mapping[str, Any]:

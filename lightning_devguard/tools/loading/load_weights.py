@@ -1,76 +1,130 @@
 """Put saved weights into a model: all of them, exactly, or none."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from lightning_devguard.files.hub import part_of_whole
 from lightning_devguard.files.keys import match_keys, rename_state, strip_wrapper_names
 from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.findings import echo, format_names, printable
 from lightning_devguard.state.tree import is_ignored
-from lightning_devguard.tools.loading.mismatch import Mismatch, mismatch_error, shape_of
-from lightning_devguard.tools.loading.reparametrized import reconcile
+from lightning_devguard.tools.loading import pretrained
+from lightning_devguard.tools.loading.dtypes import match_saved_dtypes
+from lightning_devguard.tools.loading.mismatch import Mismatch, mismatch_error, shape_fits
+from lightning_devguard.tools.loading.reparametrized import Reconciled, reconcile
 
 
-def load_weights(
-    model: nn.Module, saved: Mapping[str, Any], path: str, ignore: Sequence[str] = (), optional: Collection[str] = ()
-) -> None:
-    """Load `saved` into `model`. If they do not fit, raise with every difference and leave the weights as they were.
+@dataclass(frozen=True)
+class Allowance:
+    """The keys in which a file and a model may differ.
 
-    Args:
-        model: The model, on the CPU.
-        saved: The file's weights.
-        path: The file, for messages.
+    Attributes:
         ignore: The user's globs of keys that may be missing, extra or of another shape.
         optional: Keys of the model that this kind of file does not hold, such as the base model's for an adapter.
     """
 
-    def is_accepted(key: str) -> bool:
-        return key in optional or is_ignored(key, ignore) or is_ignored(strip_wrapper_names(key), ignore)
+    ignore: Sequence[str] = ()
+    optional: Collection[str] = ()
 
+    def ignores(self, key: str) -> bool:
+        return is_ignored(key, self.ignore) or is_ignored(strip_wrapper_names(key), self.ignore)
+
+    def covers(self, key: str) -> bool:
+        return key in self.optional or self.ignores(key)
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    """What loading some weights into a model would do.
+
+    Attributes:
+        state: The weights under the model's own keys.
+        mismatch: The differences that stand in the way.
+        reconciled: What was done about weight norm and the like.
+        reshaped: Ignored keys that are left out, since their shape differs.
+        not_needed: Keys that the file lacks, and that the model's class can do without.
+    """
+
+    state: Mapping[str, Any]
+    mismatch: Mismatch
+    reconciled: Reconciled
+    reshaped: list[str]
+    not_needed: list[str]
+
+
+def plan_load(model: nn.Module, saved: Mapping[str, Any], path: str, allowance: Allowance) -> LoadPlan:
+    """Work out how `saved` goes into `model`, which is on the CPU and keeps its weights. `path` is for messages."""
     own = model.state_dict(keep_vars=True)
-    tensors = {key: value for key, value in own.items() if isinstance(value, Tensor)}
-    try:
+    with _explaining_refusal(model, path):
         reconciled = reconcile(saved, model, own)
         state = rename_state(reconciled.state, match_keys(reconciled.state, own))
         _complete_ties(state, own, path)
-        reshaped = [key for key in tensors if key in state and shape_of(own[key]) not in ("lazy", shape_of(state[key]))]
-        for key in (skipped := [key for key in reshaped if key not in optional and is_accepted(key)]):
-            del state[key]
-        mismatch = Mismatch(
-            [key for key in own if key not in state and not is_accepted(key)],
-            [key for key in state if key not in own and not is_accepted(key)],
-            [key for key in reshaped if key in state],
-        )
-        if mismatch and (mismatch := _trial_load(model, state, own, mismatch, is_accepted)):
-            headline = f"{path} does not fit {type(model).__name__}"
-            raise mismatch_error(headline, mismatch, state, own, reconciled.differences, part_of_whole(path))
-        if ignore and own and not state.keys() & own.keys():
-            raise CheckpointError(
-                f"{path} has no key in common with {type(model).__name__}, so nothing was loaded.",
-                "load it without ignore= to see how they differ.",
-            )
-        match_saved_dtypes(model, tensors, state, path)
-        model.load_state_dict(state, strict=False)
+        reshaped = _drop_ignored_shapes(state, own, allowance)
+        not_needed = pretrained.harmless_missing(model, _only_in(own, state))
+        harmless = {*not_needed, *pretrained.harmless_extra(model, _only_in(state, own))}
+        allowance = Allowance(allowance.ignore, {*allowance.optional, *harmless})
+        mismatch = _mismatch(_only_in(own, state), _only_in(state, own), _other_shapes(state, own), allowance)
+        if mismatch:
+            mismatch = _trial_load(model, state, mismatch, allowance)
+    return LoadPlan(state, mismatch, reconciled, reshaped, not_needed)
+
+
+def load_weights(model: nn.Module, plan: LoadPlan, path: str) -> None:
+    """Carry out `plan`. If it has a mismatch, raise with every difference and leave the weights as they were."""
+    own = model.state_dict(keep_vars=True)
+    name = type(model).__name__
+    if plan.mismatch:
+        raise mismatch_error(name, path, plan.mismatch, plan.state, own, plan.reconciled.differences)
+    with _explaining_refusal(model, path):
+        match_saved_dtypes(model, plan.state, path)
+        model.load_state_dict(plan.state, strict=False)
+    shown = printable(path)
+    plan.reconciled.announce(shown)
+    if plan.reshaped:
+        echo(f"load_model: left {format_names(plan.reshaped)} as built, since the shape in {shown} differs.")
+    if plan.not_needed:
+        echo(f"load_model: left {format_names(plan.not_needed)} as built: {shown} lacks it, and {name} allows that.")
+
+
+@contextlib.contextmanager
+def _explaining_refusal(model: nn.Module, path: str) -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         raise CheckpointError(f"{type(model).__name__} refused {path}: {' '.join(str(error).split())}") from error
-    reconciled.announce(printable(path))
-    if skipped:
-        echo(f"load_model: left {format_names(skipped)} as built, since the shape in {printable(path)} differs.")
 
 
-def _trial_load(
-    model: nn.Module,
-    state: Mapping[str, Any],
-    own: Mapping[str, Any],
-    mismatch: Mismatch,
-    is_accepted: Callable[[str], bool],
-) -> Mismatch:
+def _only_in(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    return [key for key in first if key not in second]
+
+
+def _other_shapes(state: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    return [key for key in own if key in state and not shape_fits(state[key], own[key])]
+
+
+def _drop_ignored_shapes(state: dict[str, Any], own: Mapping[str, Any], allowance: Allowance) -> list[str]:
+    """Remove the values of another shape that the user ignores, and return their keys."""
+    dropped = [key for key in _other_shapes(state, own) if allowance.ignores(key) and key not in allowance.optional]
+    for key in dropped:
+        del state[key]
+    return dropped
+
+
+def _mismatch(missing: list[str], extra: list[str], reshaped: list[str], allowance: Allowance) -> Mismatch:
+    return Mismatch(
+        [key for key in missing if not allowance.covers(key)],
+        [key for key in extra if not allowance.covers(key)],
+        reshaped,
+    )
+
+
+def _trial_load(model: nn.Module, state: Mapping[str, Any], mismatch: Mismatch, allowance: Allowance) -> Mismatch:
     """The mismatch that remains when the layers load `state` themselves, tried on copies of the model's tensors.
 
     Some layers accept a difference: BatchNorm adds its counter to old files, and observers resize themselves.
@@ -88,64 +142,39 @@ def _trial_load(
         for tensor, data in originals:
             tensor.data = data
     # A model that leaves frozen layers out of its own `state_dict` does not expect them back.
-    missing = [key for key in dict.fromkeys(result.missing_keys) if key in own and not is_accepted(key)]
-    return Mismatch(missing, [key for key in result.unexpected_keys if not is_accepted(key)], [])
+    own = model.state_dict(keep_vars=True)
+    missing = [key for key in dict.fromkeys(result.missing_keys) if key in own]
+    return _mismatch(missing, result.unexpected_keys, [], allowance)
 
 
-def _complete_ties(state: dict[str, Any], own: Mapping[str, Any], path: str) -> None:
-    """Add the other keys of each tied weight, which safetensors stores once. Raise if their saved values differ."""
+def _tied_keys(own: Mapping[str, Any]) -> list[list[str]]:
+    """The model's keys, grouped by the memory that they name."""
     groups = defaultdict(list)
     for key, value in own.items():
         if isinstance(value, Tensor):
             has_memory = not is_lazy(value) and value.layout is torch.strided and value.data_ptr()
             groups[(value.data_ptr(), value.shape, value.stride()) if has_memory else id(value)].append(key)
-    for keys in groups.values():
-        present = [key for key in keys if isinstance(state.get(key), Tensor)]
-        for key in present[1:]:
-            if not _same(state[key], state[present[0]]):
+    return list(groups.values())
+
+
+def _complete_ties(state: dict[str, Any], own: Mapping[str, Any], path: str) -> None:
+    """Add the other keys of each tied weight, which safetensors stores once. Raise if their saved values differ."""
+    for keys in _tied_keys(own):
+        first = next((key for key in keys if isinstance(state.get(key), Tensor)), None)
+        if first is None:
+            continue
+        for key in keys:
+            value = state.setdefault(key, state[first])
+            if isinstance(value, Tensor) and not _same(value, state[first]):
                 raise CheckpointError(
-                    f"The model ties {key} to {present[0]}, but {path} holds different values for them.",
+                    f"The model ties {key} to {first}, but {path} holds different values for them.",
                     "build the model without that tie, as it was when saved.",
                 )
-        for key in keys if present else ():
-            state.setdefault(key, state[present[0]])
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
     if first.shape != second.shape:
         return False
     return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return torch.finfo(wide).eps <= torch.finfo(narrow).eps and torch.finfo(wide).max >= torch.finfo(narrow).max
-
-
-def _lossless_dtype(saved: Tensor, own: torch.dtype) -> torch.dtype:
-    if saved.dtype == own or saved.is_quantized:
-        return own
-    if saved.is_floating_point() and own.is_floating_point:
-        if _holds(own, saved.dtype):
-            return own
-        return saved.dtype if _holds(saved.dtype, own) else torch.float32
-    if saved.is_complex():
-        return torch.promote_types(saved.dtype, own)
-    return own if torch.equal(saved.to(own).to(saved.dtype), saved) else saved.dtype
-
-
-def match_saved_dtypes(model: nn.Module, own: Mapping[str, Tensor], state: Mapping[str, Any], path: str) -> None:
-    """Give the model the file's dtype wherever its own would round the saved values."""
-    needed = {key: _lossless_dtype(state[key], own[key].dtype) for key in own if isinstance(state.get(key), Tensor)}
-    changed = {key: dtype for key, dtype in needed.items() if dtype != own[key].dtype}
-    if not changed:
-        return
-    first, dtype = next(iter(changed.items()))
-    names = format_names(changed, most=1)
-    echo(f"load_model: made {names} {dtype}, since {own[first].dtype} would round the values in {printable(path)}.")
-    cast_all = {torch.float64: model.double, torch.float32: model.float}.get(dtype)
-    if cast_all and {needed[key] for key in needed if own[key].is_floating_point()} == {dtype}:
-        # Unsaved buffers and Lightning's `dtype` have to follow, or the first forward pass fails.
-        cast_all()
-    for key, tensor in model.state_dict(keep_vars=True).items():
-        if key in changed:
-            tensor.data = tensor.data.to(changed[key])

@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -13,6 +14,13 @@ from lightning_devguard.files import hub
 from lightning_devguard.files.keys import rename_state
 
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+# Old files hold these constants. The library passes over them in any model that now computes them itself.
+_FORMER_WEIGHTS = ("position_ids", "rotary_emb.inv_freq")
+# Wav2Vec2 and its relatives use this only to mask inputs in training, and their fine-tuned files leave it out.
+_TRAINING_ONLY = r"(^|\.)masked_spec_embed$"
+# A class declares the keys that it can do without in these attributes, for which the library has no public reader.
+_DECLARED_MISSING = "_keys_to_ignore_on_load_missing"
+_DECLARED_EXTRA = "_keys_to_ignore_on_load_unexpected"
 
 
 def is_configurable(cls: Any) -> bool:
@@ -37,14 +45,39 @@ def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def harmless_missing(model: nn.Module, keys: Sequence[str]) -> list[str]:
+    """Those of the model's `keys` that a file may lack, according to a transformers model in it."""
+    return _declared(model, keys, _DECLARED_MISSING, [_TRAINING_ONLY])
+
+
+def harmless_extra(model: nn.Module, keys: Sequence[str]) -> list[str]:
+    """Those of a file's `keys` that a transformers model in `model` has no use for."""
+    buffers = [name for name, _ in model.named_buffers()]
+    computed = [name for name in _FORMER_WEIGHTS if any(buffer.endswith(name) for buffer in buffers)]
+    return _declared(model, keys, _DECLARED_EXTRA, [rf"(^|\.){re.escape(name)}$" for name in computed])
+
+
+def _declared(model: nn.Module, keys: Sequence[str], attribute: str, always: Iterable[str]) -> list[str]:
+    """The `keys` that match a pattern of a module above them."""
+    found: set[str] = set()
+    for path, module in model.named_modules():
+        if hasattr(module, attribute):
+            prefix = f"{path}." if path else ""
+            for pattern in (*(getattr(module, attribute) or ()), *always):
+                found.update(key for key in keys if key.startswith(prefix) and re.search(pattern, key[len(prefix) :]))
+    return sorted(found)
+
+
 def with_models_names(state: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:
     """`state` under the keys of `model`, if that has a `base_model_prefix`.
 
     A published file may be of the bare network or of the network with a head, which differ by that prefix.
     """
-    if not (isinstance(prefix := getattr(model, "base_model_prefix", None), str) and prefix):
+    base = getattr(model, "base_model_prefix", None)
+    if not (isinstance(base, str) and base):
         return state
-    own, prefix = model.state_dict().keys(), f"{prefix}."
+    own = model.state_dict().keys()
+    prefix = f"{base}."
     renamings = [
         {key: _current_name(change(key), own) for key in state}
         for change in (lambda key: key, lambda key: prefix + key, lambda key: key.removeprefix(prefix))

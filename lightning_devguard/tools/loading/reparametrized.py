@@ -13,7 +13,10 @@ from lightning_devguard.compat.serialization import SPECTRAL_VECTORS, layer_vers
 from lightning_devguard.files.keys import match_keys, rename_state
 from lightning_devguard.findings import echo, format_names
 
-WEIGHT_NORM, SPECTRAL_NORM, PRUNING, OTHER = "weight norm", "spectral norm", "pruning", "a parametrization"
+WEIGHT_NORM = "weight norm"
+SPECTRAL_NORM = "spectral norm"
+PRUNING = "pruning"
+OTHER = "a parametrization"
 # The last parts of the keys, under torch's hooks and then under `torch.nn.utils.parametrize`, in matching order.
 _PARTS: dict[str, list[tuple[str, ...]]] = {
     WEIGHT_NORM: [("_g", "_v"), ("original0", "original1")],
@@ -41,7 +44,9 @@ class Group:
 def find_groups(state: Mapping[str, Any]) -> dict[str, Group]:
     """The reparametrized weights in a state dict, by the key that each would have if it were plain."""
     parts: dict[str, dict[str, str]] = defaultdict(dict)
-    for key in (key for key, value in state.items() if isinstance(value, Tensor)):
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            continue
         if found := _PARAMETRIZED.fullmatch(key):
             parts[found["layer"] + found["name"]][found["part"]] = key
         elif found := _HOOKED.fullmatch(key):
@@ -50,18 +55,30 @@ def find_groups(state: Mapping[str, Any]) -> dict[str, Group]:
     return {weight: group for weight, group in groups.items() if group and weight not in state}
 
 
+def grouped_keys(state: Mapping[str, Any]) -> set[str]:
+    """The keys that hold a part of a reparametrized weight."""
+    return {key for group in find_groups(state).values() for key in group.keys}
+
+
 def _group(parts: dict[str, str], state: Mapping[str, Any]) -> Group | None:
+    """The weight that these keys make up. None if they only happen to end in such a suffix as `_v`."""
     first = next(iter(parts.values()))
-    # A second parametrization need have no tensors, and then shows only among the state dict's layers.
     found = _PARAMETRIZED.fullmatch(first)
+    # A second parametrization need have no tensors, and then shows only among the state dict's layers.
     is_chain = found and f"{first.removesuffix(found['part'])}1" in (layer_versions(state) or ())
+    if not is_chain and (known := _known_group(parts, state)):
+        return known
+    return Group(OTHER, tuple(parts.values())) if found or "_orig" in parts else None
+
+
+def _known_group(parts: dict[str, str], state: Mapping[str, Any]) -> Group | None:
     for kind, spellings in _PARTS.items():
         for names in spellings:
-            if set(names) == set(parts) and not is_chain:
+            if set(names) == set(parts):
                 keys = tuple(parts[name] for name in names)
                 if _shapes_fit(kind, *(state[key] for key in keys)):
                     return Group(kind, keys)
-    return Group(OTHER, tuple(parts.values())) if found or "_orig" in parts else None
+    return None
 
 
 def _shapes_fit(kind: str, first: Tensor, second: Tensor, third: Tensor | None = None) -> bool:
@@ -104,14 +121,14 @@ def _effective(group: Group, state: Mapping[str, Any], model: nn.Module, key: st
 
 
 def _weights(state: Mapping[str, Any]) -> dict[str, Group]:
-    groups = find_groups(state)
-    grouped = {key for group in groups.values() for key in group.keys}
-    return {key: Group("", (key,)) for key in state if key not in grouped} | groups
+    """Every weight in a state dict, plain or not."""
+    grouped = grouped_keys(state)
+    return {key: Group("", (key,)) for key in state if key not in grouped} | find_groups(state)
 
 
 @dataclass(frozen=True)
 class Difference:
-    """A weight that the file and the model store in different ways, where no conversion is exact."""
+    """A weight that the file and the model store in different ways."""
 
     weight: str
     saved: Group
@@ -131,7 +148,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Reconciled:
-    """`computed` has the kind of each weight that was worked out from its parts."""
+    """`computed` has the kind of each weight that was worked out from its parts. `differences` have no conversion."""
 
     state: Mapping[str, Any]
     computed: dict[str, str]
@@ -145,23 +162,36 @@ class Reconciled:
 
 def reconcile(state: Mapping[str, Any], model: nn.Module, own: Mapping[str, Any]) -> Reconciled:
     """Store each weight of `state` as the model does, wherever that is exact."""
-    saved_weights, own_weights = _weights(state), _weights(own)
-    direct = match_keys(state, own)
     renames: dict[str, str] = {}
-    values, computed, differences = {}, {}, []
-    for saved_key, key in match_keys(saved_weights, own_weights).items():
-        saved, wanted = saved_weights[saved_key], own_weights[key]
-        if {direct.get(name) for name in saved.keys} == set(wanted.keys):
-            continue
-        if saved.kind == wanted.kind and saved.kind in _PARTS:  # the same in torch's other API
-            renames.update(zip(saved.keys, wanted.keys, strict=True))
-        elif saved.kind in _PARTS and not wanted.kind and isinstance(own[key], Tensor):
-            values[saved_key], computed[key] = _effective(saved, state, model, key, own[key].dtype), saved.kind
-        elif saved.kind or wanted.kind:
-            differences.append(Difference(key, saved, wanted))
+    effective = {}
+    computed = {}
+    differences = []
+    for saved_key, pair in _stored_differently(state, own).items():
+        key = pair.weight
+        if pair.saved.kind in _PARTS and pair.saved.kind == pair.own.kind:  # the same in torch's other API
+            renames.update(zip(pair.saved.keys, pair.own.keys, strict=True))
+        elif pair.saved.kind in _PARTS and not pair.own.kind and isinstance(own[key], Tensor):
+            effective[saved_key] = pair
+            computed[key] = pair.saved.kind
+        else:
+            differences.append(pair)
     result = rename_state(state, renames)
-    for saved_key, value in values.items():
-        for name in saved_weights[saved_key].keys:
+    for saved_key, pair in effective.items():
+        for name in pair.saved.keys:
             del result[name]
-        result[saved_key] = value
+        result[saved_key] = _effective(pair.saved, state, model, pair.weight, own[pair.weight].dtype)
     return Reconciled(result, computed, differences)
+
+
+def _stored_differently(state: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Difference]:
+    """The weights that both sides have, but not as the same tensors, by the file's name for each."""
+    saved_weights = _weights(state)
+    own_weights = _weights(own)
+    direct = match_keys(state, own)
+    found = {}
+    for saved_key, key in match_keys(saved_weights, own_weights).items():
+        pair = Difference(key, saved_weights[saved_key], own_weights[key])
+        is_plain = not (pair.saved.kind or pair.own.kind)
+        if not is_plain and {direct.get(name) for name in pair.saved.keys} != set(pair.own.keys):
+            found[saved_key] = pair
+    return found
