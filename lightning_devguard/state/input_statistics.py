@@ -14,11 +14,18 @@ from torch import Tensor
 from lightning_devguard.findings import dtype_name
 from lightning_devguard.state import tree
 
-# What `measure` takes from each sample. The mean of each channel follows these.
+# The columns that `measure` gives for each sample. UNIT_RANGE is the sample's range if it lies within 0 to 1, and TINT
+# the first channel's mean less the third's. From CHANNELS on, there is a column for the mean of each channel.
 LOW, HIGH, MEAN, SPREAD, UNIT_RANGE, TINT, CHANNELS = range(7)
 # Statistics of fewer distinct samples than this would reveal those samples.
 MIN_SAMPLES = 16
-_MAX_FIELDS, _MAX_FIELDS_PER_SOURCE, _MAX_CHANNELS, _MAX_CORRELATED, _KEPT_ROWS = 64, 16, 256, 64, 2048
+_MAX_FIELDS = 64
+_MAX_FIELDS_PER_SOURCE = 16
+_MAX_CHANNELS = 256
+# Correlations are stored for tables of at most this many columns.
+_MAX_CORRELATED = 64
+# The usual ranges come from the measures of at most this many samples.
+_KEPT_ROWS = 2048
 # A batch is read in pieces of this many values, so that each float32 temporary takes at most 4 MB.
 _PIECE_SIZE = 2**20
 
@@ -93,7 +100,9 @@ def _moments(piece: Tensor, channel_axis: int | None) -> _Moments:
     if channel_axis is not None:
         others = [axis for axis in range(1, values.ndim) if axis != channel_axis]
         channels = values.mean(others) if others else values.clone()
-    low, high, mean = flat.amin(1), flat.amax(1), (channels if channels.shape[1] else flat).mean(1)
+    low = flat.amin(1)
+    high = flat.amax(1)
+    mean = (channels if channels.shape[1] else flat).mean(1)
     # In place, as `nan_to_num` made a copy.
     spread = torch.linalg.vector_norm(flat.sub_(mean[:, None]), dim=1) / math.sqrt(flat.shape[1])
     return _Moments(flat.shape[1], low, high, mean, spread, channels)
@@ -104,7 +113,8 @@ def _combined(a: _Moments, b: _Moments) -> _Moments:
     size = a.size + b.size
     share = b.size / size
     variance = a.spread.square().lerp(b.spread.square(), share) + share * (1 - share) * (a.mean - b.mean).square()
-    mean, channels = a.mean.lerp(b.mean, share), a.channels.lerp(b.channels, share)
+    mean = a.mean.lerp(b.mean, share)
+    channels = a.channels.lerp(b.channels, share)
     return _Moments(size, a.low.minimum(b.low), a.high.maximum(b.high), mean, variance.sqrt(), channels)
 
 
@@ -114,9 +124,9 @@ def is_measurable(tensor: Tensor) -> bool:
 
 
 def fields_of(summary: Mapping[str, Any]) -> list[Field]:
-    """The fields of an `InputStatistics.summary()`."""
-    names = [field.name for field in dataclasses.fields(Field)]
-    return [Field(**{name: data[name] for name in names}) for data in summary.get("fields", ())]
+    """The fields of an `InputStatistics.summary()`. Keys that a later release added are passed over."""
+    names = {field.name for field in dataclasses.fields(Field)}
+    return [Field(**{name: data[name] for name in names & data.keys()}) for data in summary.get("fields", ())]
 
 
 class InputStatistics:
@@ -192,7 +202,8 @@ class _Accumulator:
         if self._channel_axis is not None and self._shape[self._channel_axis] is None:
             self._fold()
             self._channel_axis = None
-            self._kept, self._extremes = self._kept[:, :CHANNELS], self._extremes[:, :CHANNELS]
+            self._kept = self._kept[:, :CHANNELS]
+            self._extremes = self._extremes[:, :CHANNELS]
         self._pending.append(measure(samples, self._channel_axis))
         if tensor.is_floating_point():
             for piece in _pieces(tensor):  # on the CPU, `sum` first copies its input to float32
@@ -215,34 +226,54 @@ class _Accumulator:
         ranks = torch.cat([self._ranks, torch.arange(self._folded, self._samples, device=device) * 2654435769 % 2**32])
         self._ranks, chosen = ranks.topk(min(len(ranks), _KEPT_ROWS))
         self._kept = torch.cat([self._kept, rows]).index_select(0, chosen)
-        self._pending, self._folded = [], self._samples
+        self._pending = []
+        self._folded = self._samples
 
     def field(self, dataloader_idx: int, layer: str | None, path: str) -> Field:
         self._fold()
         rows, extremes = (np.nan_to_num(t.cpu().numpy()).astype(np.float64) for t in (self._kept, self._extremes))
-        low, high = extremes[0, LOW], extremes[1, HIGH]
+        lowest = extremes[0, LOW]
         field = Field(
-            *(dataloader_idx, layer, path, self._dtype, list(self._shape), self._batch_axis, self._channel_axis),
-            *(self._independent, self._batches, self._samples, bool(self._finite)),
-            low=-_power_of_two(-low) if low < 0 else 0.0,
-            high=_power_of_two(high),
+            loader=dataloader_idx,
+            layer=layer,
+            path=path,
+            dtype=self._dtype,
+            shape=list(self._shape),
+            batch_axis=self._batch_axis,
+            channel_axis=self._channel_axis,
+            independent=self._independent,
+            batches=self._batches,
+            samples=self._samples,
+            finite=bool(self._finite),
+            low=-_power_of_two(-lowest) if lowest < 0 else 0.0,
+            high=_power_of_two(extremes[1, HIGH]),
             unit_range=math.ceil(extremes[1, UNIT_RANGE] * 16) / 16,
         )
         if not holds_quantities(self._dtype) or len(np.unique(rows, axis=0)) < MIN_SAMPLES:
             return field
-        # The user's float32 sample has to fit bounds taken from its half-precision copy.
-        rounding = {"bfloat16": 2**-7, "float16": 2**-10}.get(self._dtype, 2**-18)
-        slack = rounding * np.abs(extremes).max(0)
-        slack[:CHANNELS] = rounding * max(-low, high)
-        usual = np.sort(rows, 0)[[_rare(len(rows)), -1 - _rare(len(rows))]]
-        # One outlier can hold the extreme of every column, so store a rounded range around the middle instead.
-        middle = usual.mean(0)
-        reach = np.array([_power_of_two(distance) for distance in np.abs(extremes - middle).max(0)])
-        extremes[:, CHANNELS:] = np.stack([middle - reach, middle + reach])[:, CHANNELS:]
-        bounds, usual_bounds = _round_outwards(extremes, slack), _round_outwards(usual, slack)
-        low, high = max(bounds[LOW][0], field.low), min(bounds[HIGH][1], field.high)
-        field = dataclasses.replace(field, low=low, high=high, extremes=bounds, usual=usual_bounds)
-        return _with_correlations(field, rows[:, CHANNELS:], slack[CHANNELS:]) if len(self._shape) == 2 else field
+        return _with_distribution(field, rows, extremes)
+
+
+def _with_distribution(field: Field, rows: np.ndarray, extremes: np.ndarray) -> Field:
+    """Add the bounds of each measure. `rows` has the measures of some samples, and `extremes` their bounds over all."""
+    # The user's float32 sample has to fit bounds taken from its half-precision copy.
+    rounding = {"bfloat16": 2**-7, "float16": 2**-10}.get(field.dtype, 2**-18)
+    slack = rounding * np.abs(extremes).max(0)
+    slack[:CHANNELS] = rounding * max(-extremes[0, LOW], extremes[1, HIGH])
+    usual = np.sort(rows, 0)[[_rare(len(rows)), -1 - _rare(len(rows))]]
+    # One outlier can hold the extreme of every column, so store a rounded range around the middle instead.
+    middle = usual.mean(0)
+    reach = np.array([_power_of_two(distance) for distance in np.abs(extremes - middle).max(0)])
+    extremes[:, CHANNELS:] = np.stack([middle - reach, middle + reach])[:, CHANNELS:]
+    bounds = _round_outwards(extremes, slack)
+    field = dataclasses.replace(
+        field,
+        low=max(bounds[LOW][0], field.low),
+        high=min(bounds[HIGH][1], field.high),
+        extremes=bounds,
+        usual=_round_outwards(usual, slack),
+    )
+    return _with_correlations(field, rows[:, CHANNELS:], slack[CHANNELS:]) if len(field.shape) == 2 else field
 
 
 def holds_quantities(dtype: str) -> bool:
@@ -276,7 +307,8 @@ def _with_correlations(field: Field, table: np.ndarray, slack: np.ndarray) -> Fi
     count, columns = table.shape
     if not 2 <= columns <= _MAX_CORRELATED or len(np.unique(table, axis=0)) < max(64, 4 * columns):
         return field
-    centre, deviation = table.mean(0), table.std(0)
+    centre = table.mean(0)
+    deviation = table.std(0)
     scale = np.divide(1, deviation + slack, out=np.zeros(columns), where=deviation > 0)
     standard = (table - centre) * scale
     # The ridge keeps columns that repeat each other from magnifying rounding errors.

@@ -1,1 +1,1 @@
-"""`check_inputs`, and the validation data statistics that it compares inputs with."""
+"""`check_inputs`: compare a user's inputs with the statistics of the validation data."""

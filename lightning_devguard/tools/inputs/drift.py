@@ -52,6 +52,7 @@ def _excess(values: np.ndarray, low: float, high: float) -> float:
 
 
 def _is_batch(rows: np.ndarray, field: Field) -> bool:
+    """Whether there are enough independent samples, now and in validation, to compare what is usual in each."""
     return len(rows) >= MIN_SAMPLES and field.independent and field.samples >= 4 * MIN_SAMPLES
 
 
@@ -76,7 +77,8 @@ def _bound_differences(rows: np.ndarray, field: Field) -> Iterator[Difference]:
     names = {MEAN: "a mean", SPREAD: "a standard deviation", LOW: "a minimum", HIGH: "a maximum"}
     names |= {index: "in " + part.format(index - CHANNELS) for index in range(CHANNELS, rows.shape[1])}
     # The median keeps one odd sample from condemning a batch.
-    typical, batch = np.median(rows, 0), _is_batch(rows, field)
+    typical = np.median(rows, 0)
+    batch = _is_batch(rows, field)
     for index, name in names.items():
         (low, high), margin = _allowance(field, index, batch)
         if not low - margin <= typical[index] <= high + margin:
@@ -87,8 +89,11 @@ def _bound_differences(rows: np.ndarray, field: Field) -> Iterator[Difference]:
 
 def _allowance(field: Field, index: int, batch: bool) -> tuple[list[float], float]:
     """The recorded bounds of one measure, and how far past them is still ordinary."""
-    extremes, usual = field.extremes[index], field.usual[index]
-    width, usual_width, whole = extremes[1] - extremes[0], usual[1] - usual[0], field.high - field.low
+    extremes = field.extremes[index]
+    usual = field.usual[index]
+    width = extremes[1] - extremes[0]
+    usual_width = usual[1] - usual[0]
+    whole = field.high - field.low
     # What hardly varied in validation, such as a rare category or the border of a digit, says little about new data.
     steady = usual_width <= max(width / 16, 1e-4 * abs(usual[0])) or usual == [0, 0]
     if index in (LOW, HIGH) or (index >= CHANNELS and steady):
@@ -106,12 +111,14 @@ def _correlation_differences(table: np.ndarray, field: Field) -> Iterator[Differ
         return
     distances = np.sort(np.linalg.norm((table - field.centre) @ np.array(field.whitening), axis=1))
     if _is_batch(table, field):
-        distance, limit = distances[-max(MIN_SAMPLES // 2, len(table) // 4)], field.radius
+        distance = distances[-max(MIN_SAMPLES // 2, len(table) // 4)]
+        limit = field.radius
         if _is_scaled_on_itself(table) and _correlations_differ(table, field):
             found = f"has shifted statistics: it was scaled by a fit to these {len(table)} rows alone"
             yield Difference("input-shift", found, "had other correlations between its columns", SAME_STATISTICS)
     else:
-        distance, limit = np.median(distances), 2.5 * field.farthest
+        distance = np.median(distances)
+        limit = 2.5 * field.farthest
     if distance > limit > 0:
         found = f"has shifted statistics: its columns taken together lie at a Mahalanobis distance of {distance:.3g}"
         yield Difference("input-shift", found, f"had nearly every row within {field.radius:.3g}", SAME_STATISTICS)
