@@ -96,29 +96,38 @@ def _search(value: Any, location: tuple[Any, ...]) -> Iterator[Weights]:
             yield Weights(location, state)
         return
     value = contents(value)
-    if isinstance(value, Mapping) and "param_groups" not in value:
-        if _has_names(value) and any(isinstance(item, Tensor) for item in value.values()):
-            yield Weights(location, value)
-        inner = [(key, item) for key, item in value.items() if not str(key).endswith("_extra_state")]
-    else:
-        inner = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
+    if isinstance(value, Mapping) and "param_groups" in value:
+        return  # an optimizer's state
+    if _has_names(value) and any(isinstance(item, Tensor) for item in value.values()):
+        yield Weights(location, value)
     if len(location) < _DEPTH:
-        for key, item in inner:
-            if not isinstance(item, (str, int, float, Tensor)):
-                yield from _search(item, (*location, key))
+        for key, item in _entries(value):
+            yield from _search(item, (*location, key))
+
+
+def _entries(value: Any) -> list[tuple[Any, Any]]:
+    """The entries of a container that may hold weights of their own."""
+    if isinstance(value, Mapping):
+        entries = [(key, item) for key, item in value.items() if not str(key).endswith("_extra_state")]
+    else:
+        entries = list(enumerate(value)) if isinstance(value, (list, tuple)) else []
+    return [(key, item) for key, item in entries if not isinstance(item, (str, int, float, Tensor))]
 
 
 def best_candidates(found: list[Weights], expected: Iterable[str] = ()) -> list[Weights]:
     """The weights that fit the `expected` keys best, then have the most usual name. Several, if nothing decides."""
     expected = list(expected)
+    if len(found) < 2:
+        return found
     # A training dict may hold a single tensor, such as the loss, beside the real weights.
     outer = {weights.location[:depth] for weights in found for depth in range(len(weights.location))}
+    ranks = [_rank(weights, expected, holds_others=weights.location in outer) for weights in found]
+    best = min(ranks)
+    return [weights for weights, rank in zip(found, ranks, strict=True) if rank == best]
 
-    def rank(weights: Weights) -> tuple[int, ...]:
-        matched = len(match_keys(weights.state, expected)) if len(found) > 1 else 0
-        names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.location]
-        return (-matched, len(weights.state) if matched else 0, weights.location in outer, *names)
 
-    ranks = [rank(weights) for weights in found]
-    best = min(ranks, default=None)
-    return [weights for weights, own in zip(found, ranks, strict=True) if own == best]
+def _rank(weights: Weights, expected: list[str], *, holds_others: bool) -> tuple[int, ...]:
+    """Lower is better: more of the expected keys, then fewer other keys, then a more usual place."""
+    matched = len(match_keys(weights.state, expected))
+    names = [_NAMES.index(key) if key in _NAMES else len(_NAMES) for key in weights.location]
+    return (-matched, len(weights.state) if matched else 0, holds_others, *names)

@@ -65,11 +65,14 @@ def identify(path: str) -> Format:
                 return Format.HUB if _is_shard_index(stream, path) else identify_stream(stream, path)
         if fs.exists(f"{inner}/{SHARD_INDEX}"):
             return Format.SHARDED
-        names = list_folder(path)
-        if any(name.endswith(".distcp") for name in names):
-            raise DamageError(path, f"holds shards but not their index, the hidden file {SHARD_INDEX}")
-        if any(re.search(r"\.(safetensors|bin)(\.index.*\.json)?$", name) for name in names):
-            return Format.HUB
+        return _identify_folder(path, list_folder(path))
+
+
+def _identify_folder(path: str, names: list[str]) -> Format:
+    if any(name.endswith(".distcp") for name in names):
+        raise DamageError(path, f"holds shards but not their index, the hidden file {SHARD_INDEX}")
+    if any(re.search(r"\.(safetensors|bin)(\.index.*\.json)?$", name) for name in names):
+        return Format.HUB
     if "config.json" in names or "adapter_config.json" in names:
         raise CheckpointError(
             f"{path} is a folder with a model's settings, but no .safetensors or .bin file of weights.",
@@ -127,16 +130,20 @@ def _identify_zip(stream: IO[bytes], path: str) -> Format:
     names = [name.partition("/")[2] or name for name in full_names]
     if any(name.endswith("/data.pkl") for name in full_names if name.count("/") == 1):
         return Format.TORCHSCRIPT if "constants.pkl" in names else Format.ZIP
+    raise _other_archive(path, names)
+
+
+def _other_archive(path: str, names: list[str]) -> CheckpointError:
     if "data/0" in names:
-        raise DamageError(path, "is damaged: it has tensors, but no data.pkl to name them")
+        return DamageError(path, "is damaged: it has tensors, but no data.pkl to name them")
     if names and all(name.endswith(".npy") for name in names):
-        raise _not_pytorch(path, "a NumPy archive", "open it with numpy.load.")
-    raise _not_pytorch(
-        path, f"a zip archive of {', '.join(name[:40] for name in names[:3]) or 'nothing'}", f"unpack it, or {_ANOTHER}"
-    )
+        return _not_pytorch(path, "a NumPy archive", "open it with numpy.load.")
+    listed = ", ".join(name[:40] for name in names[:3]) or "nothing"
+    return _not_pytorch(path, f"a zip archive of {listed}", f"unpack it, or {_ANOTHER}")
 
 
 def _guess(head: bytes) -> tuple[str, str]:
+    """What a file that starts with `head` is, and what to do with it."""
     for offset, marks, what, fix in _SIGNATURES:
         if head[offset:].startswith(marks):
             return what, fix

@@ -17,7 +17,9 @@ from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.files.safetensors_header import parse_json
 from lightning_devguard.findings import format_names
 
-CONFIG, ADAPTER_CONFIG, ADAPTER_STEM = "config.json", "adapter_config.json", "adapter_model"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_STEM = "adapter_model"
 _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "open_clip_model", "open_clip_pytorch_model")
 _SUFFIXES = (".safetensors", ".bin")
 _NUMBERED = re.compile(r"-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?=\.)")
@@ -56,10 +58,12 @@ def find_layout(path: str) -> Layout:
     """The layout of a folder or of a shard index. Raises if a shard is missing."""
     fs, inner = fsspec.url_to_fs(path)
     layout = _of_folder(path.rstrip("/")) if fs.isdir(inner) else _of_index(path)
-    if missing := [os.path.basename(file) for file in layout.files if not exists(file)]:
-        which = "the shard {} is" if len(missing) == 1 else "the shards {} are"
-        which = which if len(layout.files) > 1 else "{} is"
-        raise DamageError(path, f"is incomplete: {which.format(format_names(missing))} missing")
+    missing = [os.path.basename(file) for file in layout.files if not exists(file)]
+    if len(missing) > 1:
+        raise DamageError(path, f"is incomplete: the shards {format_names(missing)} are missing")
+    if missing:
+        noun = "shard" if len(layout.files) > 1 else "file"
+        raise DamageError(path, f"is incomplete: the {noun} {missing[0]} is missing")
     return layout
 
 
@@ -71,11 +75,16 @@ def _of_index(path: str) -> Layout:
     for key, name in places.items():
         promised[name].append(key)
     for name in promised:
-        # A Windows path splits at both kinds of slash. "::" would chain another file system.
-        if not name or PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts or "::" in name:
+        if not _stays_inside(name):
             raise DamageError(path, f"is damaged: it names the shard {name!r}, which is not in its folder")
     by_path = {f"{folder_of(path)}/{name}": promised[name] for name in sorted(promised)}
     return Layout(folder_of(path), list(by_path), by_path)
+
+
+def _stays_inside(name: str) -> bool:
+    # A Windows path splits at both kinds of slash. "::" would chain another file system.
+    path = PureWindowsPath(name)
+    return bool(name) and not (path.anchor or ".." in path.parts or "::" in name)
 
 
 def _whole_name(name: str) -> str:
@@ -85,16 +94,23 @@ def _whole_name(name: str) -> str:
     return _NUMBERED.sub("", name)
 
 
-def _of_folder(folder: str) -> Layout:
+def _sets_of_weights(folder: str) -> dict[str, list[str]]:
+    """The folder's files of weights and their indexes, grouped by the name that each set would have as one file."""
     groups = defaultdict(list)
     for name in list_folder(folder):
         if not name.startswith(".") and (whole := _whole_name(name)).endswith(_SUFFIXES):
             groups[whole].append(name)
+    return groups
+
+
+def _of_folder(folder: str) -> Layout:
+    groups = _sets_of_weights(folder)
     # A download often has every JSON file, and so the index of a format whose shards were not wanted.
     groups_with_data = [whole for whole, names in groups.items() if any(_has_data(folder, name) for name in names)]
-    names = groups[whole := _choose(groups_with_data, folder) or _choose(list(groups), folder)]
-    if not names:
+    whole = _choose(groups_with_data, folder) or _choose(list(groups), folder)
+    if not whole:
         raise CheckpointError(f"{folder} is a folder, and holds no model's weights.", "pass a file in it.")
+    names = groups[whole]
     if whole in names:
         return Layout(folder, [f"{folder}/{whole}"])
     if index := next(filter(_INDEX.fullmatch, names), None):
@@ -112,13 +128,10 @@ def _has_data(folder: str, name: str) -> bool:
 
 def _choose(wholes: list[str], folder: str) -> str:
     """The usual name wins, and safetensors before pickle. Nothing decides between a model and an adapter."""
-    models, adapters = (
-        [stem + suffix for suffix in _SUFFIXES for stem in stems if stem + suffix in wholes]
-        for stems in (_STEMS, (ADAPTER_STEM,))
-    )
+    usual = _first_named(wholes, _STEMS) + _first_named(wholes, (ADAPTER_STEM,))
     # Other .bin files are seldom weights: training_args.bin, optimizer.bin.
     others = [name for name in wholes if name.endswith(".safetensors")]
-    candidates = models[:1] + adapters[:1] or others or [name for name in wholes if name.startswith(_STEMS)]
+    candidates = usual or others or [name for name in wholes if name.startswith(_STEMS)]
     if len(candidates) > 1:
         raise CheckpointError(
             f"{folder} holds several sets of weights: {format_names(candidates)}.",
@@ -127,12 +140,17 @@ def _choose(wholes: list[str], folder: str) -> str:
     return candidates[0] if candidates else ""
 
 
+def _first_named(wholes: list[str], stems: tuple[str, ...]) -> list[str]:
+    return [stem + suffix for suffix in _SUFFIXES for stem in stems if stem + suffix in wholes][:1]
+
+
 def _all_shards(names: list[str], folder: str) -> list[str]:
     """Without an index, the numbers in the shards' names say which there must be."""
     numbers = [found for name in names if (found := _NUMBERED.search(name))]
     if len(counts := {int(found["count"]) for found in numbers}) > 1:
         raise CheckpointError(f"{folder} holds shards of several saves, and no index.", "remove the old shards.")
-    first, width = min(int(numbers[0]["number"]), 1), len(numbers[0]["number"])
+    first = min(int(numbers[0]["number"]), 1)
+    width = len(numbers[0]["number"])
     # Some writers count from 0, and then end either at the count or one before it.
     last = max(counts.pop() - 1 + first, int(numbers[-1]["number"]))
     return [_NUMBERED.sub(rf"-{n:0{width}}-of-\g<count>", names[0]) for n in range(first, last + 1)]

@@ -27,10 +27,12 @@ _DIRECTORY_FLAG = 0x10
 
 @dataclass(frozen=True)
 class Checked:
-    """Without `checksummed`, only the length of the tensor data is known to be right.
+    """What the check of an intact file learned.
 
-    `scans` has the pickles that had to be scanned, by the path of their file, so that a load need not repeat that.
-    `keys` are those at the file's top level, if it is a dict.
+    Attributes:
+        checksummed: Whether checksums vouch for the tensor data. Otherwise only its length is known to be right.
+        scans: The scan of each pickle, by the path of its file, so that a load need not repeat it.
+        keys: The keys at the file's top level, if it is a dict.
     """
 
     checksummed: bool = False
@@ -66,7 +68,8 @@ def _check_layout(layout: hub.Layout) -> Checked:
     results = []
     for path in layout.files:
         with open_file(path) as stream:
-            results.append(result := _check_stream(stream, identify_stream(stream, path), path))
+            result = _check_stream(stream, identify_stream(stream, path), path)
+        results.append(result)
         if absent := [key for key in layout.promised.get(path, ()) if key not in (result.keys or ())]:
             where = f"{format_names(absent)} in {os.path.basename(path)}"
             raise DamageError(layout.folder, f"is incomplete: its index expects {where}, which does not have that")
@@ -127,6 +130,10 @@ def _require_records(archive: zipfile.ZipFile, scan: PickleScan, file_size: int,
     root = records[0].filename.partition("/")[0]
     if f"{root}/data.pkl" not in sizes:
         raise DamageError(path, f"is damaged: its data.pkl is not beside its other records in {root!r}")
+    _require_tensor_data(scan, sizes, root, path)
+
+
+def _require_tensor_data(scan: PickleScan, sizes: dict[str, int], root: str, path: str) -> None:
     for key, storage in scan.storages.items():
         name = f"data/{key}"
         if (size := sizes.get(f"{root}/{name}")) is None:

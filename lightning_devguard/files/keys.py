@@ -22,6 +22,7 @@ def _uncompiled(key: str) -> str:
 
 
 def _is_within(short: str, long: str) -> bool:
+    """Whether the parts of `short` occur in `long`, in order."""
     parts = iter(long.split("."))
     return all(part in parts for part in short.split("."))
 
@@ -34,21 +35,28 @@ def _pair(saved: list[str], expected: list[str]) -> dict[str, str]:
     same = {key: plain[name] for key in saved if (name := _uncompiled(key)) in plain}
     if len(set(same.values())) < len(same):
         return {key: key for key in saved if key in expected}
-    if len(same) == len(saved) or len(saved) != len(expected):
-        return same
-    # A wrapper adds the same prefix to `weight` and `module.weight`, so pair the keys in order of depth. Pairing equal
-    # names would be wrong: the saved `module.weight` is then the model's `weight`.
-    ours, theirs = (sorted((_uncompiled(key) for key in keys), key=_depths) for keys in (saved, expected))
-    pairs = dict(zip(ours, theirs, strict=True))
-    if all(_is_within(a, b) for a, b in pairs.items()) or all(_is_within(b, a) for a, b in pairs.items()):
-        return {key: plain[pairs[_uncompiled(key)]] for key in saved}
+    if len(same) < len(saved) == len(expected):
+        return _pair_by_depth(saved, expected) or same
     return same
+
+
+def _pair_by_depth(saved: list[str], expected: list[str]) -> dict[str, str] | None:
+    """Pair the keys in order of depth, if one side has every wrapper of the other.
+
+    A wrapper adds the same prefix to `weight` and `module.weight`. Pairing equal names would then be wrong, since the
+    saved `module.weight` is the model's `weight`.
+    """
+    pairs = dict(zip(sorted(saved, key=_depths), sorted(expected, key=_depths), strict=True))
+    shorter = list(map(_uncompiled, pairs))
+    longer = list(map(_uncompiled, pairs.values()))
+    is_consistent = all(map(_is_within, shorter, longer)) or all(map(_is_within, longer, shorter))
+    return pairs if is_consistent else None
 
 
 def _depths(key: str) -> list[int]:
     """How many times `module` stands before each other part of `key`."""
     depths = [0]
-    for part in key.split(".")[:-1]:
+    for part in _uncompiled(key).split(".")[:-1]:
         if part == PARALLEL:
             depths[-1] += 1
         else:
@@ -87,14 +95,20 @@ def _owners(key: str) -> dict[str, str]:
 def rename_state(state: Mapping[str, Any], mapping: Mapping[str, str]) -> "OrderedDict[str, Any]":
     """`state` under its new keys. `_metadata` follows, since layers read their format version from it."""
     renamed = OrderedDict((mapping.get(key, key), value) for key, value in state.items())
-    metadata = layer_versions(state)
-    if metadata is not None:
-        moved = {}
-        for old, new in mapping.items():
-            if old != new:
-                owners = _owners(new)
-                moved.update({path: owners[name] for name, path in _owners(old).items() if name in owners})
-        versions = OrderedDict((path, value) for path, value in metadata.items() if path not in moved)
-        versions.update((new, metadata[old]) for old, new in moved.items() if old in metadata)
-        set_layer_versions(renamed, versions)
+    versions = layer_versions(state)
+    if versions is not None:
+        moved = _moved_layers(mapping)
+        kept = OrderedDict((path, value) for path, value in versions.items() if path not in moved)
+        kept.update((new, versions[old]) for old, new in moved.items() if old in versions)
+        set_layer_versions(renamed, kept)
     return renamed
+
+
+def _moved_layers(mapping: Mapping[str, str]) -> dict[str, str]:
+    """The new path of each module above a renamed key."""
+    moved = {}
+    for old, new in mapping.items():
+        if old != new:
+            owners = _owners(new)
+            moved.update({path: owners[name] for name, path in _owners(old).items() if name in owners})
+    return moved

@@ -21,7 +21,8 @@ MAX_NESTING = 200
 # Of a zip index or a JSON text. The safetensors library has the same limit for its header.
 MAX_INDEX_BYTES = 100_000_000
 # `torch.save` does not compress, but a file may have been zipped again.
-MAX_EXPANSION, _ALWAYS_UNPACKED = 100, 64 * 2**20
+MAX_EXPANSION = 100
+_ALWAYS_UNPACKED = 64 * 2**20
 _INDEX_ENTRY = b"PK\x01\x02"
 
 
@@ -53,7 +54,8 @@ class _IndexGuard(io.RawIOBase):
     """Stands between `zipfile` and a stream. `zipfile` reads the index in one call, then builds an object per entry."""
 
     def __init__(self, stream: IO[bytes], path: str) -> None:
-        self._stream, self._path = stream, path
+        self._stream = stream
+        self._path = path
         self.reading_index = True
 
     def seekable(self) -> bool:
@@ -87,7 +89,7 @@ def open_zip(stream: IO[bytes], path: str) -> zipfile.ZipFile:
 
 
 def _require_shallow(depth: int, path: str) -> None:
-    """This is no `LimitError`, which trust would lift: torch itself crashes on such a file."""
+    """Torch itself crashes on such a file, so unlike a `LimitError` this also stops a trusted load."""
     if depth > MAX_NESTING:
         raise CheckpointError(
             f"{path} is beyond this reader's limits: it has more than {MAX_NESTING} levels of nesting.",
@@ -103,15 +105,18 @@ def require_tractable(containers: Iterable[Any], path: str) -> None:
     known: dict[int, tuple[int, int]] = {}
 
     def measure(container: Any, level: int) -> tuple[int, int]:
+        """Its depth and its count of values."""
         if (result := known.get(id(container))) is not None:
             return result
         _require_shallow(level, path)
         known[id(container)] = (0, 1)  # what a cycle back to it counts for
-        depth, size = 1, 1 + len(container)
+        depth = 1
+        size = 1 + len(container)
         for item in container.values() if type(container) is dict else container:
             if type(item) in (list, tuple, dict):
                 inner_depth, inner_size = measure(item, level + 1)
-                depth, size = max(depth, inner_depth + 1), size + inner_size - 1
+                depth = max(depth, inner_depth + 1)
+                size += inner_size - 1
         _require_shallow(depth, path)
         require_at_most(size, MAX_VALUES, "values in one container", path)
         known[id(container)] = (depth, size)

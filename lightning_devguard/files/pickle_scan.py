@@ -5,7 +5,6 @@ import io
 import pickle
 import pickletools
 import struct
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -32,6 +31,7 @@ _CONSTANTS = frozenset(
     if not op.stack_before and op.stack_after and op.stack_after[0].name not in ("any", "mark")
     if not op.name.startswith("EMPTY")
 )
+_OPCODES_BETWEEN_CHECKS = 100
 _SCALARS = (str, bytes, int, float, type(None))
 
 
@@ -106,11 +106,14 @@ def scan_pickle(stream: IO[bytes], format: Format, path: str) -> PickleScan:
     stream.seek(0)
     with as_damage(path):
         if format is Format.PRE_ZIP:
+            # Five pickles: a magic number, a version, facts about the system, the content, and the storages' keys.
             starts, scans = zip(*((stream.tell(), scan_opcodes(stream, path)) for _ in range(5)), strict=True)
             main, keys = scans[3:]
             if len({scan.protocol for scan in scans}) > 1:
                 raise ValueError("its parts differ in protocol")
-            main.start, main.end, main.storage_order = starts[3], stream.tell(), keys.literal
+            main.start = starts[3]
+            main.end = stream.tell()
+            main.storage_order = keys.literal
             return main
         with limits.open_zip(stream, path) as archive:
             record = next(info for info in archive.infolist() if info.filename.partition("/")[2] == "data.pkl")
@@ -130,49 +133,51 @@ class _Scanner:
     """Runs a pickle on a stack of plain containers and inert markers."""
 
     def __init__(self, path: str | None) -> None:
-        self._path, self._found = path, PickleScan()
+        self._path = path
+        self._found = PickleScan()
+        self._memo: dict[Any, Any] = {}
         self._stack: list[Any] = []
         self._marks: list[tuple[int, int]] = []
         self._containers: list[Any] = []
         self._opened_at = self._closed_at = 0
 
     def scan(self, stream: IO[bytes]) -> PickleScan:
-        stack, found = self._stack, self._found
-        memo: dict[Any, Any] = {}
-        next_check = 0 if self._path else sys.maxsize
         for count, (op, argument, position) in enumerate(pickletools.genops(stream)):
-            name = op.name
-            if count > next_check:
-                next_check += self._require_within_limits(count, position or 0)
-            if op.proto > found.protocol and found.protocol:
-                raise ValueError(f"{name} is no opcode of protocol {found.protocol}")
-            if name in _CONSTANTS:
-                stack.append(argument)
-            elif name in _PUTS:
-                # Python's own unpickler makes a table as long as the largest index.
-                if argument is not None and argument > len(memo) + limits.MAX_VALUES:
-                    raise ValueError(f"it stores a value under the number {argument}")
-                memo[len(memo) if argument is None else argument] = stack[-1]
-            elif name in _GETS:
-                stack.append(memo[argument])
-            elif name == "MARK":
-                self._marks.append((len(stack), position or 0))
-            else:
-                result = self._result(name, argument, self._operands(op), position or 0)
-                stack += [result] * len(op.stack_after)
-        if stack or self._marks:
+            if not count % _OPCODES_BETWEEN_CHECKS:
+                self._require_within_limits(count, position or 0)
+            if op.proto > self._found.protocol > 0:
+                raise ValueError(f"{op.name} is no opcode of protocol {self._found.protocol}")
+            self._run(op, argument, position or 0)
+        if self._stack or self._marks:
             raise ValueError("it ends with values left over")
         if self._path:
             limits.require_tractable(self._containers, self._path)
-        return found
+        return self._found
 
-    def _require_within_limits(self, count: int, position: int) -> int:
-        """Return how many opcodes may pass before the next check."""
-        assert self._path is not None
+    def _run(self, op: pickletools.OpcodeInfo, argument: Any, position: int) -> None:
+        name = op.name
+        if name in _CONSTANTS:
+            self._stack.append(argument)
+        elif name in _PUTS:
+            index = len(self._memo) if argument is None else argument
+            # Python's own unpickler makes a table as long as the largest index.
+            if index > len(self._memo) + limits.MAX_VALUES:
+                raise ValueError(f"it stores a value under the number {index}")
+            self._memo[index] = self._stack[-1]
+        elif name in _GETS:
+            self._stack.append(self._memo[argument])
+        elif name == "MARK":
+            self._marks.append((len(self._stack), position))
+        else:
+            result = self._result(name, argument, self._operands(op), position)
+            self._stack.extend([result] * len(op.stack_after))
+
+    def _require_within_limits(self, count: int, position: int) -> None:
+        if self._path is None:
+            return
         limits.require_at_most(count, limits.MAX_VALUES, "pickle opcodes", self._path)
         limits.require_at_most(position, limits.MAX_PICKLE_BYTES, "bytes of pickle", self._path)
         limits.require_at_most(len(self._stack) + len(self._marks), limits.MAX_STACK, "values in a tuple", self._path)
-        return 100
 
     def _operands(self, op: pickletools.OpcodeInfo) -> list[Any]:
         cut = len(self._stack) - len(op.stack_before)
@@ -200,9 +205,13 @@ class _Scanner:
             case "EMPTY_LIST" | "EMPTY_SET" | "LIST":
                 return self._kept(operands)
             case "EMPTY_DICT" | "DICT":
-                return self._add("SETITEMS", self._kept({}), operands)
-            case "SETITEM" | "SETITEMS" | "APPEND" | "APPENDS" | "ADDITEMS" | "BUILD":
-                return self._add(op, operands[0], operands[1:])
+                return self._set_items(self._kept({}), operands)
+            case "SETITEM" | "SETITEMS":
+                return self._set_items(operands[0], operands[1:])
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                return self._append(operands[0], operands[1:])
+            case "BUILD":
+                return _of_type(operands[0], (_Instance, _Global, dict))
             case "GLOBAL" | "STACK_GLOBAL" | "INST":
                 return self._global(*(operands if op == "STACK_GLOBAL" else argument.split(" ", 1)))
             case "REDUCE" | "NEWOBJ":
@@ -225,20 +234,22 @@ class _Scanner:
         self._found.names.add(full_name := serialization.python3_name(module, name))
         return _Global(full_name)
 
-    def _add(self, op: str, target: Any, items: list[Any]) -> Any:
-        sets_items = op.startswith("SETITEM")
-        if isinstance(target, (_Instance, _Global)):
-            if sets_items or op.startswith("APPEND"):
-                (self._found.dict_classes if sets_items else self._found.list_classes).add(target.name)
-                self._kept(items)
-        elif sets_items and isinstance(target, dict):
+    def _set_items(self, target: Any, items: list[Any]) -> Any:
+        if isinstance(target, dict):
             for key, value in zip(items[::2], items[1::2], strict=True):
                 # Any other key may be too deep to hash, so it is kept as a value.
                 target.update({key: value} if isinstance(key, _SCALARS) else {object(): (key, value)})
-        elif op in ("APPEND", "APPENDS", "ADDITEMS") and isinstance(target, list):
+        else:
+            self._found.dict_classes.add(_of_type(target, (_Instance, _Global)).name)
+            self._kept(items)
+        return target
+
+    def _append(self, target: Any, items: list[Any]) -> Any:
+        if isinstance(target, list):
             target += items
-        elif not (op == "BUILD" and isinstance(target, dict)):
-            raise TypeError(f"{op} cannot change a {type(target).__name__}")
+        else:
+            self._found.list_classes.add(_of_type(target, (_Instance, _Global)).name)
+            self._kept(items)
         return target
 
     def _call(self, function: Any, arguments: Any) -> Any:
@@ -284,6 +295,12 @@ class _Scanner:
             case ("module", *_):
                 self._found.source_records.append((self._opened_at, position))
         return _Instance("")
+
+
+def _of_type(target: Any, types: tuple[type, ...]) -> Any:
+    if not isinstance(target, types):
+        raise TypeError(f"it tries to change a {type(target).__name__} as if it were something else")
+    return target
 
 
 def _require_within(storage: Storage, offset: int, shape: tuple[Any, ...], strides: tuple[Any, ...]) -> None:

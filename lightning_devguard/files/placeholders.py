@@ -36,6 +36,7 @@ _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "pathlib.PureWindowsPath": pathlib.PureWindowsPath,
     "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
 }
+_NAMESPACES = {"argparse.Namespace": argparse.Namespace, "types.SimpleNamespace": types.SimpleNamespace}
 _TYPES = {f"builtins.{cls.__name__}": cls for cls in (bool, dict, float, int, list, str, tuple)}
 _ATTRIBUTE_DICT = re.compile(r"(pytorch_lightning|lightning|lightning_fabric)\..*\.AttributeDict")
 
@@ -117,6 +118,11 @@ class PlaceholderFactory:
         return items
 
 
+def is_plain_type(name: str) -> bool:
+    """Whether a name in a pickle is only that of a built-in container, scalar or type hint."""
+    return name in _TYPES or name.startswith(("collections.", "typing."))
+
+
 def contents(value: Any) -> Any:
     """What a dict or list subclass held; any other value as it is."""
     return value.items if isinstance(value, Placeholder) and value.items is not None else value
@@ -147,19 +153,25 @@ def refused_entries(mapping: Mapping[Any, Any], name: str = "") -> list[RefusedE
 
 def _first_placeholder(root: Any, name: str) -> tuple[str, str] | None:
     """Its path and class. Unlike `tree.walk`, this has no budget and also searches keys and tensors' attributes."""
-    pending, seen = [(name, root)], {}
+    pending = [(name, root)]
+    seen = {}
     while pending:
         path, value = pending.pop()
         if isinstance(value, Placeholder):
             return path, value.name
         if id(value) not in seen:
             seen[id(value)] = value
-            pending += [(path + suffix, child) for suffix, child in tree.children(value) or ()]
-            if isinstance(value, Mapping):
-                pending += [(path, key) for key in value]
-            if isinstance(value, (OrderedDict, torch.Tensor)):
-                pending += [(f"{path}.{key}", child) for key, child in vars(value).items()]
+            pending += _pickled_parts(value, path)
     return None
+
+
+def _pickled_parts(value: Any, path: str) -> list[tuple[str, Any]]:
+    parts = [(path + suffix, child) for suffix, child in tree.children(value) or ()]
+    if isinstance(value, Mapping):
+        parts += [(path, key) for key in value]
+    if isinstance(value, (OrderedDict, torch.Tensor)):
+        parts += [(f"{path}.{key}", child) for key, child in vars(value).items()]
+    return parts
 
 
 def _visit_children(value: Any, visit: Callable[[Any], Any]) -> Any:
@@ -190,18 +202,25 @@ def _harmless_value(value: Placeholder) -> Any:
         # Only a LightningModule needs the real class, and then Lightning has been imported.
         package = sys.modules.get("lightning.fabric.utilities") or sys.modules["lightning_fabric.utilities"]
         return package.AttributeDict(value.items or {})
-    match name, value.args, value.state:
-        case "argparse.Namespace", _, _:
-            return argparse.Namespace(**value.fields)
-        case "types.SimpleNamespace", _, _:
-            return types.SimpleNamespace(**value.fields)
-        case "builtins.frozenset", (list(items),), _:
+    if name in _NAMESPACES:
+        return _NAMESPACES[name](**value.fields)
+    return _numpy_value(name, value) if name.startswith("numpy.") else _collection(name, value)
+
+
+def _collection(name: str, value: Placeholder) -> Any:
+    match name, value.args:
+        case "builtins.frozenset", (list(items),):
             return frozenset(items)
-        case "collections.deque", args, _:
+        case "collections.deque", tuple(args):
             return deque(value.items or (), *args[1:])
-        case "collections.defaultdict", args, _:
+        case "collections.defaultdict", tuple(args):
             return defaultdict(args[0] if args else None, value.items or ())
-        # NumPy's own constructors would take raw pointers from a file; `frombuffer` refuses to.
+    return value
+
+
+def _numpy_value(name: str, value: Placeholder) -> Any:
+    """NumPy's own constructors would take raw pointers from a file. `frombuffer` refuses to."""
+    match name, value.args, value.state:
         case "numpy.dtype", (str(code), *_), (_, byte_order, None, None, None, _, _, _):
             return np.dtype(code).newbyteorder(byte_order)
         case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)), _:

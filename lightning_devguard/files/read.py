@@ -130,7 +130,7 @@ def _joined(layout: hub.Layout, load_file: Callable[[str], Any]) -> Any:
     state: dict[str, Any] = {}
     for path in layout.files:
         if not isinstance(shard := contents(load_file(path)), dict):
-            raise DamageError(path, "is no shard: it holds no named weights")
+            raise DamageError(path, "is not a shard: it holds no named weights")
         if not layout.promised and (repeated := state.keys() & shard.keys()):
             raise DamageError(layout.folder, f"has {repeated.pop()} in two shards, and no index to say which is right")
         state = shard | state | {key: shard[key] for key in layout.promised.get(path, ())}
@@ -165,10 +165,7 @@ def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_onl
     if scan.storage_order is not None:
         stream = pre_zip.repacked(stream, scan, with_data=not metadata_only)
     with _ALLOW_LIST:
-        # What the user has allowed stays real, and must stay allowed afterwards.
-        allowed = torch.serialization.get_safe_globals()
-        theirs = {item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}" for item in allowed}
-        factory = PlaceholderFactory(scan, [name for name in scan.refused if name not in theirs])
+        factory = PlaceholderFactory(scan, sorted(set(scan.refused) - _allowed_by_user()))
         skipping = torch.serialization.skip_data() if metadata_only else contextlib.nullcontext()
         try:
             with torch.serialization.safe_globals([*factory.safe_globals(), pre_zip.class_in_record]), skipping:
@@ -179,6 +176,12 @@ def _load_safely(stream: IO[bytes], scan: PickleScan, path: str, *, metadata_onl
             raise _why_not_loaded(error, scan, path) from None
     with limited_recursion(path):
         return factory.rebuild(content)
+
+
+def _allowed_by_user() -> set[str]:
+    """The classes in torch's list of allowed ones. They are built for real, and must stay allowed afterwards."""
+    allowed = torch.serialization.get_safe_globals()
+    return {item[1] if isinstance(item, tuple) else f"{item.__module__}.{item.__qualname__}" for item in allowed}
 
 
 def _why_not_loaded(error: Exception, scan: PickleScan, path: str) -> Exception:

@@ -22,6 +22,8 @@ from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.files.pickle_scan import as_damage, scan_opcodes
 from lightning_devguard.findings import format_error
 
+# Loads one `torch.save` stream, given the path of the file that holds it.
+_Load = Callable[[str, IO[bytes]], Any]
 _INDEX_CLASSES = re.compile(
     r"torch\.distributed\.checkpoint\.metadata:(Metadata|MetadataIndex|StorageMeta|TensorProperties"
     r"|(Tensor|Bytes|Chunk)StorageMetadata|_MEM_FORMAT_ENCODING)"
@@ -49,10 +51,17 @@ def _index(folder: str, *, trusted: bool = False) -> Any:
         stream.seek(0)
         try:
             index = _IndexReader(stream).load()
+            _require_inside(index)
             _require_complete(index)
         except Exception as error:
             raise DamageError(path, f"is damaged ({format_error(error)})") from None
     return index
+
+
+def _require_inside(index: Any) -> None:
+    for item, place in index.storage_data.items():
+        if ".." in PurePath(place.relative_path).parts or min(place.offset, place.length) < 0:
+            raise ValueError(f"it looks for {item.fqn} outside the folder's files")
 
 
 def _require_complete(index: Any) -> None:
@@ -63,10 +72,8 @@ def _require_complete(index: Any) -> None:
         for key, entry in index.state_dict_metadata.items()
         for chunk in getattr(entry, "chunks", ())
     }
-    for item, place in index.storage_data.items():
+    for item in index.storage_data:
         covered[item.fqn] += sizes.get((item.fqn, tuple(item.offset or ())), 1)
-        if ".." in PurePath(place.relative_path).parts or min(place.offset, place.length) < 0:
-            raise ValueError(f"it looks for {item.fqn} outside the folder's files")
     for key, entry in index.state_dict_metadata.items():
         if covered[key] < math.prod(getattr(entry, "size", ())):
             raise ValueError(f"it has no place for a part of {key}")
@@ -91,30 +98,48 @@ def pieces(folder: str) -> Iterator[tuple[str, IO[bytes]]]:
             yield path, stream
 
 
-def join(
-    folder: str, load: Callable[[str, IO[bytes]], Any], *, metadata_only: bool = False, trusted: bool = False
-) -> dict[str, Any]:
+def join(folder: str, load: _Load, *, metadata_only: bool = False, trusted: bool = False) -> dict[str, Any]:
     """The checkpoint as one process would have saved it. With `metadata_only` the tensors have no data.
 
     The index of a `trusted` folder may be beyond the limits.
     """
     index = _index(folder, trusted=trusted)
-    values = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype, device="meta" if metadata_only else "cpu")
-        for key, entry in index.state_dict_metadata.items()
-        if hasattr(entry, "size")
-    }
-    filled: Counter[str] = Counter()
+    values = _empty_tensors(index, "meta" if metadata_only else "cpu")
+    if not metadata_only:
+        _fill_tensors(values, index, folder, load)
     for item, place in index.storage_data.items():
         if item.fqn not in values:
             values[item.fqn] = load(*_piece(folder, place))
-        elif not metadata_only:
+    checkpoint = _nested(values, index)
+    if exists(path := f"{folder}/{SHARDED_REST}"):
+        with open_file(path) as stream:
+            checkpoint.update(load(path, stream))
+    return _for_trainer(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint
+
+
+def _empty_tensors(index: Any, device: str) -> dict[str, Any]:
+    return {
+        key: torch.empty(entry.size, dtype=entry.properties.dtype, device=device)
+        for key, entry in index.state_dict_metadata.items()
+        if hasattr(entry, "size")
+    }
+
+
+def _fill_tensors(tensors: dict[str, torch.Tensor], index: Any, folder: str, load: _Load) -> None:
+    filled: Counter[str] = Counter()
+    for item, place in index.storage_data.items():
+        if item.fqn in tensors:
             chunk = load(*_piece(folder, place)).detach()
             window = tuple(slice(start, start + size) for start, size in zip(item.offset, chunk.shape, strict=True))
-            values[item.fqn][window] = chunk
+            tensors[item.fqn][window] = chunk
             filled[item.fqn] += chunk.numel()
-    if short := [key for key, count in filled.items() if count < values[key].numel()]:
-        raise DamageError(folder, f"is damaged: the pieces of {short[0]} are smaller than its index says")
+    for key, count in filled.items():
+        if count < tensors[key].numel():
+            raise DamageError(folder, f"is damaged: the pieces of {key} are smaller than its index says")
+
+
+def _nested(values: dict[str, Any], index: Any) -> dict[str, Any]:
+    """Put each value back at the path that the index records for its flat key."""
     nested: dict[Any, Any] = {}
     for key in index.state_dict_metadata:
         *parents, last = (index.planner_data or {}).get(key, (key,))
@@ -122,11 +147,7 @@ def join(
         for parent in parents:
             node = node.setdefault(parent, {})
         node[last] = values[key]
-    checkpoint = _with_lists(nested)
-    if exists(path := f"{folder}/{SHARDED_REST}"):
-        with open_file(path) as stream:
-            checkpoint.update(load(path, stream))
-    return _for_trainer(checkpoint) if "pytorch-lightning_version" in checkpoint else checkpoint
+    return _with_lists(nested)
 
 
 def _with_lists(node: Any) -> Any:

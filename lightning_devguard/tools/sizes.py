@@ -34,7 +34,8 @@ def _optimizers(value: Any, depth: int) -> list[Any]:
 
 def _tensors(root: Any) -> Iterator[torch.Tensor]:
     """Several times faster than `tree.tensors`, which works out each tensor's path."""
-    pending, seen = [root], set()
+    pending = [root]
+    seen = set()
     while pending:
         if isinstance(value := pending.pop(), torch.Tensor):
             yield value
@@ -45,14 +46,14 @@ def _tensors(root: Any) -> Iterator[torch.Tensor]:
 
 def _new_bytes(value: Any, counted: set[int]) -> int:
     """The bytes under `value` that were not counted yet. Tied weights and views share a storage, stored once."""
-    total = 0
+    sizes = {}
     for tensor in _tensors(value):
         if tensor.layout is not torch.strided:
             continue
         if tensor.is_meta:
-            identity, size = id(tensor), tensor.nbytes
+            sizes[id(tensor)] = tensor.nbytes
         else:
-            identity, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
-        total += 0 if identity in counted else size
-        counted.add(identity)
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+    total = sum(size for identity, size in sizes.items() if identity not in counted)
+    counted.update(sizes)
     return total

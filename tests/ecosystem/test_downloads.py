@@ -30,16 +30,21 @@ def test_resnet18():
         assert_same_weights(load_model(timm.create_model("resnet18"), path), expected)
 
 
-def test_distilgpt2_loads_with_the_ignore_that_the_error_offers():
-    cls, folder = pytest.importorskip("transformers").GPT2LMHeadModel, download("distilbert/distilgpt2")
-    with pytest.raises(ValueError, match=r'ignore=\["transformer\.h\.\*\.attn\.bias"\]'):
-        load_model(cls, folder)
-    assert_same_weights(load_model(cls, folder, ignore=["transformer.h.*.attn.bias"]), cls.from_pretrained(folder))
+def test_wav2vec2_lacks_only_a_weight_for_training():
+    cls = pytest.importorskip("transformers").Wav2Vec2ForCTC
+    folder = download("facebook/wav2vec2-base-960h")
+    sound = torch.randn(1, 4000)
+    torch.testing.assert_close(load_model(cls, folder)(sound).logits, cls.from_pretrained(folder)(sound).logits)
 
 
 @pytest.mark.parametrize(
     ("name", "class_name"),
-    [("openai/whisper-tiny", "WhisperForConditionalGeneration"), ("facebook/dinov2-small", "Dinov2Model")],
+    [
+        ("openai/whisper-tiny", "WhisperForConditionalGeneration"),
+        ("facebook/dinov2-small", "Dinov2Model"),
+        ("distilbert/distilgpt2", "GPT2LMHeadModel"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "BertModel"),
+    ],
 )
 def test_a_model_is_built_from_its_folder(name, class_name):
     cls, folder = getattr(pytest.importorskip("transformers"), class_name), download(name)
