@@ -15,7 +15,6 @@ from lightning_devguard import DeviceGuard
 from tests.parity.test_reports import Mixed
 from tests.toys import Classifier, loader, make_trainer
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 
 
 class Everyday(Classifier):

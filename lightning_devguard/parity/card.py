@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 
 from lightning_devguard.findings import format_names
-from lightning_devguard.parity.file_check import FileCheck
+from lightning_devguard.parity.file_check import FinishedCheck
+from lightning_devguard.parity.report import ParityReport
 
-_MOST_ROWS, _MOST_METRICS = 30, 3
+_MOST_ROWS = 30
+_MOST_METRICS = 3
 _SIDES = (("live", "live"), ("cpu_reload", "reloaded"))
 
 
@@ -21,19 +23,25 @@ def _table(rows: Sequence[Iterable[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
 
 
-def _files(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
+def _verdict(report: ParityReport) -> str:
+    if report.verdict == "pass":
+        return report.verdict
+    causes = dict.fromkeys(error.path for error in report.errors())
+    return f"**{report.verdict}** {_text(format_names(causes))}"
+
+
+def _files(checks: Sequence[FinishedCheck], metrics: Sequence[str]) -> str:
     tags = [(f"{name}/{side}", f"{name} {word}") for name in metrics for side, word in _SIDES]
     rows = [["File", "Verdict and cause", *(_text(title) for _, title in tags)]]
     for check in checks:
-        report, scalars = check.report, check.result.scalars
+        scalars = check.result.scalars
         name = os.path.basename(check.path) + (f" ({check.label})" if check.label else "")
-        causes = dict.fromkeys(one.path for one in report.findings if one.severity == "error")
-        verdict = report.verdict if report.verdict == "pass" else f"**{report.verdict}** {_text(format_names(causes))}"
-        rows.append([_text(name), verdict, *(f"{scalars[tag]:.4g}" if tag in scalars else "" for tag, _ in tags)])
+        values = [f"{scalars[tag]:.4g}" if tag in scalars else "" for tag, _ in tags]
+        rows.append([_text(name), _verdict(check.report), *values])
     return _table(rows)
 
 
-def _layers(check: FileCheck) -> str:
+def _layers(check: FinishedCheck) -> str:
     name = _text(os.path.basename(check.path))
     if not (errors := {layer: error for layer, error in check.result.layer_errors.items() if error}):
         return f"After a reload of {name}, no output that was compared differs."
@@ -42,14 +50,14 @@ def _layers(check: FileCheck) -> str:
     return f"The layers that differ most after a reload of {name} (relative error, {how}): {layers}"
 
 
-def card(checks: Sequence[FileCheck], metrics: Sequence[str]) -> str:
+def card(checks: Sequence[FinishedCheck], metrics: Sequence[str]) -> str:
     """The newest file comes first. `metrics` are the compared ones, the most important first."""
     parts = [_files(checks[::-1][:_MOST_ROWS], metrics[:_MOST_METRICS])]
     if earlier := checks[:-_MOST_ROWS]:
         passed = sum(check.report.verdict == "pass" for check in earlier)
         parts.append(f"Earlier files that passed: {passed} of {len(earlier)}.")
     if compared := [check for check in checks if check.result.layer_errors]:
-        parts.insert(
-            0, _layers(max(compared, key=lambda check: (check.result.layer_error is not None, check.step or 0)))
-        )
+        # A comparison in strict precision says more than a newer one without it.
+        shown = max(compared, key=lambda check: (check.result.layer_error is not None, check.live.step or 0))
+        parts.insert(0, _layers(shown))
     return "\n\n".join(parts)

@@ -1,6 +1,7 @@
 """The reload checks of one Trainer call, on rank 0: which files get one, and when."""
 
 import contextlib
+import dataclasses
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,28 +12,36 @@ from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
-from lightning_devguard.findings import Finding, FindingLog, echo, format_error
-from lightning_devguard.parity.file_check import FileCheck
+from lightning_devguard.findings import FindingLog, echo, format_count
+from lightning_devguard.parity.file_check import CheckJob, FinishedCheck, LiveFacts, Origin, Reload, already_written
+from lightning_devguard.parity.live_side import LiveSide, Recorded, folder_of_shards
 from lightning_devguard.parity.model_checkpoints import ModelCheckpoints
 from lightning_devguard.parity.publisher import Publisher
 from lightning_devguard.parity.queue import CheckQueue
-from lightning_devguard.parity.record.recorder import PendingSidecar, Recorder
-from lightning_devguard.parity.recorded_scores import recorded_scores, worse_than_recorded
+from lightning_devguard.parity.record.recorder import Recorder
+from lightning_devguard.parity.recorded_scores import model_checkpoint_scores
+from lightning_devguard.parity.reloader import Reloader
 from lightning_devguard.parity.report import ParityReport, unverified
-from lightning_devguard.parity.report_files import CHECK_AGAIN, find_report
+from lightning_devguard.parity.report_files import CHECK_AGAIN, StoredReport, find_report
+from lightning_devguard.parity.report_store import ReportStore
+from lightning_devguard.parity.resumed_function import changes_since_the_save
 from lightning_devguard.parity.runner import CheckRunner
 from lightning_devguard.parity.verdicts import Verdicts
+from lightning_devguard.save.best import BestFile
 from lightning_devguard.save.folder import default_folder, open_folder
 from lightning_devguard.settings import Settings
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_SHORT_WAIT_S, _LONG_WAIT_S = 5.0, 120.0
+# How long a wait for checks lasts before a line says so: the first time in a fit, and otherwise.
+_SHORT_WAIT_S = 5.0
+_LONG_WAIT_S = 120.0
 
 
-def _not_recorded(error: Exception) -> Finding:
-    return unverified("recording", f"the live model could not be recorded ({format_error(error)})")
+def _without_a_report(path: str) -> ParityReport:
+    reason = "an earlier run wrote the file, and left no report on it"
+    return ParityReport.of([unverified(path, reason, CHECK_AGAIN, expected=True)], checkpoint=path)
 
 
 class ParityChecker:
@@ -49,26 +58,26 @@ class ParityChecker:
         *,
         is_on: bool,
     ) -> None:
-        self._events = events
         self.publisher = Publisher(trainer, settings, log, verdicts)
-        self._trainer, self._settings, self._log = trainer, settings, log
-        self._verdicts, self._run_id, self._model_checkpoints = verdicts, run_id, ModelCheckpoints(trainer)
-        self._recorder: Recorder | None = None
-        self._runner: CheckRunner | None = None
+        self._trainer = trainer
+        self._events = events
+        self._settings = settings
+        self._log = log
+        self._verdicts = verdicts
+        self._run_id = run_id
+        self._is_on = is_on
+        self._model_checkpoints = ModelCheckpoints(trainer)
+        self._live: LiveSide | None = None
         self._queue: CheckQueue | None = None
-        self._for_every_report: list[Finding] = []
-        self._sidecar: PendingSidecar | None = None
         self._released: list[tuple[str, bool]] = []
         self._loaded: tuple[str, Mapping[str, Any]] | None = None
         self._patience_s = _SHORT_WAIT_S if trainer.state.fn == "fit" else _LONG_WAIT_S
-        self._is_waiting = False
-        self._cleanup = contextlib.ExitStack()
-        self._is_on, self._checks_files = is_on, is_on and bool(settings.parity_batches)
         if trainer.state.fn != "fit" and self._checks_files:
             events.through(Event.CHECKPOINT_READ, self._load, "preparing to check ckpt_path")
 
     def close(self) -> None:
-        self._cleanup.close()
+        if self._queue is not None:
+            self._queue.close()
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -76,241 +85,229 @@ class ParityChecker:
         return self._recorder.inputs if self._recorder else {}
 
     @property
+    def _checks_files(self) -> bool:
+        return self._is_on and bool(self._settings.parity_batches)
+
+    @property
+    def _recorder(self) -> Recorder | None:
+        return self._live.recorder if self._live else None
+
+    @property
     def _folder(self) -> str:
         return default_folder(self._trainer) if self._settings.dirpath is None else os.fspath(self._settings.dirpath)
 
-    def _make_recorder(self) -> None:
-        trainer = self._trainer
-        try:
-            self._recorder = Recorder(
-                trainer, self._events, self._settings, "test" if trainer.state.fn == "test" else "validation"
-            )
-        except Exception as error:
-            reason = f"the model's class or load_fn cannot be sent to another process ({format_error(error)})"
-            self._for_every_report.append(unverified("recording", reason))
-        if self._recorder and self._settings.rebuild_data and getattr(trainer, "datamodule", None) is None:
-            reason = "rebuild_data=True needs a LightningDataModule, and this call has none"
-            self._for_every_report.append(unverified("rebuild_data", reason, "pass datamodule=, or drop rebuild_data."))
+    def _store(self) -> ReportStore:
+        return ReportStore(open_folder(self._folder), self._log)
 
-    def _start_worker(self) -> CheckQueue:
+    def _started_queue(self) -> CheckQueue:
+        """The worker starts with the queue, and imports its libraries while the first epoch trains."""
         if self._queue is None:
-            spec, folder = self._recorder.load_spec if self._recorder else None, open_folder(self._folder)
-            self._runner = CheckRunner(
-                folder, self._log, spec, self._run_id, self._settings.timeout_s, self._trainer.world_size
-            )
-            self._queue = CheckQueue(self._runner)
-            self._cleanup.callback(self._queue.close)
+            store = self._store()
+            reloader = Reloader(self._recorder.load_spec if self._recorder else None, self._settings.timeout_s)
+            self._queue = CheckQueue(CheckRunner(reloader, store, self._log, self._run_id, self._trainer.world_size))
         return self._queue
 
-    def _new_check(
-        self, epoch: int | None, step: int | None, copy: Callable[[Recorder], PendingSidecar]
-    ) -> tuple[FileCheck, PendingSidecar | None]:
-        recorder, sidecar = self._recorder, None
-        check = FileCheck(epoch, step, findings=list(self._for_every_report))
-        check.logger_step = max(0, internals.logger_step(self._trainer) - 1)
-        try:
-            if recorder is not None:
-                sidecar = copy(recorder)
-                check.write_sidecar, check.left_out = sidecar.write, sidecar.left_out
-                check.model_bytes = sidecar.model_bytes
-            if recorder is not None and recorder.logger_step is not None:
-                check.logger_step, check.logged = recorder.logger_step, internals.logged_by_evaluation(self._trainer)
-                check.findings += recorder.findings
-        except Exception as error:
-            check.findings.append(_not_recorded(error))
-        check.skipped = sidecar is None
-        return check, sidecar
+    def _find_record(self, path: str) -> StoredReport | None:
+        with self._log.warn_on_error("reading the stored report"), contextlib.suppress(CheckpointError):
+            return find_report(path, [self._folder])
+        return None
 
-    def _submit_users_file(self, check: FileCheck, label: str, path: str) -> None:
-        check.label = label
-        check.written.set_result(path)
-        self._start_worker().submit(check)
-
-    def on_evaluation_epoch_end(self) -> None:
-        if self._recorder is not None:
-            self._recorder.finish_evaluation()
+    # A fit
 
     def watch_fit(self) -> None:
         """Call this while the model is still untrained."""
         if self._is_on:  # with parity_batches=0, the recorder still takes the statistics of the inputs
-            self._make_recorder()
+            self._live = LiveSide(self._trainer, self._events, self._settings, self._run_id)
         if self._recorder is not None:
             self._events.around(Event.VALIDATION, self._recorder.around_evaluation, "recording the validation")
         if self._checks_files:
             self._events.through(Event.CHECKPOINT_WRITE, self._save, "following ModelCheckpoint")
 
-    def recall_verdict(self) -> None:
-        """Repeat the stored findings on the file that a fit resumes from, if it failed its check."""
-        if self._trainer.state.fn != "fit" or not self._checks_files or not self._trainer.ckpt_path:
+    def recall_verdict(self, checkpoint: Mapping[str, Any] | None = None) -> None:
+        """Say so if the file that a fit resumes from has failed its check, or if today's code computes otherwise."""
+        trainer = self._trainer
+        if trainer.state.fn != "fit" or not self._checks_files or not trainer.ckpt_path:
             return
-        path, stored = os.fspath(self._trainer.ckpt_path), None
-        with self._log.warn_on_error("reading the stored report"), contextlib.suppress(CheckpointError):
-            stored = find_report(path, [self._folder])
-        missing = unverified(path, f"no report on {path} is stored", CHECK_AGAIN, expected=True)
-        self.publisher.add_resumed(stored.report if stored else ParityReport.of([missing], checkpoint=path))
+        path = os.fspath(trainer.ckpt_path)
+        record = self._find_record(path)
+        self.publisher.add_resumed(record.report if record else _without_a_report(path))
+        if record is not None and not internals.is_sharded(trainer):
+            with self._log.warn_on_error("holding the resumed model against its test vector"):
+                weights = (checkpoint or {}).get("state_dict", {})
+                for finding in changes_since_the_save(trainer.lightning_module, weights, record):
+                    self._log.add(finding)
 
     def on_train_start(self) -> None:
         if self._checks_files:
-            self._start_worker()
+            self._started_queue()
 
     def on_train_batch_start(self) -> bool:
         """Return whether there is anything to publish."""
-        if self._recorder is not None and self._recorder.logger_step is not None:
-            self._recorder.on_training_resumed()
+        recorder = self._live and self._live.recorder
+        if recorder is not None and recorder.logger_step is not None:
+            recorder.on_training_resumed()
         return self._queue is not None and bool(self._queue.finished)
 
-    def _check_of(
-        self, checkpoint: Mapping[str, Any], *, training_is_over: bool
-    ) -> tuple[FileCheck, PendingSidecar | None]:
-        def copy(recorder: Recorder) -> PendingSidecar:
-            return recorder.sidecar_for(checkpoint, self._run_id, training_is_over=training_is_over)
+    def on_evaluation_epoch_end(self) -> None:
+        if self._recorder is not None:
+            self._recorder.finish_evaluation()
 
-        return self._new_check(self._trainer.current_epoch, self._trainer.global_step, copy)
-
-    def record(self, checkpoint: Mapping[str, Any], *, training_is_over: bool) -> FileCheck:
+    def record(self, checkpoint: Mapping[str, Any], *, training_is_over: bool) -> Recorded:
         """Copy what the check of a portable file needs. Call `submit` before training goes on."""
+        if self._queue is None or self._live is None:
+            return Recorded(LiveFacts(None, None))
+        return self._live.at_save(checkpoint, training_is_over=training_is_over)
+
+    def check_of_shards(self) -> Recorded:
+        return folder_of_shards(self._trainer, "shards")
+
+    def submit(self, recorded: Recorded, written: "Future[str]", *, is_best: bool = False) -> None:
+        """Queue the check of a portable file. The saver writes its sidecar beside it."""
+        recorded.wait()
         if self._queue is None:
-            return FileCheck(None, None)
-        check, self._sidecar = self._check_of(checkpoint, training_is_over=training_is_over)
-        is_validated = self._recorder is None or self._recorder.logger_step is not None
-        check.between_validations = self._trainer.enable_validation and not (is_validated or training_is_over)
-        return check
-
-    def check_of_shards(self, path: str = "shards") -> FileCheck:
-        """Stands in for the check of a folder that each rank writes a part of."""
-        reason, fix = "it is a folder of shards", "join it with `lightning-devguard convert`, then " + CHECK_AGAIN
-        findings = [unverified(path, reason, fix, expected=True)]
-        return FileCheck(self._trainer.current_epoch, self._trainer.global_step, findings=findings, skipped=True)
-
-    def submit(self, check: FileCheck, written: "Future[str]") -> None:
-        sidecar, self._sidecar = self._sidecar, None
-        if sidecar is not None:
-            sidecar.wait()
-        check.written, check.write_sidecar = written, None  # the saver writes it, beside the file
-        for given_up in self._queue.submit(check) if self._queue else ():
-            if given_up.written.exception() is None:
-                self._released.append((given_up.path, False))
+            return
+        reload = recorded.reload(is_beside_the_file=True)
+        for job in self._queue.submit(CheckJob(Origin.PORTABLE, written, recorded.live, reload, is_best=is_best)):
+            if job.written.exception() is None:
+                self._released.append((job.path, False))
 
     def _save(
         self, save: Callable[..., Any], checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any
     ) -> Any:
         """Stands in for the strategy's `save_checkpoint`, through which ModelCheckpoint writes."""
-        if not self._model_checkpoints.is_saving(path := os.fspath(filepath)):
+        path = os.fspath(filepath)
+        if self._live is None or not self._model_checkpoints.is_saving(path):
             return save(checkpoint, filepath, *args, **kwargs)
         if internals.saves_shards(self._trainer):
-            check, sidecar = self.check_of_shards(path), None
+            recorded = folder_of_shards(self._trainer, path)
         else:
-            check, sidecar = self._check_of(checkpoint, training_is_over=False)
+            recorded = self._live.at_save(checkpoint, training_is_over=False)
         result = save(checkpoint, filepath, *args, **kwargs)
-        with self._log.warn_on_error("following ModelCheckpoint"):
-            if sidecar is not None:
-                sidecar.wait()
-            self._model_checkpoints.add(
-                path, checkpoint, check, sidecar, self._recorder.validated_at if self._recorder else None
-            )
+        recorded.wait()
+        self._model_checkpoints.add(path, checkpoint, recorded, self._recorder.validated_at if self._recorder else None)
         return result
 
-    def check_other_files(self, kept: Sequence[str]) -> None:
-        """Check ModelCheckpoint's files, and the resumed one if no file followed it. `kept` are the portable files."""
+    def check_other_files(self, kept: Sequence[str], best_files: Sequence[BestFile] = ()) -> None:
+        """Check ModelCheckpoint's files, and an earlier run's file that is still the newest or the best.
+
+        `kept` are this run's portable files.
+        """
         if not self._checks_files:
             return
-        resumed = self.publisher.resumed
-        if resumed is not None and resumed.checkpoint is not None and not self.publisher.checks:
-            if resumed.verdict == "unverified" and exists(resumed.checkpoint + SIDECAR_SUFFIX):
-                check = FileCheck(resumed.epoch, resumed.step, from_this_run=False)
-                self._submit_users_file(check, "The resumed file", resumed.checkpoint)
-            else:
-                self.publisher.other_reports.append(("The resumed file", resumed))
-        if self._runner is not None:
-            self._runner.kept = list(kept)
+        if self._queue is not None:
+            self._queue.runner.kept = list(kept)
+        with self._log.warn_on_error("checking the files of an earlier run"):
+            self._check_earlier_files([best.path for best in best_files])
         with self._log.warn_on_error("checking ModelCheckpoint's files"):
-            for label, path, own in self._model_checkpoints.finish():
-                if own is not None:
-                    self._submit_users_file(own, label, path)
+            for label, path, job in self._model_checkpoints.finish():
+                if job is not None:
+                    self._started_queue().submit(job)
                 elif exists(path):
-                    self._recall(label, path)
+                    self.publisher.add_other(label, self._recall(path))
         self.wait()
         self.publisher.log_card()
 
-    def _recall(self, label: str, path: str) -> None:
-        """Report on a file that an earlier run wrote."""
-        missing = unverified(
-            path, "an earlier run wrote the file, and left no report on it", CHECK_AGAIN, expected=True
-        )
-        report = self._verdicts.report_for(path, self._folder) or ParityReport.of([missing], checkpoint=path)
-        self.publisher.add_other(label, report)
+    def _recall(self, path: str) -> ParityReport:
+        return self._verdicts.report_for(path, self._folder) or _without_a_report(path)
+
+    def _check_earlier_files(self, best_paths: Sequence[str]) -> None:
+        seen = {os.path.abspath(check.path) for check in self.publisher.checks}
+        resumed = self.publisher.resumed
+        if resumed is not None and not self.publisher.checks:
+            seen.add(os.path.abspath(str(resumed.checkpoint)))
+            self._check_if_unverified("The resumed file", resumed)
+        for path in best_paths:
+            if os.path.abspath(path) not in seen:
+                self._check_if_unverified("The best file", self._recall(path))
+
+    def _check_if_unverified(self, label: str, report: ParityReport) -> None:
+        """A preempted run leaves its last file unchecked, with the sidecar beside it."""
+        path = str(report.checkpoint)
+        if report.verdict == "unverified" and exists(path + SIDECAR_SUFFIX):
+            live = LiveFacts(report.epoch, report.step)
+            self._started_queue().submit(CheckJob(Origin.EARLIER_RUN, already_written(path), live, Reload(), label))
+        else:
+            self.publisher.other_reports.append((label, report))
+
+    # `validate` and `test`
 
     def _load(self, load: Callable[..., Any], checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for the strategy's `load_checkpoint` in `validate` and `test`. The model is still untrained."""
-        checkpoint, path = load(checkpoint_path, *args, **kwargs), os.fspath(checkpoint_path)
-        with self._log.warn_on_error("preparing to check ckpt_path"):
-            if (known := self._verdicts.recall(path)) is not None and known.verdict != "unverified":
-                self.publisher.add_other("ckpt_path", known)
-            else:
-                self._loaded = path, checkpoint
-                self._make_recorder()
-                self._start_worker()
+        """Stands in for the strategy's `load_checkpoint`. The model has not been given the file's weights yet."""
+        checkpoint = load(checkpoint_path, *args, **kwargs)
+        path = os.fspath(checkpoint_path)
+        known = self._verdicts.recall(path, self._trainer.lightning_module)
+        if known is not None and known.verdict != "unverified":
+            self.publisher.add_other("ckpt_path", dataclasses.replace(known, basis=""))
+        else:
+            self._live = LiveSide(self._trainer, self._events, self._settings, self._run_id)
+            self._started_queue()
+            self._loaded = (path, checkpoint)
         return checkpoint
 
     @contextlib.contextmanager
     def checking_ckpt_path(self) -> Iterator[None]:
         """Surrounds the loop of `validate` or `test`."""
-        if self._loaded is None:
+        if self._loaded is None or self._live is None:
             yield
             return
-        (path, checkpoint), self._loaded, recorder, scores = self._loaded, None, self._recorder, {}
-        epoch, step = checkpoint.get("epoch"), checkpoint.get("global_step")
-        try:
-            finish = recorder.before_evaluating(checkpoint, self._run_id) if recorder else None
-            scores = recorded_scores(checkpoint, path)
-        except Exception as error:
-            self._recorder = recorder = None
-            self._for_every_report.append(_not_recorded(error))
-        del checkpoint
-        with recorder.around_evaluation() if recorder else contextlib.nullcontext():
+        path, checkpoint = self._loaded
+        self._loaded = None
+        after_evaluating = self._live.before_evaluating(checkpoint)
+        file_scores = {}
+        with self._log.warn_on_error("reading the scores in ckpt_path"):
+            file_scores = model_checkpoint_scores(checkpoint, path)
+        del checkpoint  # Lightning has let go of it, and it is as large as the model
+        with self._live.evaluating():
             yield
-        check, _ = self._new_check(epoch, step, lambda _: finish())  # type: ignore[misc]
-        check.findings += worse_than_recorded(scores, check.logged)
-        check.logger_step = check.step or 0
-        self._submit_users_file(check, "ckpt_path", path)
+        recorded = after_evaluating()
+        live = dataclasses.replace(recorded.live, logger_step=recorded.live.step or 0, file_scores=file_scores)
+        reload = recorded.reload(is_beside_the_file=False)
+        record = self._find_record(path)
+        self._started_queue().submit(
+            CheckJob(Origin.CKPT_PATH, already_written(path), live, reload, "ckpt_path", record=record)
+        )
         self.wait()
         self.publisher.log_card()
 
+    # Finished checks
+
     def wait(self) -> None:
         """Wait for the open checks. Progress comes in lines, since under a rich bar every redraw is printed."""
-        started, self._is_waiting = time.monotonic(), True
+        started = time.monotonic()
         while self._queue is not None and (left := self._queue.wait(0.5)):
-            self._publish_finished()
-            if (waited := time.monotonic() - started) >= self._patience_s:
-                echo(
-                    f"DeviceGuard: waiting for the CPU reload of {left} file{'s' * (left > 1)}, {waited:.0f} s so far."
-                )
+            self._publish_finished(training_goes_on=False)
+            waited = time.monotonic() - started
+            if waited >= self._patience_s:
+                echo(f"DeviceGuard: waiting for the CPU reload of {format_count(left, 'file')}, {waited:.0f} s so far.")
                 self._patience_s = max(_LONG_WAIT_S, 2 * waited)
-        self._publish_finished()
+        self._publish_finished(training_goes_on=False)
 
     def publish(self) -> list[tuple[str, bool]]:
         """Report the checks that have finished. Return the portable files that are done with, and which passed."""
-        self._publish_finished()
+        self._publish_finished(training_goes_on=True)
         self.publisher.log_findings(internals.logger_step(self._trainer) if self._is_on else self._trainer.global_step)
-        released, self._released = self._released, []
+        released = self._released
+        self._released = []
         return released
 
-    def _publish_finished(self) -> None:
+    def _publish_finished(self, *, training_goes_on: bool) -> None:
         while self._queue is not None and self._queue.finished:
             check = self._queue.finished.popleft()
-            if not check.label:
-                if self._settings.on_divergence == "raise" and not self.publisher.reason_to_stop(final=False):
-                    self._name_the_layer(check)
+            if check.is_portable:
+                check = self._with_the_diverging_layer(check)
                 if self._recorder is not None and check.result.batches and not check.result.whole:
                     self._recorder.record_at_most(check.result.batches)
                 self._released.append((check.path, check.report.verdict == "pass"))
-            self.publisher.add(check, training_goes_on=not self._is_waiting)
+            self.publisher.add(check, training_goes_on=training_goes_on)
 
-    def _name_the_layer(self, check: FileCheck) -> None:
-        """A gap without a cause is about to stop the fit, so the live model may now run on both devices."""
-        if self._recorder is None or self._runner is None or self._trainer.lightning_module.device.type == "cpu":
-            return
-        if any(finding.kind == "unexplained" for finding in check.result.findings):
+    def _with_the_diverging_layer(self, check: FinishedCheck) -> FinishedCheck:
+        """If a gap without a cause is about to stop the fit, the live model may now run on both devices to find it."""
+        will_stop = self._settings.on_divergence == "raise" and not self.publisher.reason_to_stop(final=False)
+        is_unexplained = any(finding.kind == "unexplained" for finding in check.result.findings)
+        is_on_a_device = self._trainer.lightning_module.device.type != "cpu"
+        if will_stop and is_unexplained and is_on_a_device and self._recorder is not None:
             with self._log.warn_on_error("looking for the layer that diverges"):
-                check.result.findings[:0] = self._recorder.diverging_layer()
-                self._runner.store(check)
+                findings = [*self._recorder.diverging_layer(), *check.report.findings]
+                check = dataclasses.replace(check, report=dataclasses.replace(check.report, findings=findings))
+                self._store().write_report(check)
+        return check

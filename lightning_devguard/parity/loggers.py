@@ -7,7 +7,8 @@ from typing import Any
 
 from lightning_devguard.findings import Finding
 from lightning_devguard.parity.card import card
-from lightning_devguard.parity.file_check import FileCheck
+from lightning_devguard.parity.file_check import FinishedCheck
+from lightning_devguard.parity.report import ParityReport
 
 _SIDES = ("live", "cpu_reload")
 _CARD_GROWTH = 10
@@ -26,33 +27,44 @@ class Curves:
     """`monitored` are the metrics by which the Trainer's callbacks judge a run."""
 
     def __init__(self, loggers: Sequence[Any], monitored: Sequence[str]) -> None:
-        self._loggers, self._monitored = loggers, monitored
-        self._checks: list[FileCheck] = []
+        self._loggers = loggers
+        self._monitored = monitored
+        self._checks: list[FinishedCheck] = []
         # Of each compared metric, the first value, and whether any other has been seen, live or reloaded.
         self._first: dict[str, str] = {}
         self._varies: set[str] = set()
         self._charts: list[str] = []
-        self._on_card = self._findings_shown = 0
+        self._on_card = 0
+        self._findings_shown = 0
 
-    def add(self, check: FileCheck, *, plotted: bool) -> None:
+    def add(self, check: FinishedCheck, *, plotted: bool) -> None:
         """The card is renewed at the first file, at a change of verdict, and after ten times as many files."""
-        report, before = check.report, self._checks[-1].report.verdict if self._checks else None
+        report = check.report
+        is_new_verdict = not self._checks or report.verdict != self._checks[-1].report.verdict
         self._checks.append(check)
-        for logger in self._loggers if plotted and report.metrics else ():
-            logger.log_metrics(dict(report.metrics), step=check.logger_step)
-            logger.save()
-        for name in report.compared_metrics():
-            values = [str(report.metrics[f"parity/{name}/{side}"]) for side in _SIDES]
-            self._varies |= {name for value in values if self._first.setdefault(name, value) != value}
+        if plotted and report.metrics:
+            for logger in self._loggers:
+                logger.log_metrics(dict(report.metrics), step=check.live.logger_step)
+                logger.save()
+        self._note_what_varies(report)
         self._log_layout()
-        if not check.label and (report.verdict != before or len(self._checks) >= _CARD_GROWTH * self._on_card):
+        if check.is_portable and (is_new_verdict or len(self._checks) >= _CARD_GROWTH * self._on_card):
             self.log_card()
+
+    def _note_what_varies(self, report: ParityReport) -> None:
+        for name in report.compared_metrics():
+            for side in _SIDES:
+                value = str(report.metrics[f"parity/{name}/{side}"])  # as text, NaN equals itself
+                if self._first.setdefault(name, value) != value:
+                    self._varies.add(name)
 
     def _metrics(self) -> list[str]:
         """The monitored metric first. A constant one, such as the -1 of an absent class, is left out."""
         names = sorted(self._first, key=lambda name: (name not in self._monitored, "acc" not in name.lower(), name))
         varying = [name for name in names if name in self._varies or name in self._monitored]
-        return varying or names[: None if len(self._checks) == 1 else 1]
+        if varying:
+            return varying
+        return names if len(self._checks) == 1 else names[:1]  # after one file, nothing has had a chance to vary
 
     def _log_layout(self) -> None:
         if (names := self._metrics()) == self._charts:
@@ -68,7 +80,7 @@ class Curves:
         """Show the table of all files, unless it is up to date."""
         if self._on_card < len(self._checks):
             self._on_card = len(self._checks)
-            step = max(check.logger_step for check in self._checks)
+            step = max(check.live.logger_step for check in self._checks)
             for board in _tensorboards(self._loggers):
                 board.add_text("DeviceGuard/0_files", card(self._checks, self._metrics()), step)
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.compat.lightning import lightning_package, logged_by_evaluation
 from lightning_devguard.findings import Finding, format_names
-from lightning_devguard.parity.file_check import FileCheck
+from lightning_devguard.parity.file_check import CheckJob, Origin, already_written
+from lightning_devguard.parity.live_side import Recorded
 from lightning_devguard.parity.record.recorder import PendingSidecar
 from lightning_devguard.state.modules import plain_name
 
@@ -21,13 +22,19 @@ _WEIGHTS_ONLY_FIX = (
 
 
 @dataclass(frozen=True)
-class _Saved:
-    """`score` names the file's monitored value, if a validation gave that; it ran at step `validated_at`."""
+class _Score:
+    """A file's monitored value, which the validation at step `validated_at` gave."""
 
-    check: FileCheck
-    sidecar: PendingSidecar | None
-    score: str
-    validated_at: int | None
+    name: str
+    value: float
+    validated_at: int
+
+
+@dataclass(frozen=True)
+class _Saved:
+    recorded: Recorded
+    score: _Score | None
+    is_weights_only: bool
 
 
 def _key(path: Any) -> str:
@@ -48,72 +55,76 @@ class ModelCheckpoints:
 
     def _files(self) -> list[tuple[str, str]]:
         """The role and the path of each file. Without a monitored metric, the "best" file is only the newest."""
-        files = [
-            (role, os.fspath(path))
-            for one in self._callbacks()
-            for role, path in (
-                ("best" if one.monitor else "newest", one.best_model_path),
-                ("last", one.last_model_path),
-            )
-        ]
-        return [(role, path) for role, path in files if path]
+        files = []
+        for callback in self._callbacks():
+            files.append(("best" if callback.monitor else "newest", callback.best_model_path))
+            files.append(("last", callback.last_model_path))
+        return [(role, os.fspath(path)) for role, path in files if path]
 
     def is_saving(self, path: str) -> bool:
         """ModelCheckpoint takes note of a path before it writes there."""
-        return any(path == own for _, own in self._files()) or any(
-            path in one.best_k_models for one in self._callbacks()
-        )
+        among_the_best = [own for callback in self._callbacks() for own in callback.best_k_models]
+        return path in among_the_best or path in dict.fromkeys(own for _, own in self._files())
 
-    def add(
-        self,
-        path: str,
-        checkpoint: Mapping[str, Any],
-        check: FileCheck,
-        sidecar: PendingSidecar | None,
-        validated_at: int | None,
-    ) -> None:
+    def add(self, path: str, checkpoint: Mapping[str, Any], recorded: Recorded, validated_at: int | None) -> None:
         """Call this once the file has been written, or handed to a writer."""
-        by_validation = logged_by_evaluation(self._trainer)
-        scored = [one for one in self._callbacks() if path in one.best_k_models and one.monitor in by_validation]
-        score = f"{scored[0].monitor} {float(scored[0].best_k_models[path]):.4g}" if scored else ""
-        check.fixes = {} if "callbacks" in checkpoint else {"validated-not-saved": _WEIGHTS_ONLY_FIX}
         wanted = {_key(own) for _, own in self._files()}
         self._saved = {key: saved for key, saved in self._saved.items() if key in wanted}
-        self._saved[_key(path)] = _Saved(check, sidecar, score, validated_at)
+        score = None if validated_at is None else self._score(path, validated_at)
+        self._saved[_key(path)] = _Saved(recorded, score, is_weights_only="callbacks" not in checkpoint)
 
-    def finish(self) -> Iterator[tuple[str, str, FileCheck | None]]:
-        """The label, the path and the check of each best and last file. One from an earlier run has no check."""
-        saved_files, self._saved, seen = self._saved, {}, set()
+    def _score(self, path: str, validated_at: int) -> _Score | None:
+        by_validation = logged_by_evaluation(self._trainer)
+        for callback in self._callbacks():
+            if path in callback.best_k_models and callback.monitor in by_validation:
+                return _Score(callback.monitor, float(callback.best_k_models[path]), validated_at)
+        return None
+
+    def finish(self) -> Iterator[tuple[str, str, CheckJob | None]]:
+        """The label, the path and the job of each best and last file. One from an earlier run has no job."""
+        seen = set()
         for role, path in self._files():
             if (key := _key(path)) not in seen:
                 seen.add(key)
-                if (saved := saved_files.get(key)) is not None:
-                    saved.check.findings += self._stale_score(saved)
-                yield f"ModelCheckpoint's {role} file", path, saved.check if saved else None
+                label = f"ModelCheckpoint's {role} file"
+                saved = self._saved.pop(key, None)
+                yield label, path, None if saved is None else self._job(label, path, saved)
+        self._saved.clear()
+
+    def _job(self, label: str, path: str, saved: _Saved) -> CheckJob:
+        live = saved.recorded.live.with_findings(*self._stale_score(saved))
+        reload = saved.recorded.reload(is_beside_the_file=False)
+        fixes = {"validated-not-saved": _WEIGHTS_ONLY_FIX} if saved.is_weights_only else {}
+        return CheckJob(Origin.MODEL_CHECKPOINT, already_written(path), live, reload, label, fixes)
 
     def _stale_score(self, saved: _Saved) -> list[Finding]:
-        if not saved.score or saved.sidecar is None or saved.validated_at is None:
+        score = saved.score
+        step = saved.recorded.live.step
+        if score is None or saved.recorded.sidecar is None:
             return []
-        if saved.validated_at != saved.check.step:
-            cause = f"it was measured at step {saved.validated_at}, and the file was saved at step {saved.check.step}"
+        if score.validated_at != step:
+            cause = f"it was measured at step {score.validated_at}, and the file was saved at step {step}"
             fix = (
                 "let ModelCheckpoint save when a validation ends: drop every_n_train_steps and train_time_interval, "
                 "pass save_on_train_epoch_end=False, and set the interval with Trainer(val_check_interval=...)."
             )
-        elif changed := self._changed_parameters(saved.sidecar):
+        elif changed := self._changed_parameters(saved.recorded.sidecar):
             cause = f"a hook changed {format_names(changed)} between the validation and the save"
             fix = "pass ModelCheckpoint(save_on_train_epoch_end=False), or change the weights before the validation."
         else:
             return []
-        message = f"Its recorded score, {saved.score}, belongs to other weights: {cause}."
-        return [Finding("error", "stale-score", saved.score.rpartition(" ")[0], message, fix)]
+        message = f"Its recorded score, {score.name} {score.value:.4g}, belongs to other weights: {cause}."
+        return [Finding("error", "stale-score", score.name, message, fix)]
 
     def _changed_parameters(self, sidecar: PendingSidecar) -> list[str]:
         """Those that were swapped for the validation are left out: the worker tells which of them the file holds."""
         weights = sidecar.weights()
-        names = (plain_name(name) for name, _ in self._trainer.lightning_module.named_parameters())
-        names = (name.removesuffix("_orig") if name not in weights.saved else name for name in names)  # if pruned
         validated = weights.validated or {}
-        return [
-            n for n in names if n in validated and n not in weights.swapped and validated[n] != weights.saved.get(n)
-        ]
+        changed = []
+        for name, _ in self._trainer.lightning_module.named_parameters():
+            key = plain_name(name)
+            if key not in weights.saved:
+                key = key.removesuffix("_orig")  # a pruned weight is saved under its plain name
+            if key in validated and key not in weights.swapped and validated[key] != weights.saved.get(key):
+                changed.append(key)
+        return changed

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from lightning_devguard.findings import Finding
 
@@ -39,6 +39,7 @@ class CheckRequest:
         passed_in: The file with the weights that were passed to the constructor, and that the checkpoint lacks.
         is_portable: Whether the checkpoint's manifest must name the sidecar's run.
         checked: The digests of files that have been checked. A file with one of them is not replayed.
+        test_vector: From the file's record, if it has one. The reloaded model is held against it.
     """
 
     checkpoint: str
@@ -50,6 +51,7 @@ class CheckRequest:
     is_portable: bool = True
     checked: list[str] = field(default_factory=list)
     budget: Budget = Budget()
+    test_vector: dict[str, Any] | None = None
 
 
 @dataclass
@@ -63,6 +65,7 @@ class CheckResult:
         digest: Two files with the same one load as the same model.
         depth: How much was replayed.
         rows: How many rows of each batch were replayed, if not all.
+        evidence: For the stored report, as `Evidence.to_plain` makes it.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -75,6 +78,7 @@ class CheckResult:
     digest: str = ""
     depth: Depth = "batches"
     rows: int | None = None
+    evidence: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lightning_devguard.findings import Finding
+from lightning_devguard.findings import Finding, printable
 
 Verdict = Literal["pass", "fail", "unverified"]
-UNVERIFIED, NOT_VALIDATED = "unverified", "not-validated"
+UNVERIFIED = "unverified"
+NOT_VALIDATED = "not-validated"
 
 
 @dataclass(frozen=True)
 class ParityReport:
     """Whether one checkpoint, reloaded on the CPU, is the model that was validated.
 
-    `metrics` holds the scalars under their logged tags, such as `parity/val_acc/live`. A report from `compare` has no
-    checkpoint, epoch or step.
+    `metrics` holds the scalars under their logged tags, such as `parity/val_acc/live`. `basis` is a sentence on which
+    code was held against which record. A report from `compare` has no checkpoint, epoch or step.
     """
 
     checkpoint: str | None
@@ -24,6 +25,7 @@ class ParityReport:
     verdict: Verdict
     metrics: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
+    basis: str = ""
 
     @classmethod
     def of(
@@ -33,6 +35,7 @@ class ParityReport:
         checkpoint: str | None = None,
         epoch: int | None = None,
         step: int | None = None,
+        basis: str = "",
     ) -> "ParityReport":
         """Any error fails the check; otherwise anything left unchecked keeps it from passing."""
         found = list(findings)
@@ -44,7 +47,10 @@ class ParityReport:
             verdict = "unverified"
         if verdict != "unverified":
             metrics["parity/passed"] = float(verdict == "pass")
-        return cls(checkpoint, epoch, step, verdict, metrics, found)
+        return cls(checkpoint, epoch, step, verdict, metrics, found, basis)
+
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
 
     def compared_metrics(self) -> list[str]:
         """The names of the user's metrics that have both a live and a reloaded value."""
@@ -65,8 +71,11 @@ class ParityReport:
     def __str__(self) -> str:
         subject = self.checkpoint or "Parity"
         subject += "" if self.step is None else f" (epoch {self.epoch}, step {self.step})"
-        findings = (f"{finding.severity}: {finding}" for finding in self.findings)
-        return "\n".join([f"{subject}: {self.verdict}", *(f"  {line}" for line in self.metric_lines()), *findings])
+        details = [*self.metric_lines(), self.basis] if self.basis else self.metric_lines()
+        findings = [f"{finding.severity}: {finding}" for finding in self.findings]
+        return "\n".join(
+            [printable(f"{subject}: {self.verdict}"), *(f"  {printable(one)}" for one in details), *findings]
+        )
 
 
 @dataclass(frozen=True)
@@ -81,4 +90,5 @@ class Skipped:
 
 def unverified(path: str, reason: str, fix: str = "", *, expected: bool = False) -> Finding:
     """Why a check has no answer. An `expected` limit of the set-up is a note; anything else deserves a warning."""
-    return Finding("note" if expected else "warning", UNVERIFIED, path, f"The reload is unverified: {reason}.", fix)
+    message = f"The reload is unverified: {reason}."
+    return Finding("note" if expected else "warning", UNVERIFIED, path, message, fix, cause=reason)

@@ -1,154 +1,172 @@
 """Take one file through its check: ask the worker, complete its answer, and store the report."""
 
-import contextlib
-import copy
+import dataclasses
 import functools
 import os
-import shutil
-from collections.abc import Iterator
+from collections import deque
+from pathlib import Path
 
 import torch
 
 from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.integrity import require_intact
-from lightning_devguard.files.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX, CheckpointError
-from lightning_devguard.findings import Finding, FindingLog, format_error
-from lightning_devguard.parity import report_files
-from lightning_devguard.parity.file_check import FileCheck
+from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
+from lightning_devguard.findings import Finding, FindingLog
+from lightning_devguard.parity import against_record, report_files
+from lightning_devguard.parity.file_check import CheckJob, FinishedCheck, Origin, Reload
 from lightning_devguard.parity.logged_findings import curve_notes
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
-from lightning_devguard.parity.record.load_spec import LoadSpec
 from lightning_devguard.parity.record.reference import PASSED_IN_SUFFIX
+from lightning_devguard.parity.recorded_scores import logged_numbers
 from lightning_devguard.parity.reloader import Reloader
-from lightning_devguard.parity.report import NOT_VALIDATED, unverified
-from lightning_devguard.save.folder import Folder
+from lightning_devguard.parity.report import NOT_VALIDATED, ParityReport, unverified
+from lightning_devguard.parity.report_store import ReportStore, adds_to_the_record
 
 PASSED_IN_BYTES = 2 << 30
+# How many results are kept for a ModelCheckpoint's file to share. Each holds a test vector.
+_MOST_SHARED = 200
+_SCRATCH_SIDECAR = "users_sidecar"
+_IN_THE_FIT = "The fit's own code, reloaded, was held against the live model."
+_AFTER_THE_FIT = "Today's code, reloaded, was held against what the fit recorded."
+_DELETED = unverified("file", "the file was deleted before its check had finished", expected=True)
 
 
 class CheckRunner:
-    """Owns the worker, which starts at once and imports its libraries while the first epoch trains.
+    """Only the queue's thread runs checks.
 
     Attributes:
         kept: The portable files that will not be pruned any more, so that another file may share their sidecar.
     """
 
-    def __init__(
-        self,
-        folder: Folder,
-        log: FindingLog,
-        load_spec: LoadSpec | None,
-        run_id: str,
-        timeout_s: float,
-        world_size: int,
-    ) -> None:
+    def __init__(self, reloader: Reloader, store: ReportStore, log: FindingLog, run_id: str, world_size: int) -> None:
         self.kept: list[str] = []
-        self._folder = folder
+        self.reloader = reloader
+        self._store = store
         self._log = log
         self._passed_in = run_id + PASSED_IN_SUFFIX
         self._world_size = world_size
-        self._replayed: list[FileCheck] = []
-        self._reloader = Reloader(load_spec, timeout_s)
+        self._replayed: deque[FinishedCheck] = deque(maxlen=_MOST_SHARED)
+        self._first_errors: dict[str, Finding] = {}  # of each kind, over all the files so far
 
-    def run(self, check: FileCheck) -> bool:
-        """Fill in the check's result and store its report. Return False if the check timed out."""
+    def give_up(self, job: CheckJob, why: Finding) -> FinishedCheck:
+        """The outcome of a job that is not run. No report is stored, since its file may be pruned at any moment."""
+        return self._finished(job, CheckResult([why]), "")
+
+    def run(self, job: CheckJob) -> FinishedCheck:
+        """Never raises: what goes wrong makes the report unverified."""
+        fingerprint = ""
+        result = CheckResult()
         try:
-            check.fingerprint = report_files.fingerprint(check.path)
-            if not check.skipped:
-                check.result = self._result(check)
+            fingerprint = report_files.fingerprint(job.path)
+            result = self._ask(job, job.reload) if job.reload else result
         except CheckpointError as error:
-            if not check.skipped:
-                check.result = CheckResult([unverified("file", error.cause.rstrip("."), error.fix)])
+            result = CheckResult([unverified("file", error.cause.rstrip("."), error.fix)]) if job.reload else result
         except Exception as error:
-            check.result = self._reloader.no_result(error)
-        with self._log.warn_on_error("explaining the curves"):
-            if not any(finding.kind == "metric-not-reset" for finding in check.findings):
-                check.findings += curve_notes(check.result, check.logged, one_process=self._world_size == 1)
-        check.findings += self._faults_of_other_files(check)
-        check.write_sidecar, check.left_out = None, {}
-        if check.result.digest:
-            self._replayed.append(check)
-        self.store(check)
-        return not self._reloader.has_timed_out
+            result = self.reloader.no_result(error)
+        equal = self._of_the_same_step(job).get(result.digest)
+        check = self._finished(job, equal.result if equal else result, fingerprint)
+        if self._was_pruned(check):
+            return self.give_up(job, _DELETED)
+        if fingerprint and adds_to_the_record(check.report, job.record):
+            check = dataclasses.replace(check, sidecar=self._kept_sidecar(job, check, equal))
+            self._store.write_report(check, job.record)
+        return self._remember(check)
 
-    def _result(self, check: FileCheck) -> CheckResult:
-        if check.label:
-            require_intact(check.path)
-        if check.write_sidecar is not None:
-            return self._result_for_users_file(check)
-        if not exists(sidecar := check.path + SIDECAR_SUFFIX):
-            return CheckResult([unverified(SIDECAR_SUFFIX, "the sidecar with the live model's results is missing")])
-        return self._ask(check, sidecar, [])
+    def _was_pruned(self, check: FinishedCheck) -> bool:
+        """On a tight disk, a portable file does not wait for its check."""
+        if not check.is_portable or check.report.verdict == "pass":
+            return False
+        with self._log.warn_on_error("looking for a saved file"):
+            return not exists(check.path)
+        return False
 
-    def _result_for_users_file(self, check: FileCheck) -> CheckResult:
-        """A file that equals one of the same step gets that one's result, and shares its sidecar if that is kept."""
-        assert check.write_sidecar is not None
-        with (sidecar := self._reloader.scratch() / "users_sidecar").open("wb") as file:
-            check.write_sidecar(file)
-        same_step = {one.result.digest: one for one in self._replayed if one.step == check.step}
-        result = self._ask(check, str(sidecar), list(same_step))
-        if (equal := same_step.get(result.digest)) is not None:
-            result, check.sidecar = copy.deepcopy(equal.result), equal.sidecar
-            if equal.path in self.kept:
-                check.sidecar = os.path.basename(equal.path) + SIDECAR_SUFFIX
-        if check.sidecar is None:
-            with self._storing(), sidecar.open("rb") as source:
-                name = report_files.stem(check.path, check.fingerprint) + SIDECAR_SUFFIX
-                self._folder.write(name, functools.partial(shutil.copyfileobj, source))
-                check.sidecar = name
-        return result
+    def _of_the_same_step(self, job: CheckJob) -> dict[str, FinishedCheck]:
+        """The earlier checks whose result a ModelCheckpoint's file gets if it loads as the same model, by digest."""
+        if job.origin is not Origin.MODEL_CHECKPOINT:
+            return {}
+        return {check.result.digest: check for check in self._replayed if check.live.step == job.live.step}
 
-    def _ask(self, check: FileCheck, sidecar: str, checked: list[str]) -> CheckResult:
+    def _ask(self, job: CheckJob, reload: Reload) -> CheckResult:
+        if job.origin is not Origin.PORTABLE:
+            require_intact(job.path)
+        sidecar = job.path + SIDECAR_SUFFIX
+        if reload.write_sidecar is not None:
+            sidecar = str(self._scratch_sidecar())
+            with open(sidecar, "wb") as file:
+                reload.write_sidecar(file)
+        elif not exists(sidecar):
+            reason = f"{sidecar}, which holds the live model's results, is missing"
+            return CheckResult([unverified(SIDECAR_SUFFIX, reason)])
         request = CheckRequest(
-            check.path,
+            job.path,
             sidecar,
-            passed_in=self._passed_in_weights(check),
-            is_portable=check.write_sidecar is None,
-            checked=checked,
+            passed_in=self._passed_in_weights(reload),
+            is_portable=reload.write_sidecar is None,
+            checked=list(self._of_the_same_step(job)),
+            test_vector=job.record.test_vector if job.record else None,
         )
-        return self._reloader.check(request, check.model_bytes, with_load_spec=check.from_this_run)
+        return self.reloader.check(request, reload.model_bytes, with_load_spec=job.origin is not Origin.EARLIER_RUN)
 
-    def _passed_in_weights(self, check: FileCheck) -> str | None:
+    def _scratch_sidecar(self) -> Path:
+        return self.reloader.scratch() / _SCRATCH_SIDECAR
+
+    def _passed_in_weights(self, reload: Reload) -> str | None:
         """The file of the weights that every checkpoint of the run lacks. It is written at the first check."""
-        if not 0 < sum(tensor.nbytes for tensor in check.left_out.values()) <= PASSED_IN_BYTES:
+        if not 0 < sum(tensor.nbytes for tensor in reload.left_out.values()) <= PASSED_IN_BYTES:
             return None
-        if not exists(path := self._folder.path(self._passed_in)):
-            with self._storing():
-                self._folder.write(self._passed_in, functools.partial(torch.save, check.left_out))
+        path = self._store.folder.path(self._passed_in)
+        if not exists(path):
+            with self._store.writing():
+                self._store.folder.write(self._passed_in, functools.partial(torch.save, dict(reload.left_out)))
         return path if exists(path) else None
 
-    def _faults_of_other_files(self, check: FileCheck) -> list[Finding]:
+    def _kept_sidecar(self, job: CheckJob, check: FinishedCheck, equal: FinishedCheck | None) -> str | None:
+        """The name under which the sidecar of a user's file stays in the guard's folder, for `verify` to find."""
+        if job.reload is None or job.reload.write_sidecar is None or not check.result.digest:
+            return None
+        if equal is not None and equal.path in self.kept:
+            return os.path.basename(equal.path) + SIDECAR_SUFFIX
+        if equal is not None and equal.sidecar is not None:
+            return equal.sidecar
+        with self._store.writing():
+            return self._store.keep_sidecar(check, self._scratch_sidecar())
+        return None
+
+    def _finished(self, job: CheckJob, result: CheckResult, fingerprint: str) -> FinishedCheck:
+        findings = [*result.findings, *job.live.findings]
+        basis = _AFTER_THE_FIT if job.origin is Origin.EARLIER_RUN else _IN_THE_FIT
+        with self._log.warn_on_error("explaining the curves"):
+            if not any(finding.kind == "metric-not-reset" for finding in job.live.findings):
+                findings += curve_notes(result, job.live.logged, one_process=self._world_size == 1)
+        if job.origin is Origin.CKPT_PATH:
+            with self._log.warn_on_error("holding ckpt_path against its record"):
+                now = against_record.Evaluation(result, logged_numbers(job.live.logged), job.live.file_scores)
+                basis = against_record.basis_of_evaluation(job.record, now)
+                findings += against_record.findings_against(job.record, now)
+        if result.layer_error is None and ParityReport.of(findings).verdict == "pass":
+            findings += self._faults_of_other_files(job, result)
+        findings = [job.about_this_file(finding) for finding in findings]
+        basis = basis if result.digest else ""  # without a digest, the worker has not even opened the file
+        report = ParityReport.of(findings, result.scalars, job.path, job.live.epoch, job.live.step, basis)
+        return FinishedCheck(job.origin, job.label, job.live, job.path, result, report, fingerprint)
+
+    def _faults_of_other_files(self, job: CheckJob, result: CheckResult) -> list[Finding]:
         """What the run's other files have shown about the model's code, and this check had no means to see."""
-        if check.result.layer_error is not None or check.report.verdict != "pass":
-            return []
-        errors = [one for other in self._replayed for one in other.result.findings if one.severity == "error"]
-        if check.label and (diverging := [one for one in errors if one.kind == "device-divergence"]):
-            return diverging[:1]
-        unexplained = [one for one in errors if one.kind in ("unexplained", "device-divergence")]
-        if unexplained and any(one.kind == NOT_VALIDATED for one in check.result.findings):
-            reason = f"no validation ran on these weights, and {unexplained[0].path} differed for an earlier file"
-            return [unverified(unexplained[0].path, reason, expected=True)]
+        diverging = self._first_errors.get("device-divergence")
+        if diverging is not None and job.origin is not Origin.PORTABLE:
+            return [diverging]
+        unexplained = self._first_errors.get("unexplained", diverging)
+        if unexplained is not None and any(finding.kind == NOT_VALIDATED for finding in result.findings):
+            reason = f"no validation ran on these weights, and {unexplained.path} differed for an earlier file"
+            return [unverified(unexplained.path, reason, expected=True)]
         return []
 
-    @contextlib.contextmanager
-    def _storing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            message = f"A verdict could not be stored in {self._folder.location}: {format_error(error)}."
-            fix = "pass DeviceGuard(dirpath=...) a folder that can be written to."
-            self._log.add(Finding("warning", "report-not-stored", self._folder.location, message, fix))
-
-    def store(self, check: FileCheck) -> None:
-        """Write the report into the guard's folder. A file that is gone, or that was given up, gets none."""
-        if not check.fingerprint or any(finding.path == "backlog" for finding in check.findings):
-            return
-        beside = not check.label and check.from_this_run
-        stem = os.path.basename(check.path) if beside else report_files.stem(check.path, check.fingerprint)
-        with self._storing():
-            content = report_files.encode(check.report, check.fingerprint, check.sidecar)
-            self._folder.write(stem + REPORT_SUFFIX, lambda file: file.write(content))
-
-    def stop(self) -> None:
-        """From now on every check is unverified. Any thread may call this."""
-        self._reloader.stop()
+    def _remember(self, check: FinishedCheck) -> FinishedCheck:
+        """Return the check without its test vector, which is stored by now and would only take up memory."""
+        if check.result.digest:
+            self._replayed.append(check)
+        for finding in check.result.findings:
+            if finding.severity == "error":
+                self._first_errors.setdefault(finding.kind, finding)
+        evidence = {name: value for name, value in check.result.evidence.items() if name != "test_vector"}
+        return dataclasses.replace(check, result=dataclasses.replace(check.result, evidence=evidence))

@@ -45,9 +45,9 @@ def _convert(options: argparse.Namespace) -> tuple[Any, int]:
 
 def _verify(options: argparse.Namespace) -> tuple[Any, int]:
     print(f"verify {_RUNS_CODE}.", file=sys.stderr)
-    from lightning_devguard.tools.verify import verify
+    from lightning_devguard.tools.verify import verify_file
 
-    report = verify(options.file, options.dir)
+    report = verify_file(options.file, options.dir)
     return report, {"pass": FINE, "fail": FAULT, "unverified": UNCHECKED}[report.verdict]
 
 

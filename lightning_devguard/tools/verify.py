@@ -1,6 +1,10 @@
-"""Repeat a checkpoint's check on this machine."""
+"""The `verify` command: load a checkpoint with today's code, and hold it against its record."""
 
+import contextlib
+import importlib
+import operator
 import os
+import sys
 from collections.abc import Sequence
 
 from lightning_devguard.files.filesystem import exists
@@ -8,47 +12,117 @@ from lightning_devguard.files.formats import identify
 from lightning_devguard.files.integrity import require_intact
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.files.read import manifest_of, read_metadata
-from lightning_devguard.parity.protocol import CheckRequest
+from lightning_devguard.findings import Finding, format_error
+from lightning_devguard.parity.against_record import with_later_causes
+from lightning_devguard.parity.evidence import Evidence
+from lightning_devguard.parity.protocol import CheckRequest, CheckResult
 from lightning_devguard.parity.reloader import ask_once
-from lightning_devguard.parity.report import ParityReport
+from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.parity.report_files import CHECK_AGAIN, StoredReport, find_report
 
 _TIMEOUT_S = 3600.0
+# Only the training process could see these faults, and they are as true as they were.
+_SEEN_IN_TRAINING = ("stale-score", "device-divergence")
 
 
-def _sidecar(path: str, is_portable: bool, folders: Sequence[str]) -> tuple[str, StoredReport | None]:
-    """The sidecar's path, and for a file of the user's, the report that names it."""
-    if is_portable and exists(path + SIDECAR_SUFFIX):
-        return path + SIDECAR_SUFFIX, None
-    stored = find_report(path, folders)
-    if stored is not None and stored.sidecar is not None and exists(stored.sidecar):
-        return stored.sidecar, stored
-    if is_portable:
-        raise CheckpointError(
-            f"{path}{SIDECAR_SUFFIX} is missing; it holds the validation samples and the live model's results.\n"
-            "  Fix: copy it together with the checkpoint. A run with parity_batches=0 writes none."
-        )
-    found = "no report on it was found" if stored is None else "its stored report names no sidecar that is still there"
-    raise CheckpointError(
-        f"{path} has no record of a live model to be held against: {found}.\n"
-        f"  Fix: pass the guard's folder as --dir, or {CHECK_AGAIN}"
-    )
+def verify_file(path: str, folders: Sequence[str] = ()) -> ParityReport:
+    """Repeat the file's check if its sidecar is at hand, and otherwise run its test vector. This runs the model's code.
 
-
-def verify(path: str, folders: Sequence[str] = ()) -> ParityReport:
-    """Reload `path` in a new process and hold it against its sidecar. This imports and runs the model's code.
-
-    The sidecar of a file that the guard did not write is looked for in `folders`, and in guards' folders nearby.
+    The record of a file that the guard did not write is looked for in `folders`, and in guards' folders nearby.
     """
     require_intact(path)
     content = read_metadata(path, identify(path)).content
-    sidecar, stored = _sidecar(path, manifest_of(content, path) is not None, folders)
-    result = ask_once(CheckRequest(path, sidecar, project=os.getcwd(), is_portable=not stored), _TIMEOUT_S)
-    # Only the training process could see these, and they are as true as they were.
-    kept = [
-        one for one in (stored.report.findings if stored else ()) if one.kind in ("stale-score", "device-divergence")
-    ]
-    kept = [one for one in kept if one.kind not in {finding.kind for finding in result.findings}]
-    return ParityReport.of(
-        [*result.findings, *kept], result.scalars, path, content.get("epoch"), content.get("global_step")
+    is_portable = manifest_of(content, path) is not None
+    record = find_report(path, folders)
+    has_vector = record is not None and record.test_vector is not None
+    sidecar = _sidecar(path, is_portable, record)
+    if sidecar is not None:
+        vector = record.test_vector if record else None
+        is_beside = sidecar == path + SIDECAR_SUFFIX
+        request = CheckRequest(path, sidecar, project=os.getcwd(), is_portable=is_beside, test_vector=vector)
+        result = ask_once(request, _TIMEOUT_S)
+        # Without a digest the worker could not read the sidecar, which needs the Python and the release that wrote it.
+        if result.digest or not has_vector:
+            findings = _findings(result, record)
+            basis = _basis(result, sidecar, record)
+            return ParityReport.of(
+                findings, result.scalars, path, content.get("epoch"), content.get("global_step"), basis
+            )
+    if record is None or not (has_vector or record.location == path):
+        raise _nothing_to_go_by(path, is_portable, record)
+    return _by_test_vector(path, record)
+
+
+def _sidecar(path: str, is_portable: bool, record: StoredReport | None) -> str | None:
+    named = record.sidecar if record else None
+    beside = path + SIDECAR_SUFFIX if is_portable else None
+    return next((sidecar for sidecar in (beside, named) if sidecar is not None and exists(sidecar)), None)
+
+
+def _nothing_to_go_by(path: str, is_portable: bool, record: StoredReport | None) -> CheckpointError:
+    if is_portable:
+        return CheckpointError(
+            f"{path}{SIDECAR_SUFFIX} is missing; it holds the validation samples and the live model's results.",
+            "copy it together with the checkpoint. A run with parity_batches=0 writes none.",
+        )
+    found = "no report on it was found" if record is None else "its stored report has no test vector and no sidecar"
+    return CheckpointError(
+        f"{path} has no record of a live model to be held against: {found}.",
+        f"pass the guard's folder as --dir, or {CHECK_AGAIN}",
     )
+
+
+def _findings(result: CheckResult, record: StoredReport | None) -> list[Finding]:
+    findings = with_later_causes(result.findings, record, Evidence.from_plain(result.evidence).held)
+    if record is None:
+        return findings
+    kinds = {finding.kind for finding in findings}
+    return findings + [one for one in record.report.findings if one.kind in _SEEN_IN_TRAINING and one.kind not in kinds]
+
+
+def _basis(result: CheckResult, sidecar: str, record: StoredReport | None) -> str:
+    if not result.digest:
+        return ""
+    basis = f"The file was reloaded here, and held against the live model's results in {sidecar}"
+    if record is not None and Evidence.from_plain(result.evidence).held:
+        return f"{basis} and the test vector in {record.title}."
+    return f"{basis}."
+
+
+def _by_test_vector(path: str, record: StoredReport) -> ParityReport:
+    # These import much that a check in the worker does not need here.
+    from lightning_devguard.tools.loading.load_model import load_model
+    from lightning_devguard.tools.verify_model import hold_against_record, why_no_vector
+
+    if record.report.verdict != "pass":
+        return record.report
+    if (missing := why_no_vector(path, record)) is not None:
+        return ParityReport.of([missing], checkpoint=path)
+    try:
+        model = load_model(_model_class(record), path)
+    except Exception as error:
+        cause = error.cause.rstrip(".") if isinstance(error, CheckpointError) else format_error(error)
+        fix = "load the model yourself, and call lightning_devguard.verify(model, path)."
+        return ParityReport.of([unverified(path, f"the model cannot be built here ({cause})", fix)], checkpoint=path)
+    return hold_against_record(model, path, record)
+
+
+def _model_class(record: StoredReport) -> type:
+    """Import today's form of the class that was trained."""
+    from torch import nn
+
+    module, _, name = record.evidence.model_class.partition(":")
+    if not module:
+        raise CheckpointError("its run loaded it with a load_fn.")
+    if module == "__main__" or "<locals>" in name:
+        raise CheckpointError(f"{name} was defined in a script or a function, and cannot be imported.")
+    with contextlib.ExitStack() as stack:
+        sys.path.insert(0, os.getcwd())
+        stack.callback(sys.path.remove, os.getcwd())
+        cls = operator.attrgetter(name)(importlib.import_module(module))
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise CheckpointError(f"{module}.{name} is no model class.")
+    return cls
+
+
+verify = verify_file

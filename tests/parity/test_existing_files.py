@@ -16,7 +16,6 @@ from tests.files.samples import flip
 from tests.parity.test_model_checkpoints import Merged, errors
 from tests.toys import Classifier, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 
 
 class Healthy(Classifier):

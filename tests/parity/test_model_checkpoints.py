@@ -20,7 +20,6 @@ from lightning_devguard.tools import cli
 from tests.files.samples import flip
 from tests.toys import Classifier, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 
 
 class Scored(Classifier):

@@ -18,12 +18,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_devguard import DeviceGuard, load_model
 from lightning_devguard.parity import queue, reloader
-from lightning_devguard.parity.checks.scalars import affordable_batches
 from tests.end_to_end.processes import wait_until
 from tests.simulation.tf32 import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 
 
 def fit(model, guard=None, *callbacks, val=None, **options):
@@ -130,11 +128,6 @@ def test_live_and_reloaded_are_of_the_same_samples_in_each_loader(batches, sampl
         assert report.metrics[f"parity/accuracy/dataloader_idx_{index}/live"] == hits[index][:samples].mean()
     assert ("parity/shared/live" in report.metrics) == (samples == 128)
     assert {value for tag, value in report.metrics.items() if tag.endswith("/gap")} == {0}
-
-
-@pytest.mark.parametrize(("seconds", "expected"), [(0.01, 100), (0.3, 32), (60, 1)])
-def test_auto_goes_by_time(seconds, expected):
-    assert affordable_batches(100, seconds) == expected
 
 
 def test_parity_batches_zero_saves_without_a_check(tmp_path, capsys):

@@ -27,13 +27,13 @@ def fit(model, *callbacks, ckpt_path=None, val=True, max_epochs=1, **options):
     return guard
 
 
-@pytest.mark.usefixtures("_one_worker")
 class TestWithOneWorker:
     def test_the_format_and_what_inspect_shows(self, capsys):
         (report,) = fit(Projects()).reports
         stored = json.loads(Path(f"{PATH}.json").read_text())
         documented = {"format_version", "fingerprint", "created_ns", "checkpoint", "epoch", "step", "sidecar"}
-        assert stored.keys() == {*documented, "verdict", "metrics", "findings"}
+        optional = {"basis", "made_by", "confirms_fit", "scores", "inputs", "evidence"}
+        assert stored.keys() == {*documented, *optional, "verdict", "metrics", "findings"}
         assert (stored["verdict"], stored["findings"][0]["path"], stored["metrics"]) == (
             "fail",
             "projection",

@@ -1,0 +1,81 @@
+"""Watch a real validation step, to learn which networks it calls and with what kind of arguments."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_devguard.compat.patching import patched
+from lightning_devguard.state import modules
+from lightning_devguard.vector import inputs
+from lightning_devguard.vector.format import Output
+from lightning_devguard.vector.layers import count_parameters
+from lightning_devguard.vector.trace import sketch_outputs
+
+
+@dataclass(frozen=True)
+class RealCall:
+    """A module's first call. `arguments` is a copy of the real `(args, kwargs)`, which is never stored."""
+
+    description: inputs.Description
+    arguments: Any
+    outputs: dict[str, Output]
+
+
+class CallCollector:
+    """Collects the first call of the model itself and of each outermost network with parameters inside it.
+
+    Attributes:
+        obstacles: Why no synthetic arguments can be made for a module that was called, by its path.
+    """
+
+    def __init__(self, model: nn.Module, *, keep_text: bool) -> None:
+        self.calls: dict[str, RealCall] = {}
+        self.obstacles: dict[str, str] = {}
+        self._networks = {path: layer for path, layer in modules.layers(model).items() if count_parameters(layer)}
+        self._paths = {id(layer): path for path, layer in self._networks.items()}
+        self._describe = functools.partial(inputs.describe, model_dtype=modules.float_dtype(model), keep_text=keep_text)
+        self._running: list[str] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """This patches the classes, since no hook sees a call such as `self.forward(x)`. It is for the worker alone."""
+        classes = {type(layer) for layer in self._networks.values() if not isinstance(layer, torch.jit.ScriptModule)}
+        wrappers = {cls: self._wrapped(cls.forward) for cls in classes}
+        with contextlib.ExitStack() as stack:
+            for cls, wrapper in wrappers.items():
+                stack.enter_context(patched(cls, "forward", wrapper))
+            yield
+
+    def _wrapped(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def wrapper(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            path = self._paths.get(id(module))
+            # The whole model has the path "", so the networks that it calls still count as outermost.
+            if path is None or any(self._running):
+                return forward(module, *args, **kwargs)
+            is_first = path not in (*self.calls, *self.obstacles, *self._running)
+            self._running.append(path)
+            try:
+                run = functools.partial(forward, module, *args, **kwargs)
+                return self._collect(path, (args, kwargs), run) if is_first else run()
+            finally:
+                self._running.pop()
+
+        return wrapper
+
+    def _collect(self, path: str, arguments: Any, run: Callable[[], Any]) -> Any:
+        try:
+            description = self._describe(arguments)
+        except inputs.NotDescribableError as error:
+            self.obstacles[path] = f"it takes {error}, for which there is no synthetic stand-in"
+            return run()
+        copied = copy.deepcopy(arguments)
+        returned = run()
+        self.calls[path] = RealCall(description, copied, sketch_outputs(returned))
+        return returned

@@ -1,0 +1,115 @@
+"""Name the first layer that differs from the test vector, and say whether its weights or its code are the cause."""
+
+import math
+
+import torch
+from torch import nn
+
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.state import modules
+from lightning_devguard.vector import layers as layer_facts
+from lightning_devguard.vector.format import TestVector
+from lightning_devguard.vector.match import Subject, relative
+from lightning_devguard.vector.numbers import distance
+from lightning_devguard.vector.trace import Trace
+
+CODE_CHANGED = "code-changed"
+OTHER_WEIGHTS = "other-weights"
+TRAIN_MODE = "train-mode"
+_SAME_WEIGHTS = 1e-5
+
+
+def _effect(subject: Subject, now: Trace, error: float, limit: float) -> str:
+    """A sentence on the difference in the output."""
+    output = f"the output of {subject.path}" if subject.path else "the model's output"
+    if math.isfinite(error):
+        return f"On the test vector, {output} is off by {error:.2g} (relative; the limit is {limit:.2g})."
+    if not all(one.sketch.is_finite for one in now.outputs.values()):
+        return f"On the test vector, {output} holds NaN or infinity."
+    old, new = (format_names(str(one.shape) for one in side.values()) for side in (subject.probe.outputs, now.outputs))
+    return f"On the test vector, the shape of {output} was {old} and is now {new or 'empty'}."
+
+
+def _first_difference(subject: Subject, now: Trace, error: float, limit: float) -> str:
+    """The recorded path of the first layer that differs, or else that of the probed module.
+
+    A small difference may grow on its way to the output, so a layer is held to a tighter limit than the output.
+    """
+    layer_limit = min(limit, max(limit / 10, error / 100))
+    for path, recorded in subject.probe.layer_outputs.items():
+        if path in now.layer_outputs and distance(recorded, now.layer_outputs[path]) > layer_limit:
+            return path
+    return subject.probe.path
+
+
+def _owner_of_other_weights(subject: Subject, vector: TestVector, first: str) -> str | None:
+    """`first`, or a module around it, if its weights have the recorded size and other values."""
+    tensors = layer_facts.tensors_by_layer(subject.module, vector.layers, subject.probe.path)
+    rounding = max(_SAME_WEIGHTS, 2 * torch.finfo(modules.float_dtype(subject.module)).eps)
+    for path in (first, *layer_facts.ancestors(first)):
+        recorded = vector.layers[path].weights if path in vector.layers else None
+        now = layer_facts.sketch_weights(tensors.get(path)) if recorded else None
+        if recorded and now and recorded.count == now.count and distance(recorded, now) > rounding:
+            return path
+    return None
+
+
+def _layer(subject: Subject, recorded_path: str) -> nn.Module:
+    return modules.layers(subject.module)[relative(recorded_path, subject.probe.path)]
+
+
+def _named(subject: Subject, recorded_path: str) -> str:
+    class_name = type(_layer(subject, recorded_path)).__name__
+    name = subject.own_name(recorded_path)
+    return f"{name} ({class_name})" if name else class_name
+
+
+def _where(subject: Subject, vector: TestVector, now: Trace, first: str) -> str:
+    """A sentence on where the code has changed."""
+    order = list(subject.probe.layer_outputs)
+    old_kind = vector.layers[first].kind
+    new_kind = layer_facts.kind(_layer(subject, first))
+    if first == subject.probe.path and order:
+        return f"No layer that kept its name differs, so the change is in the forward of {_named(subject, first)}."
+    found = f"{_named(subject, first)} is the first layer whose output differs"
+    if old_kind != new_kind:
+        return f"{found}: it was {old_kind} and is now {new_kind}."
+    before = order[order.index(first) - 1] if first in order[1:] else None
+    if before is not None and before not in now.layer_outputs:
+        return f"{found}, and {subject.own_name(before)}, which came just before it, is no longer called."
+    return f"{found}, so the change is in that layer or in the code that leads to it."
+
+
+def versions_sentence(vector: TestVector) -> str:
+    changed = layer_facts.changed_versions(vector.versions)
+    return f"These versions have changed since the file was saved: {', '.join(changed)}." if changed else ""
+
+
+def explain_difference(subject: Subject, vector: TestVector, now: Trace, error: float, limit: float) -> Finding:
+    first = _first_difference(subject, now, error, limit)
+    effect = _effect(subject, now, error, limit)
+    if (owner := _owner_of_other_weights(subject, vector, first)) is not None:
+        message = f"{_named(subject, owner)} has other weights than the file. {effect}"
+        fix = "load this file's weights with load_model(model, path), which accounts for every key."
+        return Finding("error", OTHER_WEIGHTS, subject.own_name(owner) or "forward", message, fix)
+    versions = versions_sentence(vector)
+    sentences = [
+        "The code has changed since the file was saved.",
+        _where(subject, vector, now, first),
+        effect,
+        versions,
+    ]
+    restore = "the code, settings and library versions" if versions else "the code and settings"
+    fix = f"restore {restore} that the file was trained with, or train again with the new ones."
+    return Finding("error", CODE_CHANGED, subject.own_name(first) or "forward", " ".join(sentences).strip(), fix)
+
+
+def explain_train_mode(subject: Subject, training: list[str], now: Trace | None) -> Finding:
+    """`training` has the recorded paths of the layers in train mode. `now` is None if the call raised in that mode."""
+    first = subject.probe.path if now is None else _first_difference(subject, now, math.inf, 1e-4)
+    path = first if first in training else training[0]
+    message = (
+        f"{_named(subject, path)} is in train mode, and that changes the output. "
+        "In eval mode the model computes what it did in training's validation."
+    )
+    return Finding("error", TRAIN_MODE, subject.own_name(path) or "forward", message, "call model.eval() first.")

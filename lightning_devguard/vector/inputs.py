@@ -1,0 +1,157 @@
+"""Describe a call's arguments without their values, and make synthetic arguments from such a description.
+
+A description is plain data: `{"kind": "tensor" | "value" | "list" | "tuple" | "dict" | "object", ...}`.
+"""
+
+import dataclasses
+import math
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_devguard.findings import dtype_name
+from lightning_devguard.vector.numbers import uniform
+
+Description = dict[str, Any]
+
+MOST_ELEMENTS = 1 << 25
+# In place of a dtype's name: the floating-point dtype of whichever model is run.
+_MODELS_DTYPE = "model"
+_DTYPES = {
+    dtype_name(dtype): dtype
+    for dtype in (torch.float32, torch.float64, torch.bool, torch.uint8, torch.int8, torch.short, torch.int, torch.long)
+}
+_MOST_ITEMS = 64
+# A longer list of Python numbers is taken for data, and not for a setting such as a size.
+_MOST_NUMBERS = 4
+# A table's columns each get their own range, if it has so many different rows that the ranges reveal none of them.
+_LEAST_ROWS = 8
+_MOST_COLUMNS = 128
+
+
+class NotDescribableError(Exception):
+    """No synthetic value can stand in for an argument. The text names the argument's kind."""
+
+
+def describe(value: Any, model_dtype: torch.dtype, *, keep_text: bool) -> Description:
+    """Strings are settings, such as `mode="eval"`, only if `keep_text`. Otherwise they may be part of a sample."""
+
+    def inner(item: Any) -> Description:
+        return describe(item, model_dtype, keep_text=keep_text)
+
+    if isinstance(value, Tensor):
+        return _describe_tensor(value, model_dtype)
+    if value is None or type(value) in (bool, int, float) or (keep_text and type(value) is str):
+        return {"kind": "value", "value": value}
+    if isinstance(value, (list, tuple)) and _is_short(value):
+        return {"kind": "list" if isinstance(value, list) else "tuple", "items": [inner(item) for item in value]}
+    if isinstance(value, Mapping) and len(value) <= _MOST_ITEMS and all(type(key) is str for key in value):
+        return {"kind": "dict", "items": {key: inner(item) for key, item in value.items()}}
+    if dataclasses.is_dataclass(value):
+        fields = dataclasses.fields(value)
+        return {"kind": "object", "items": {field.name: inner(getattr(value, field.name)) for field in fields}}
+    raise NotDescribableError("text" if isinstance(value, str) else f"a {type(value).__name__}")
+
+
+def _is_short(items: list[Any] | tuple[Any, ...]) -> bool:
+    numbers = sum(type(item) in (int, float) for item in items)
+    return len(items) <= _MOST_ITEMS and numbers <= _MOST_NUMBERS
+
+
+def _describe_tensor(tensor: Tensor, model_dtype: torch.dtype) -> Description:
+    follows_model = tensor.dtype in (model_dtype, torch.float16, torch.bfloat16)
+    dtype = _MODELS_DTYPE if follows_model else dtype_name(tensor.dtype)
+    if tensor.layout is not torch.strided or tensor.is_nested or not (follows_model or dtype in _DTYPES):
+        raise NotDescribableError("a sparse, nested, complex or quantized tensor")
+    if tensor.numel() > MOST_ELEMENTS:
+        raise NotDescribableError(f"a tensor of {tensor.numel():,} values")
+    description = {"kind": "tensor", "dtype": dtype, "shape": list(tensor.shape)}
+    values = tensor.detach().cpu().double().numpy()
+    if _is_mask(tensor, values):
+        return description | {"mask": int(values.mean() >= 0.5)}
+    is_table = values.ndim == 2 and values.shape[1] <= _MOST_COLUMNS and len(np.unique(values, axis=0)) >= _LEAST_ROWS
+    columns = values.T if is_table else [values.ravel()]
+    return description | {"ranges": [_range(column, tensor.is_floating_point()) for column in columns]}
+
+
+def _is_mask(tensor: Tensor, values: np.ndarray) -> bool:
+    """Rows of booleans, or of zeros and ones. Integers that are all zero are rather ids, such as token types."""
+    if tensor.is_floating_point() or tensor.dim() < 2 or not tensor.numel():
+        return False
+    return tensor.dtype == torch.bool or (values.min() >= 0 and values.max() == 1)
+
+
+def _range(values: np.ndarray, is_float: bool) -> list[float]:
+    """`[low, high]` for whole numbers, and `[low, high, mean, spread]` for others.
+
+    All lie on a coarse grid, so that none is a sample's value. The bounds are rounded inwards, so that ids stay valid.
+    """
+    values = values[np.abs(values) < 1e30]  # NaN marks a missing value, and a huge one is a mask
+    if not is_float and (values >= 0).any():
+        values = values[values >= 0]  # a negative id, such as -100, marks a position to skip
+    if not len(values):
+        return [0, 0]
+    low = float(values.min())
+    high = float(values.max())
+    is_whole = bool((values == values.round()).all())
+    if low == high:
+        return [low, low] if not is_float else [float(f"{low:.1g}")] * 3 + [0]
+    step = 2.0 ** math.floor(math.log2((high - low) / 8))
+    bounds = [math.ceil(low / step) * step, math.floor(high / step) * step]
+    if is_whole:
+        return bounds
+    return [*bounds, round(float(values.mean()) / step) * step, float(f"{values.std():.1g}")]
+
+
+def count_elements(description: Description) -> int:
+    """How many values `build` will make. Raises ValueError, KeyError or TypeError for a malformed description."""
+    if description["kind"] == "tensor":
+        if not all(type(size) is int and size >= 0 for size in description["shape"]):
+            raise ValueError("a shape is malformed")
+        return int(math.prod(description["shape"]))
+    if description["kind"] == "value":
+        return 1
+    items = description["items"]
+    return sum(map(count_elements, items.values() if isinstance(items, dict) else items))
+
+
+def build(description: Description, device: torch.device, model_dtype: torch.dtype, name: str = "") -> Any:
+    """The synthetic value, which is the same on every machine. `name` seeds it."""
+    kind = description["kind"]
+    if kind == "value":
+        return description["value"]
+    if kind == "tensor":
+        dtype = model_dtype if description["dtype"] == _MODELS_DTYPE else _DTYPES[description["dtype"]]
+        return torch.from_numpy(_values(description, name)).to(dtype).to(device)
+    if kind in ("list", "tuple"):
+        items = [build(item, device, model_dtype, f"{name}/{index}") for index, item in enumerate(description["items"])]
+        return items if kind == "list" else tuple(items)
+    named = {key: build(item, device, model_dtype, f"{name}/{key}") for key, item in description["items"].items()}
+    return named if kind == "dict" else types.SimpleNamespace(**named)
+
+
+def _values(description: Description, name: str) -> np.ndarray:
+    shape = description["shape"]
+    if "mask" in description:
+        # The last quarter is padding, so that code which no longer heeds the mask computes something else.
+        mask = np.full(shape, description["mask"])
+        mask[..., shape[-1] - shape[-1] // 4 :] = 1 - description["mask"]
+        return mask
+    ranges = description["ranges"]
+    noise = uniform(name, math.prod(shape)).reshape(-1, len(ranges))
+    columns = [_column(column, bounds) for column, bounds in zip(noise.T, ranges, strict=True)]
+    return np.stack(columns, axis=1).reshape(shape)
+
+
+def _column(noise: np.ndarray, bounds: list[float]) -> np.ndarray:
+    low, high, *moments = bounds
+    if not moments:
+        return np.floor(low + noise * (high - low + 1))
+    mean, spread = moments
+    # A logistic distribution with this spread. Its long tails reach both bounds, as real data does.
+    logistic = np.log(noise / (1 - noise)) * (math.sqrt(3) / math.pi)
+    return np.clip(mean + spread * logistic, low, high)

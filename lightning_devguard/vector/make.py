@@ -1,0 +1,161 @@
+"""Make the test vector of a reloaded model that has passed. This runs in the worker, and may change the model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard.state import modules, tree
+from lightning_devguard.vector import inputs
+from lightning_devguard.vector import layers as layer_facts
+from lightning_devguard.vector.calls import CallCollector, RealCall
+from lightning_devguard.vector.format import MOST_PROBES, Layer, Probe, TestVector
+from lightning_devguard.vector.limits import FLOAT32_NOISE, OUTPUT_LIMIT, WIDEST_LIMIT, output_limit
+from lightning_devguard.vector.trace import Trace, hooked, output_error, result_tensors, sketch_outputs, trace
+
+# With these, a vector stays under 100 kB.
+_MOST_LAYERS = 320
+_MOST_NETWORKS_BESIDE_THE_MODEL = 4
+# Noise of this size in every layer must move an output beyond its limit. Otherwise the output proves nothing.
+_LARGE_NOISE = 1e-2
+_USUAL_GAIN = 10.0
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class _NoProbeError(Exception):
+    """The text says why, in a clause about the module."""
+
+
+def make_test_vector(model: nn.Module, collector: CallCollector) -> TestVector:
+    """`collector` has watched a validation step of `model`. The vector has no probes if none proves anything."""
+    model.eval()
+    layers = modules.layers(model)
+    gaps = dict(collector.obstacles) | _bypassed(layers, [*collector.calls, *collector.obstacles])
+    # The whole model comes first, and then the networks inside it by size.
+    paths = sorted(collector.calls, key=lambda path: (bool(path), -layer_facts.count_parameters(layers[path])))
+    repeats = {path: _repeats_without_hooks(layers[path], collector.calls[path]) for path in paths[:MOST_PROBES]}
+    gaps |= dict.fromkeys(paths[MOST_PROBES:], f"a test vector covers at most {MOST_PROBES} networks")
+    if modules.float_dtype(model) in modules.HALF:
+        model.float()
+    probes: list[Probe] = []
+    for path in paths[:MOST_PROBES]:
+        if len(probes) > _MOST_NETWORKS_BESIDE_THE_MODEL and probes[0].path == "":
+            break
+        try:
+            probes.append(_probe(path, layers, collector.calls[path].description, repeats[path]))
+        except _NoProbeError as error:
+            gaps[path] = str(error)
+    recorded = _choose_layers(layers, probes)
+    probes = [_with_layers(probe, recorded) for probe in probes]
+    return TestVector(probes, _describe_layers(model, recorded), gaps, layer_facts.library_versions(model))
+
+
+def without_probes(model: nn.Module, reason: str) -> TestVector:
+    """A vector that only says why it proves nothing."""
+    return TestVector([], _describe_layers(model, [""]), {"": reason}, {})
+
+
+def _bypassed(layers: Mapping[str, nn.Module], called: list[str]) -> dict[str, str]:
+    """The networks whose layers the step runs through another method than `forward`, as in `self.net.encode(x)`."""
+    holders = {holder for path in called for holder in layer_facts.ancestors(path)}
+    bypassed = [path for path in holders if path and path not in called and not isinstance(layers[path], _CONTAINERS)]
+    return dict.fromkeys(sorted(bypassed), "validation runs its layers without calling its forward")
+
+
+def _repeats_without_hooks(module: nn.Module, call: RealCall) -> bool:
+    """Whether the module, as it was loaded, gives the real sample the result that it gave inside the step.
+
+    That is what ties the vector to training: the check has held the step to the live model.
+    """
+    args, kwargs = call.arguments
+    try:
+        outputs = sketch_outputs(module(*args, **kwargs))
+    except Exception:
+        return False
+    return not call.outputs or output_error(call.outputs, outputs) <= OUTPUT_LIMIT
+
+
+def _probe(path: str, layers: Mapping[str, nn.Module], arguments: inputs.Description, repeats: bool) -> Probe:
+    module = layers[path]
+    inside = {name: layer for name, layer in layers.items() if name != path and modules.is_under(name, path)}
+    if inputs.count_elements(arguments) > inputs.MOST_ELEMENTS:
+        raise _NoProbeError("its input is too large")
+    try:
+        plain = trace(module, arguments, inside)
+        _require_usable(plain)
+        weighted = {name: one for name, one in {path: module, **inside}.items() if list(one.parameters(recurse=False))}
+        small_effect = _effect_of_noise(module, arguments, weighted, plain, FLOAT32_NOISE)
+        large_effect = _effect_of_noise(module, arguments, weighted, plain, _LARGE_NOISE)
+    except _NoProbeError:
+        raise
+    except Exception as error:
+        raise _NoProbeError(f"it does not run on a synthetic input ({type(error).__name__})") from error
+    gain = max(1.0, small_effect / FLOAT32_NOISE)
+    if output_limit(gain) > WIDEST_LIMIT:
+        raise _NoProbeError("it gives the same input another output at each call, or is very sensitive to rounding")
+    if not repeats:
+        raise _NoProbeError("it computes something else outside validation, where no hook has prepared it")
+    if large_effect <= output_limit(gain):
+        raise _NoProbeError("its output for a synthetic input hardly depends on its layers")
+    return Probe(path, arguments, plain.outputs, plain.layer_outputs, float(f"{gain:.2g}"))
+
+
+def _require_usable(plain: Trace) -> None:
+    if not plain.outputs:
+        raise _NoProbeError("it returns no floating-point values for a synthetic input")
+    if not all(output.sketch.is_finite for output in plain.outputs.values()):
+        raise _NoProbeError("it returns NaN or infinity for a synthetic input")
+
+
+def _effect_of_noise(
+    module: nn.Module, arguments: inputs.Description, layers: Mapping[str, nn.Module], plain: Trace, size: float
+) -> float:
+    """How far the outputs move if each of the `layers` is off by this relative `size`."""
+    generator = torch.Generator().manual_seed(0)
+    disturbed = []
+
+    def with_noise(tensor: Tensor) -> Tensor:
+        noise = torch.randn(tensor.shape, generator=generator)
+        return torch.addcmul(tensor, tensor, noise.to(tensor.dtype), value=size)
+
+    def disturb(path: str, output: Any) -> Any:
+        disturbed.append(path)
+        if isinstance(output, Tensor):
+            return with_noise(output) if output.is_floating_point() else output
+        return tree.replace(output, [(tensor, with_noise(tensor)) for _, tensor in result_tensors(output)])
+
+    with hooked(layers, disturb):
+        effect = output_error(plain.outputs, trace(module, arguments, {}).outputs)
+    # No hook sees a scripted layer, or one whose weights its parent uses directly.
+    return effect if disturbed else max(effect, _USUAL_GAIN * size)
+
+
+def _choose_layers(layers: Mapping[str, nn.Module], probes: list[Probe]) -> list[str]:
+    """The paths to record. Of a large model, layers that pass their input on are left out first, then the deepest."""
+    needed = dict.fromkeys(
+        ["", *(path for probe in probes for path in (probe.path, *layer_facts.ancestors(probe.path)))]
+    )
+    called = dict.fromkeys(path for probe in probes for path in probe.layer_outputs if path not in needed)
+    ranked = sorted(called, key=lambda path: (isinstance(layers[path], (nn.Dropout, nn.Identity)), path.count(".")))
+    return [*needed, *ranked[:_MOST_LAYERS]]
+
+
+def _with_layers(probe: Probe, recorded: list[str]) -> Probe:
+    kept = set(recorded)
+    outputs = {path: sketch for path, sketch in probe.layer_outputs.items() if path in kept and sketch.is_finite}
+    return dataclasses.replace(probe, layer_outputs=outputs)
+
+
+def _describe_layers(model: nn.Module, recorded: list[str]) -> dict[str, Layer]:
+    layers = modules.layers(model)
+    tensors = layer_facts.tensors_by_layer(model, set(recorded))
+    return {
+        path: Layer(
+            kind=layer_facts.kind(layers[path]),
+            parameters=layer_facts.count_parameters(layers[path]),
+            weights=layer_facts.sketch_weights(tensors.get(path)),
+        )
+        for path in recorded
+    }
