@@ -16,7 +16,6 @@ from tests.parity.test_reports import Mixed
 from tests.toys import Classifier, loader, make_trainer
 
 
-
 class Everyday(Classifier):
     """Healthy, with habits that each get a note."""
 

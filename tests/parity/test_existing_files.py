@@ -17,7 +17,6 @@ from tests.parity.test_model_checkpoints import Merged, errors
 from tests.toys import Classifier, loader, make_trainer, problems
 
 
-
 class Healthy(Classifier):
     def test_step(self, batch, batch_idx):
         self.log("test_acc", (self(batch[0]).argmax(1) == batch[1]).float().mean())

@@ -21,7 +21,6 @@ from tests.files.samples import flip
 from tests.toys import Classifier, loader, make_trainer, problems
 
 
-
 class Scored(Classifier):
     """Its best epoch is the second."""
 

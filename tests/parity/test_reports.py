@@ -23,7 +23,6 @@ from tests.simulation.tf32 import tf32_rounding
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 
-
 def fit(model, guard=None, *callbacks, val=None, **options):
     guard = guard or DeviceGuard()
     trainer = make_trainer(*callbacks, guard, **options)
