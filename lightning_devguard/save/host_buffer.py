@@ -42,8 +42,14 @@ def _nbytes(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors if not nn.parameter.is_lazy(tensor))
 
 
+def _is_mostly_on_gpus(live: Snapshot, devices: list[torch.device]) -> bool:
+    """FSDP gathers its state on the host, and a copy from there gains nothing from pinned memory."""
+    on_host = sum(size for size, device in zip(live.sizes, devices, strict=True) if device == _CPU)
+    return 2 * on_host <= sum(live.sizes)
+
+
 class HostBuffer:
-    """One block of host memory, pinned when training runs on CUDA. One thread uses it at a time.
+    """One block of host memory, pinned when the tensors come from CUDA. One thread uses it at a time.
 
     Only `stage` and `free` call CUDA, and training must wait for both: it may be capturing a CUDA graph, and a capture
     fails if any thread pins memory meanwhile.
@@ -68,26 +74,31 @@ class HostBuffer:
 
         Pinning takes longer than it saves in one copy, so `pin` is for a buffer that will be used again.
         """
-        offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in live.sizes)]
-        needed, capacity = offsets[-1], 0 if self._block is None else len(self._block)
+        self._make_slices(live.sizes)
+        devices = [storage.device for storage in live.storages]
+        gpus = {device for device in set(devices) if device.type == "cuda"}
+        if self._block is not None:
+            if pin and _is_mostly_on_gpus(live, devices):
+                self._pin(self._block)
+            self._copy(live, devices)
+        # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
+        for gpu in gpus:
+            torch.cuda.current_stream(gpu).synchronize()
+        return None if self._block is None else dataclasses.replace(live, storages=self._slices)
+
+    def _make_slices(self, sizes: list[int]) -> None:
+        """Cut the block into these sizes. It is replaced if it is too small or large, and freed if memory is short."""
+        starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        needed = starts.pop()
+        capacity = 0 if self._block is None else len(self._block)
         if needed + max(needed, below_peak_bytes()) > available_bytes() + capacity:
             self.free()
         elif self._block is None or not needed <= capacity <= needed + needed // 8 + 2 * _SLACK:
             self._allocate(needed)
-        devices = [storage.device for storage in live.storages]
-        if self._block is not None:
-            if live.sizes != self._sizes:
-                whole = self._block.untyped_storage()
-                self._slices = [whole[start : start + size] for start, size in zip(offsets, live.sizes, strict=False)]
-                self._sizes = live.sizes
-            if pin:
-                self._pin(self._block)
-            self._copy(live, devices)
-        # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
-        for device in set(devices):
-            if device.type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-        return None if self._block is None else dataclasses.replace(live, storages=self._slices)
+        if self._block is not None and sizes != self._sizes:
+            whole = self._block.untyped_storage()
+            self._slices = [whole[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+            self._sizes = sizes
 
     def _copy(self, live: Snapshot, devices: list[torch.device]) -> None:
         large = []
@@ -113,8 +124,12 @@ class HostBuffer:
             self._pinned = self._call_cuda(lambda runtime: runtime.cudaHostRegister(*arguments))
 
     def free(self) -> None:
-        block, pinned, self._block, self._pinned = self._block, self._pinned, None, None
-        self._sizes, self._slices = [], []
+        block = self._block
+        pinned = self._pinned
+        self._block = None
+        self._pinned = None
+        self._sizes = []
+        self._slices = []
         if block is not None and pinned:
             self._call_cuda(lambda runtime: runtime.cudaHostUnregister(block.data_ptr()))
 

@@ -96,7 +96,7 @@ def _column_sums(tensor: Tensor) -> Iterator[Tensor]:
         raw = piece.view(torch.uint8)
         split = len(raw) - len(raw) % (8 * _COLUMNS)
         yield _sum_columns(raw[:split])
-        yield raw[split:].clone() if on_host else raw[split:]  # a view would keep the whole host copy alive
+        yield raw[split:].clone()  # the piece may be a copy, all of which a view would keep alive
 
 
 Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]

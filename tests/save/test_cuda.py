@@ -143,6 +143,12 @@ def test_a_save_for_a_signal_spends_no_time_on_pinning(cuda):
     assert cuda.attempts == 0
 
 
+def test_a_state_that_was_gathered_on_the_host_is_not_pinned(cuda):
+    buffer = HostBuffer(GPU)
+    assert buffer.stage(take_snapshot(torch.ones(9))) is not None
+    assert cuda.attempts == 0
+
+
 def test_without_room_the_stream_is_drained_before_another_thread_reads(cuda, monkeypatch):
     monkeypatch.setattr("lightning_devguard.save.host_buffer.available_bytes", lambda: 0)
     saver, log = started_saver()

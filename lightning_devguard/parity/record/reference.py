@@ -23,9 +23,11 @@ from lightning_devguard.state.unsaved import StateKey
 
 # What a sidecar may hold beside the first batch of each dataloader, unless the user asks for more batches.
 SIDECAR_BYTES = 64_000_000
-LOAD_SPEC_ENTRY, REFERENCE_ENTRY = "load_spec", "reference"
+LOAD_SPEC_ENTRY = "load_spec"
+REFERENCE_ENTRY = "reference"
 # The weights that were passed to the constructor, and that no checkpoint holds, lie in one file for the whole run.
 PASSED_IN_SUFFIX = ".passed-in"
+PASSED_IN_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
