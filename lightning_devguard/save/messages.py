@@ -85,6 +85,15 @@ def saved_in_shards(folder: str, nbytes: int) -> Finding:
     return Finding("note", "saved-in-shards", folder, message, fix)
 
 
+def saved_flat_shards(folder: str) -> Finding:
+    message = (
+        "Under FSDP with use_orig_params=False, each rank writes its own part of a checkpoint while training pauses. "
+        "Such a checkpoint is a folder, and resumes under the same strategy."
+    )
+    fix = "for one checked file, drop use_orig_params=False. `lightning-devguard convert FOLDER FILE` joins a folder."
+    return Finding("note", "saved-in-shards", folder, message, fix)
+
+
 def shards_elsewhere(folder: str, path: str, missing: list[str]) -> Finding:
     message = f"Rank 0 does not see {format_names(missing)} in {path}, so other ranks have written to other disks."
     fix = f"copy each node's files into that one folder. For later runs, {_ELSEWHERE} that all nodes share."

@@ -20,7 +20,7 @@ from lightning_devguard.save.folder import Fill, checkpoint_stem, default_folder
 from lightning_devguard.save.host_buffer import HostBuffer, expected_bytes
 from lightning_devguard.save.portability import portability_notes, unpicklable_path, with_plain_numbers
 from lightning_devguard.save.retention import Retention, start_daemon
-from lightning_devguard.save.shards import write_shards
+from lightning_devguard.save.shards import has_flat_parameters, write_shards
 from lightning_devguard.save.snapshot import Snapshot, take_snapshot, write_archive
 
 if TYPE_CHECKING:
@@ -184,7 +184,10 @@ class Saver:
         except Exception as error:
             self._fail(future, self._not_written(_stem(manifest), error))
             return future
-        self._log.add(messages.saved_in_shards(self.folder, nbytes))
+        is_flat = self._trainer.world_size > 1 and has_flat_parameters(self._trainer)
+        self._log.add(
+            messages.saved_flat_shards(self.folder) if is_flat else messages.saved_in_shards(self.folder, nbytes)
+        )
         future.set_result(self._folder.path(name))
         return future
 

@@ -1,4 +1,4 @@
-"""Save sharded state that one host cannot hold. Each rank writes its own part, in the layout that Lightning resumes."""
+"""Save sharded state that cannot be gathered. Each rank writes its own part, in the layout that Lightning resumes."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_devguard.compat import lightning as internals
+from lightning_devguard.compat.fsdp import flattened_parameters
 from lightning_devguard.state import tree
 from lightning_devguard.state.memory import available_bytes
 
@@ -34,12 +35,21 @@ def gathered_bytes(trainer: "Trainer") -> int:
     return int(total) // internals.shard_replicas(trainer)
 
 
-def too_large_to_gather(trainer: "Trainer") -> int:
-    """The size of a sharded state for which rank 0's host has no room, else 0. Call it on every rank."""
+def has_flat_parameters(trainer: "Trainer") -> bool:
+    """Whether FSDP runs with `use_orig_params=False`, under which asking for a whole state can raise."""
+    return bool(flattened_parameters(trainer.lightning_module.modules()))
+
+
+def size_if_saved_in_shards(trainer: "Trainer") -> int:
+    """The size of a sharded state that rank 0 cannot gather, else 0. Call it on every rank."""
     if not internals.is_sharded(trainer) or trainer.world_size == 1:
         return 0
     nbytes = gathered_bytes(trainer)
-    return trainer.strategy.broadcast(nbytes if _HEADROOM * nbytes > available_bytes() else 0)
+    fits = _HEADROOM * nbytes <= available_bytes()
+    return trainer.strategy.broadcast(0 if fits and not has_flat_parameters(trainer) else nbytes)
+
+
+too_large_to_gather = size_if_saved_in_shards
 
 
 def write_shards(trainer: "Trainer", checkpoint: dict[str, Any], path: str) -> tuple[dict[str, Any], set[str]]:

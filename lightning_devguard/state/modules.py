@@ -39,6 +39,12 @@ def is_user_class(cls: type) -> bool:
     return cls.__module__ in ("__main__", "lightning_devguard.tools.demo") or not file.startswith(_LIBRARY_FOLDERS)
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether the memory behind `tensor` has been given back, as sharding and offloading do. Reading it would crash."""
+    is_plain = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+    return is_plain and tensor.untyped_storage().nbytes() == 0 < tensor.numel()
+
+
 def is_torchmetric(module: object) -> bool:
     bases = type(module).__mro__  # `isinstance` is slow for an abstract class
     return Metric in bases or MetricCollection in bases

@@ -3,7 +3,7 @@
 import enum
 import functools
 import types
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
 
+from lightning_devguard.compat.fsdp import flattened_parameters
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES, has_compiled_steps
 from lightning_devguard.compat.torch import (
     BUFFERS,
@@ -26,7 +27,8 @@ from lightning_devguard.state.shared_variables import Variable, shared_variables
 
 SHARED_PLACES = ("global", "class", "closure")
 _NUMBERS = frozenset({bool, int, float, type(None)})
-_SCALARS, _SHORT = _NUMBERS | {str}, 1024
+_SCALARS = _NUMBERS | {str}
+_SHORT = 1024
 _BOOKKEEPING = MODULE_ATTRIBUTES | RUN_ATTRIBUTES
 _NOT_STATE = (*GENERATORS, Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
 
@@ -72,14 +74,16 @@ def is_immutable(value: Any) -> bool:
 _key = functools.lru_cache(maxsize=1 << 17)(StateKey)  # a model's keys are made several times in each epoch
 
 
-def _has_no_weights(module: nn.Module) -> bool:
+def _has_no_weights(module: nn.Module, flattened: Collection[int]) -> bool:
+    """`flattened` has the ids of the layers whose parameters FSDP keeps."""
     for parameter in getattr(module, PARAMETERS).values():
         if parameter is not None:
             return False
     unsaved = getattr(module, UNSAVED_BUFFERS, ())
     saved = (buffer for name, buffer in getattr(module, BUFFERS).items() if name not in unsaved)
-    children = (child for child in getattr(module, CHILDREN).values() if child is not None)
-    return all(buffer is None for buffer in saved) and all(map(_has_no_weights, children))
+    if id(module) in flattened or any(buffer is not None for buffer in saved):
+        return False
+    return all(child is None or _has_no_weights(child, flattened) for child in getattr(module, CHILDREN).values())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -100,20 +104,31 @@ def _is_state(layer: nn.Module, name: str, value: Any) -> bool:
     )
 
 
-def _add_layer_state(found: dict[StateKey, Any], path: str, layer: nn.Module) -> None:
+def _add_values(found: dict[StateKey, Any], path: str, layer: nn.Module, parameters: Collection[str]) -> None:
+    """The layer's attributes but those that stand for `parameters`, and its unsaved buffers."""
     state = modules.own_state(layer) if has_compiled_steps(vars(layer)) else vars(layer)
     cls: Any = type(layer)
     for name in _state_names(cls, tuple(state)):
-        if is_immutable(value := state[name]) or _is_state(layer, name, value):
+        value = state[name]
+        if is_immutable(value) or (name not in parameters and _is_state(layer, name, value)):
             found[_key("attribute", path, name)] = value
     for name in sorted(state[UNSAVED_BUFFERS]):
         found[_key("buffer", path, name)] = state[BUFFERS].get(name)
+
+
+def _add_code(found: dict[StateKey, Any], path: str, layer: nn.Module, flattened: Collection[int]) -> None:
+    """The layer's children that have no weights, and the user's hooks on it."""
+    state = vars(layer)
     for name, child in state[CHILDREN].items():
-        if child is not None and _has_no_weights(child) and not modules.is_torchmetric(layer):
+        if child is not None and _has_no_weights(child, flattened) and not modules.is_torchmetric(layer):
             found[_key("layer", path, name)] = modules.unwrap_module(child)
     for name in FORWARD_HOOKS:
-        if state[name] and (hooks := [hook for hook in state[name].values() if not modules.is_torch_code(hook)]):
-            found[_key("hook", path, name)] = hooks
+        if state[name] and (hooks := _users_hooks(state[name])):
+            found[_key("hook", path, name)] = list(hooks.values())
+
+
+def _users_hooks(table: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: hook for key, hook in table.items() if not modules.is_torch_code(hook)}
 
 
 def _shared(layers: Mapping[str, nn.Module]) -> dict[StateKey, Variable]:
@@ -125,14 +140,16 @@ def unsaved_state(model: nn.Module) -> dict[StateKey, Any]:
     """The present value in each place of unsaved state. A layer comes before what it holds."""
     found: dict[StateKey, Any] = {}
     layers = modules.layers(model)
+    flattened = flattened_parameters(layers.values())
     for path, layer in layers.items():
         if not issubclass(type(layer), torch.jit.ScriptModule):
-            _add_layer_state(found, path, layer)
+            _add_values(found, path, layer, flattened.get(id(layer), ()))
+            _add_code(found, path, layer, flattened)
     return found | {key: variable.get() for key, variable in _shared(layers).items()}
 
 
 def _set_hooks(table: MutableMapping[Any, Any], hooks: Any) -> None:
-    for key in [key for key, hook in table.items() if not modules.is_torch_code(hook)]:
+    for key in _users_hooks(table):
         del table[key]
     table.update({-1 - index: hook for index, hook in enumerate(() if hooks is MISSING else hooks)})
 
@@ -144,13 +161,12 @@ def _replace_contents(old: Any, new: Any) -> bool:
     if type(old) is list:
         old[:] = new
         return True
-    is_plain_object = hasattr(old, "__dict__") and type(old).__new__ is object.__new__ and not callable(old)
-    if type(old) is dict or (is_plain_object and not isinstance(old, Mapping)):
-        old, new = (old, new) if type(old) is dict else (vars(old), vars(new))
+    if type(old) is dict:
         old.clear()
         old.update(new)
         return True
-    return False
+    is_plain_object = hasattr(old, "__dict__") and type(old).__new__ is object.__new__ and not callable(old)
+    return is_plain_object and not isinstance(old, Mapping) and _replace_contents(vars(old), vars(new))
 
 
 def _set_on_layer(state: dict[str, Any], key: StateKey, value: Any) -> None:

@@ -14,12 +14,13 @@ from lightning_devguard.parity.record.layer_outputs import CALL_BYTES, Call
 from lightning_devguard.parity.record.pickling import TooLargeError, dumps
 from lightning_devguard.state import tree
 
-_CALLS_PER_LAYER, _MOST_CALLS = 2, 256
+_CALLS_PER_LAYER = 2
+_MOST_CALLS = 256
 _CUT_ROWS = (8, 2, 1)
 
 
 def _whole_then_cut(arguments: Arguments) -> Iterator[Arguments]:
-    """Both sides of the comparison get the same rows, so any cut that runs is fair."""
+    """The arguments, and then fewer and fewer of their rows. Both sides of the comparison get the same rows."""
     yield arguments
     batched = [tensor for _, tensor in tree.tensors(arguments, "") if tensor.dim()]
     if len({len(tensor) for tensor in batched}) == 1 and all(tensor.layout is torch.strided for tensor in batched):
@@ -44,7 +45,9 @@ class CallRecorder:
     def __init__(self, model: nn.Module, references: Mapping[int, Hashable]) -> None:
         self.calls: list[Call] = []
         self.left_out: dict[str, None] = {}
-        self._model, self._references, self._room = model, references, CALL_BYTES
+        self._model = model
+        self._references = references
+        self._room = CALL_BYTES
         self._counts: Counter[str] = Counter()
         self._in_direct_forward = False
 
@@ -53,19 +56,26 @@ class CallRecorder:
         if self._counts[layer] >= _CALLS_PER_LAYER:
             return
         direct = _direct_forward_arguments(self._model) if layer else None
-        if direct is not None and self._in_direct_forward:
-            return
-        # Once `forward` has put something else in place of a tensor of the batch, it cannot be called with that.
-        self._in_direct_forward = direct is not None and all(t in batch_copies for _, t in tree.tensors(direct, ""))
-        if direct is not None and self._in_direct_forward:
-            layer, arguments = "", direct
+        if direct is None:
+            self._in_direct_forward = False
+        elif self._in_direct_forward:
+            return  # that call of `forward` is kept already
+        elif all(tensor in batch_copies for _, tensor in tree.tensors(direct, "")):
+            # Its arguments are still the batch's tensors, so `forward` itself can be called again with them.
+            self._in_direct_forward = True
+            layer = ""
+            arguments = direct
         self._counts[layer] += 1
-        for inputs in _whole_then_cut(arguments) if len(self.calls) < _MOST_CALLS else ():
+        if len(self.calls) >= _MOST_CALLS or not self._keep(layer, arguments, batch_copies):
+            self.left_out[layer] = None
+
+    def _keep(self, layer: str, arguments: Arguments, batch_copies: Mapping[Tensor, Tensor]) -> bool:
+        for inputs in _whole_then_cut(arguments):
+            copies = dict(batch_copies)
             with contextlib.suppress(TooLargeError):
-                copies = dict(batch_copies)
                 pickled = dumps(inputs, self._references, self._room / 2, copies)  # half is left for later calls
                 new = [copy for tensor, copy in copies.items() if tensor not in batch_copies]
                 self._room -= len(pickled.data) + sum(copy.numel() * copy.element_size() for copy in new)
                 self.calls.append(Call(layer, pickled, cut=inputs is not arguments))
-                return
-        self.left_out[layer] = None
+                return True
+        return False

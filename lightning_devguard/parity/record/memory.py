@@ -2,9 +2,10 @@
 
 import math
 import re
+from collections import Counter
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_devguard.parity.record.state_copies import tensors_in
 from lightning_devguard.state.memory import available_bytes
@@ -33,19 +34,28 @@ def free_bytes(device: torch.device) -> float:
     return math.inf  # it cannot be asked, so running out is caught instead
 
 
+def _all_tensors(model: nn.Module) -> list[Tensor]:
+    """Each tensor that a copy of the model would have, once: parameters, buffers and unsaved state."""
+    tensors = [*model.parameters(), *model.buffers()]
+    for key, value in unsaved_state(model).items():
+        if key.place not in SHARED_PLACES and not is_immutable(value):
+            tensors += (tensors_in(value) or {}).values()
+    return list({id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}.values())
+
+
 def missing_room(model: nn.Module, dtype: torch.dtype, copies: int = 1, on: torch.device | None = None) -> str:
     """Why copies at least as wide as `dtype` do not fit, if they do not. A quarter of one is allowed for running it.
 
     Each tensor's copies lie on its own device, unless `on` is given.
     """
-    unsaved = [v for key, v in unsaved_state(model).items() if key.place not in SHARED_PLACES and not is_immutable(v)]
-    tensors = [*model.parameters(), *model.buffers(), *(t for v in unsaved for t in (tensors_in(v) or {}).values())]
-    sizes: dict[torch.device, int] = {}
-    for tensor in {id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}.values():
-        device, itemsize = on or tensor.device, max(tensor.itemsize, dtype.itemsize * tensor.is_floating_point())
-        sizes[device] = sizes.get(device, 0) + tensor.numel() * itemsize
+    sizes: Counter[torch.device] = Counter()
+    for tensor in _all_tensors(model):
+        itemsize = max(tensor.itemsize, dtype.itemsize) if tensor.is_floating_point() else tensor.itemsize
+        sizes[on or tensor.device] += tensor.numel() * itemsize
     subject = "a copy of the model needs" if copies == 1 else f"{copies} copies of the model need"
     for device, size in sizes.items():
-        if (needed := (copies + 0.25) * size) > (free := free_bytes(device)):
+        needed = (copies + 0.25) * size
+        free = free_bytes(device)
+        if needed > free:
             return f"{subject} {needed / 1e6:,.0f} MB on {device}, and {free / 1e6:,.0f} MB are free"
     return ""

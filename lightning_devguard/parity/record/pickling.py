@@ -19,7 +19,7 @@ from torch.utils.data import Dataset
 
 from lightning_devguard.compat.lightning import NAMESPACES, without_run
 from lightning_devguard.compat.torch import PARAMETERS, restore_parametrized
-from lightning_devguard.state.modules import layers, named_layers, own_state
+from lightning_devguard.state.modules import is_freed, layers, named_layers, own_state
 
 Resolver = Callable[[Any], Any]
 _DEFINITIONS = (type, types.FunctionType)
@@ -131,7 +131,9 @@ class _Pickler(cloudpickle.Pickler):
     ) -> None:
         self.file = _Meter(limit)
         super().__init__(self.file)
-        self.references, self.copies, self.tolerant = references, copies, tolerant
+        self.references = references
+        self.copies = copies
+        self.tolerant = tolerant
         self.tensors: list[Tensor] = []
         self.definitions: list[Any] = []
         self.lossy = False
@@ -142,15 +144,24 @@ class _Pickler(cloudpickle.Pickler):
         if id(value) in self.references:
             return _placeholder, ("reference", self.references[id(value)])
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
-            self.file.spend(0 if value in self.copies else value.numel() * value.element_size())
-            self.tensors.append(value)
-            return _placeholder, ("tensor", len(self.tensors) - 1)
+            return self._reduce_tensor(value)
+        if isinstance(value, _DEFINITIONS):
+            return self._reduce_definition(value)
+        return self._reduce_object(value)
+
+    def _reduce_tensor(self, tensor: Tensor) -> Any:
+        if is_freed(tensor):
+            raise pickle.PicklingError("a tensor's memory has been freed")
+        if tensor not in self.copies:
+            self.file.spend(tensor.numel() * tensor.element_size())
+        self.tensors.append(tensor)
+        return _placeholder, ("tensor", len(self.tensors) - 1)
+
+    def _reduce_object(self, value: Any) -> Any:
         if isinstance(value, torch.device) and value.type not in ("cpu", "meta"):
             return _placeholder, ("device", None)
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return importlib.import_module, (value.__name__,)  # cloudpickle fails on subclasses, such as torch.classes
-        if isinstance(value, _DEFINITIONS):
-            return self._reduce_definition(value)
         if is_run_machinery(value) or (self.tolerant and self._is_resource(value)):
             self.lossy = True
             return NullObject, ()
@@ -202,11 +213,13 @@ def _reduce_module(module: nn.Module) -> Any:
 
 def _pickle(value: Any, references: Mapping[int, Hashable], limit: float, copies: Mapping[Tensor, Tensor]) -> _Pickler:
     try:
-        (pickler := _Pickler(references, limit, copies, tolerant=False)).dump(value)
+        pickler = _Pickler(references, limit, copies, tolerant=False)
+        pickler.dump(value)
     except TooLargeError:
         raise
     except Exception:  # trying every object on its own is slow, so it is done only once the whole has failed
-        (pickler := _Pickler(references, limit, copies, tolerant=True)).dump(value)
+        pickler = _Pickler(references, limit, copies, tolerant=True)
+        pickler.dump(value)
     return pickler
 
 
@@ -255,8 +268,11 @@ class ModelReferences(dict[int, Hashable]):
         self._with_layers = with_layers
 
     def add_model(self) -> None:
-        model, self._model = self._model, None
-        for path, module in named_layers(model) if model is not None else ():
+        if self._model is None:
+            return
+        found = named_layers(self._model)
+        self._model = None
+        for path, module in found:
             if self._with_layers:
                 self[id(module)] = ("layer", path)
             for key, parameter in getattr(module, PARAMETERS).items():
@@ -280,7 +296,7 @@ def _must_go_by_value(module: types.ModuleType) -> bool:
     if module.__name__ in sys.builtin_module_names or module.__name__.partition(".")[0] == "torch":
         return False  # the commonest batches, for which asking the import system costs more than the copy
     spec = getattr(module, "__spec__", None)
-    if getattr(spec, "_initializing", False):  # importlib's only sign that importing it again would train again
+    if getattr(spec, "_initializing", False):  # still being imported: a second import would start training again
         return True
     top = module.__name__.partition(".")[0]
     return not any(finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))

@@ -1,6 +1,7 @@
 """Copies of a live model's unsaved state, within a byte budget."""
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,16 +39,21 @@ class OrderedSet(set[Any]):
         return iter([*known, *self.difference(known)])
 
 
+def _tensors_of(leaf: Any) -> list[tuple[str, Tensor]]:
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" and leaf.flags.writeable:
+        return [("", torch.from_numpy(np.ascontiguousarray(leaf)))]
+    if isinstance(leaf, nn.Module):
+        return dense_tensors(modules.stored_tensors(leaf))
+    return dense_tensors(leaf) if isinstance(leaf, Tensor) else []
+
+
 def tensors_in(value: Any) -> dict[str, Tensor] | None:
     """The tensors, numeric arrays and layers' weights in `value`, sharing its memory. None if it is too intricate."""
-    contents, found = tree.walk(value, ""), {}
-    for path, leaf in contents.leaves:
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf" and leaf.flags.writeable:
-            found[path] = torch.from_numpy(np.ascontiguousarray(leaf))
-        elif isinstance(leaf, (Tensor, nn.Module)):
-            inner = dense_tensors(leaf if isinstance(leaf, Tensor) else modules.stored_tensors(leaf))
-            found |= {path + suffix: tensor for suffix, tensor in inner}
-    return None if contents.skipped or not found else found
+    contents = tree.walk(value, "")
+    found = {path + suffix: tensor for path, leaf in contents.leaves for suffix, tensor in _tensors_of(leaf)}
+    if contents.skipped or any(map(modules.is_freed, found.values())):
+        return None
+    return found or None
 
 
 def sketch_value(value: Any) -> dict[str, Sketch] | None:
@@ -55,7 +61,8 @@ def sketch_value(value: Any) -> dict[str, Sketch] | None:
     if (tensors := tensors_in(value)) is None:
         return None
     sketcher: Sketcher[str] = Sketcher(_MOST_SKETCHES)
-    paths, together = list(tensors), -(-len(tensors) // _MOST_SKETCHES)
+    paths = list(tensors)
+    together = math.ceil(len(tensors) / _MOST_SKETCHES)
     for index, tensor in enumerate(tensors.values()):
         sketcher.add(paths[index - index % together], tensor)
     return sketcher.sketches()
@@ -72,7 +79,8 @@ class StateCopier:
     """Copies one model's unsaved state again and again. `definitions` is the code that the worker already has."""
 
     def __init__(self, model: nn.Module, definitions: Sequence[Any] = ()) -> None:
-        self._model, self._definitions = model, definitions
+        self._model = model
+        self._definitions = definitions
         # A layer's attributes have keys of their own, so the layer itself is copied once.
         self._layers: dict[StateKey, tuple[nn.Module, Any]] = {}
 
@@ -80,17 +88,28 @@ class StateCopier:
         """Each value as itself if it is immutable, else as `Pickled`, else as `Uncopied`; `limit` bytes in all."""
         state = unsaved_state(self._model)
         mutable = {key: value for key, value in state.items() if not is_immutable(value)}
-        copies = {key: self._layer(key, mutable.pop(key)) for key in list(mutable) if key.place == "layer"}
-        references = ModelReferences(self._model, self._definitions)
-        by_id: dict[int, Pickled] = {}
-        for most in (_SMALL_BYTES, limit):  # small values first, so that one large value cannot crowd them out
-            for key, value in mutable.items():
-                room = min(most, limit, SHARED_BYTES if key.place in SHARED_PLACES else limit)
-                if id(value) not in by_id and (copy := _try_copy(value, references, room)) is not None:
-                    by_id[id(value)], limit = copy, limit - copy.nbytes
+        values = {key: value for key, value in mutable.items() if key.place != "layer"}
+        pickles = self._pickles(values, limit)
         for key, value in mutable.items():
-            copies[key] = by_id.get(id(value)) or Uncopied(None if key.place in SHARED_PLACES else sketch_value(value))
-        return state | copies
+            if key.place == "layer":
+                state[key] = self._layer(key, value)
+            elif id(value) in pickles:
+                state[key] = pickles[id(value)]
+            else:
+                state[key] = Uncopied(None if key.place in SHARED_PLACES else sketch_value(value))
+        return state
+
+    def _pickles(self, values: Mapping[StateKey, Any], limit: float) -> dict[int, Pickled]:
+        """The values that fit, by their id. Small ones go first, so that one large value cannot crowd them out."""
+        references = ModelReferences(self._model, self._definitions)
+        pickles: dict[int, Pickled] = {}
+        for most in (_SMALL_BYTES, limit):
+            for key, value in values.items():
+                room = min(most, limit, SHARED_BYTES if key.place in SHARED_PLACES else limit)
+                if id(value) not in pickles and (copy := _try_copy(value, references, room)) is not None:
+                    pickles[id(value)] = copy
+                    limit -= copy.nbytes
+        return pickles
 
     def _layer(self, key: StateKey, layer: nn.Module) -> Any:
         if key not in self._layers or self._layers[key][0] is not layer:
