@@ -1,5 +1,7 @@
 """Runs that fail on an accelerator, each with the name that an explanation must give."""
 
+import copy
+
 import numpy as np
 import torch
 from torch import nn
@@ -148,7 +150,7 @@ def accuracy():
 
 
 def sequence(*layers):
-    return lambda: {"net": nn.Sequential(*layers, nn.Linear(4, 4))}
+    return lambda: {"net": nn.Sequential(*copy.deepcopy(layers), nn.Linear(4, 4))}
 
 
 def image(**changes):

@@ -2,24 +2,19 @@
 
 import dataclasses
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
+from lightning_devguard.state.ownership import installed_package, is_users
+
 OR_REPAIR = 'or pass DeviceGuard(on_mismatch="repair")'
-
-
-def is_installed(filename: str) -> bool:
-    """Whether code in this file came with a package, so that the user cannot edit it."""
-    return "-packages" in filename
 
 
 def library_of(value: object) -> str | None:
     """The installed package that defines the class of `value`, if one does."""
-    module = type(value).__module__
-    return module.partition(".")[0] if is_installed(getattr(sys.modules.get(module), "__file__", None) or "") else None
+    return installed_package(type(value).__module__)
 
 
 def as_code(root: str, path: str) -> str:
@@ -52,6 +47,6 @@ def keep_tensor_advice(path: str, owner: nn.Module, name: str, *, in_trainer: bo
     if path.rpartition(".")[2] == name and hasattr(holder, "device"):
         return f'in {type(owner).__name__}, keep it with self.register_buffer("{name}", ...) instead of assigning it'
     kind = type(holder).__name__
-    if not (library_of(holder) or type(holder).__module__.partition(".")[0] in sys.stdlib_module_names):
+    if is_users(type(holder)) and not library_of(holder):
         return f"make {kind} an nn.Module, and keep the tensor in it with self.register_buffer"
     return f"keep the tensors of {name} with self.register_buffer, and build the {kind} from them where it is used"

@@ -1,5 +1,6 @@
 """The check of one batch against the model. It reads metadata only, so it never waits for the device."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,6 +76,12 @@ class BatchRules:
 def walk_batch(batch: Any) -> Walk:
     """Walk a batch, without entering any dataset or dataloader that it refers to."""
     return walk(batch, "batch", opaque=NOT_STATE)
+
+
+def is_frozen(value: Any) -> bool:
+    """Whether `value` is a frozen dataclass, which Lightning refuses to move. Dataclasses have no public test."""
+    cls: Any = type(value)
+    return dataclasses.is_dataclass(type(value)) and cls.__dataclass_params__.frozen
 
 
 def move_advice(path: str, contents: Walk) -> str:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding
 from lightning_devguard.placement.advice import keep_tensor_advice
-from lightning_devguard.placement.batch import BatchRules, move_advice, walk_batch
-from lightning_devguard.placement.explain.diagnose import is_frozen
+from lightning_devguard.placement.batch import BatchRules, is_frozen, move_advice, walk_batch
 from lightning_devguard.placement.model import holds_only_metrics, label, unregistered_values
 from lightning_devguard.state.tree import is_ignored, replace
 

@@ -199,7 +199,8 @@ def test_without_source(model, device):
     exec("def step(model, x):\n    noise = torch.randn(8)\n    return model(x) + noise * 2", namespace)
     finding = explained(model, namespace["step"], model, X.to(device))
     assert finding.path == "noise"
-    assert "at <string>:3   model(x) + noise * 2\n  made at <string>:2   torch.randn(8)" in finding.message
+    assert finding.message.endswith("\n  at <string>:3")
+    assert finding.fix == "move it first: noise = noise.to(x.device)."
 
 
 def test_at_the_top_of_a_script(model):

@@ -7,11 +7,12 @@ from torch import nn
 
 from lightning_devguard.compat.lightning import batch_in_frames
 from lightning_devguard.findings import Finding, FindingError, FindingLog
-from lightning_devguard.placement.explain.dataflow import index_objects
-from lightning_devguard.placement.explain.diagnose import Failure, find_misplaced_operand, may_be_placement
+from lightning_devguard.placement.explain.causes import Failure
+from lightning_devguard.placement.explain.diagnose import find_cause, may_be_placement
 from lightning_devguard.placement.explain.fixes import Run, fix_for
 from lightning_devguard.placement.explain.frames import traceback_frames, user_frame
 from lightning_devguard.placement.explain.messages import finding_for
+from lightning_devguard.placement.explain.objects import index_objects
 from lightning_devguard.placement.model import placement_of
 
 _HEADING = "DeviceGuard: "
@@ -48,17 +49,22 @@ def explain_error(error: BaseException, model: nn.Module, log: FindingLog, run: 
     with log.warn_on_error("explaining an error"):
         if isinstance(error, FindingError) or not may_be_placement(error):
             return
-        frames = traceback_frames(error)
-        batch, index = batch_in_frames([(f.module, f.variables) for f in frames]) if run else (None, 0)
-        objects = index_objects(model, batch, frames)
-        placement = placement_of(model, run.root_device if run else None)
-        failure = Failure(error, frames, objects, placement, run.chosen_dtype if run else None)
-        if (cause := find_misplaced_operand(failure)) is not None:
-            dataloader_name = name_dataloader(run.stage, index) if run else None
-            frame = None if cause.kind == "frozen-batch" else user_frame(frames)
-            finding = finding_for(cause, frame, dataloader_name, fix_for(cause, failure, run))
+        failure, dataloader_name = _read_failure(error, model, run)
+        if (cause := find_cause(failure)) is not None:
+            finding = finding_for(cause, user_frame(failure.frames), dataloader_name, fix_for(cause, failure, run))
             _attach(error, finding)
             log.add(finding, key=dataloader_name, quiet=True)
+
+
+def _read_failure(error: BaseException, model: nn.Module, run: Run | None) -> tuple[Failure, str | None]:
+    """What is known about `error`, and the name of the dataloader whose batch was running."""
+    frames = traceback_frames(error)
+    if run is None:
+        return Failure(error, frames, index_objects(model, None, frames), placement_of(model), None), None
+    batch, index = batch_in_frames([(frame.module, frame.variables) for frame in frames])
+    objects = index_objects(model, batch, frames)
+    failure = Failure(error, frames, objects, placement_of(model, run.root_device), run.chosen_dtype)
+    return failure, name_dataloader(run.stage, index)
 
 
 def name_dataloader(stage: str, index: int) -> str:

@@ -2,48 +2,67 @@
 
 import ast
 import contextlib
+import functools
+import inspect
 import linecache
 import os
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
-from types import CodeType, TracebackType
+from dataclasses import dataclass, replace
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_devguard.placement.advice import is_installed
-from lightning_devguard.placement.explain.expressions import Listing, read
+from lightning_devguard.placement.explain import source
+from lightning_devguard.state.ownership import installed_package, is_framework_module
 
 UNKNOWN = object()
-_FRAMEWORKS = {"torch", "torchmetrics", "numpy", "lightning", "pytorch_lightning", "lightning_fabric"}
-_FRAMEWORKS |= {"lightning_utilities"}
 # Frames in these modules hold the simulated device's CPU views or the compiler's fake tensors, not the user's.
 _BELOW_THE_OPERATOR = ("lightning_devguard.simulation", "torch._dynamo.convert_frame", "torch._inductor")
+_COMPREHENSIONS = {"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"}
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """A function at one moment: a frame of the traceback, or the end of a function that has already returned."""
+    """A function at one moment: where the traceback's `entry` stopped it, or after `finished_call` has returned."""
 
     code: CodeType
     variables: Mapping[str, Any]
     globals: Mapping[str, Any]
     caller: "Frame | None"
-    call: ast.expr | None
-    offset: int = sys.maxsize
-    line: int = 0
+    entry: TracebackType | None = None
+    finished_call: ast.expr | None = None
 
-    @property
-    def listing(self) -> Listing:
-        return read(self.code)
+    @functools.cached_property
+    def _source(self) -> tuple[ast.expr | None, source.Body, source.Position]:
+        """Parsed on demand, since most frames of a traceback are never looked at."""
+        if self.entry is None:
+            return None, source.body_of_code(self.code), source.END
+        return source.running_at(self.entry)
 
     @property
     def operation(self) -> ast.expr | None:
-        return self.listing.running(self.offset)
+        """The expression that was running. None at a `raise`, and in code without source."""
+        return self._source[0]
+
+    @property
+    def body(self) -> source.Body:
+        return self._source[1]
+
+    @property
+    def position(self) -> source.Position:
+        return self._source[2]
+
+    @property
+    def line(self) -> int:
+        return self.entry.tb_lineno if self.entry else 0
+
+    @property
+    def call(self) -> ast.expr | None:
+        """The caller's expression that led here."""
+        return self.caller.operation if self.entry and self.caller else self.finished_call
 
     @property
     def module(self) -> str:
@@ -56,52 +75,71 @@ class Frame:
     @property
     def is_framework(self) -> bool:
         """Whether this is torch, Lightning or similar code, which only passes tensors on and is never at fault."""
-        package = self.package
-        if self.code.co_filename.startswith("<eval_with_key>"):  # a graph that torch generated
-            return True
-        if package == "lightning_devguard" or package in _FRAMEWORKS:
-            return ".demo" not in self.module
-        return package in sys.stdlib_module_names and self.code.co_filename.startswith(sysconfig.get_path("stdlib"))
+        is_generated_graph = self.code.co_filename.startswith("<eval_with_key>")
+        return is_generated_graph or is_framework_module(self.module)
 
     @property
     def is_installed(self) -> bool:
-        return self.is_framework or is_installed(self.code.co_filename)
+        return self.is_framework or installed_package(self.module) is not None
 
     @property
     def parameters(self) -> tuple[str, ...]:
         return self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
 
+    def suspects(self) -> list[ast.expr]:
+        """What the frame worked on: its operands, its parameters at a `raise`, or without source all its tensors."""
+        if self.operation is not None:
+            return source.operands(self.operation)
+        if self.body.nodes:
+            return [ast.Name(name) for name in self.parameters]
+        return [ast.Name(name) for name, value in self.variables.items() if is_tensor(value)]
+
+    def position_of(self, node: ast.expr) -> source.Position:
+        """Where `node` is read. A variable that is not from the source is read where the frame stopped."""
+        return source.start_of(node) if hasattr(node, "lineno") else self.position
+
     def value(self, node: ast.expr) -> Any:
         """The value of a variable, attribute or item, or UNKNOWN. No call and no tensor operation is run again."""
         match node:
-            case ast.Constant(value=constant):
-                return constant
-            case ast.Name(id=name):
-                offsets = (store.offset for store in self.listing.stores if store.name == name)
-                if any(getattr(node, "col_offset", offset) < offset < self.offset for offset in offsets):
-                    return UNKNOWN  # the frame holds a later value
-                is_local = name in self.code.co_varnames
-                return self.variables.get(name, UNKNOWN if is_local else self.globals.get(name, UNKNOWN))
+            case ast.Constant() | ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
+                return ast.literal_eval(node)
+            case ast.Name():
+                return self._variable(node)
             case ast.Attribute(value=inner, attr=name):
-                owner = self.value(inner)
-                if owner is not UNKNOWN and (name in ("device", "dtype") or not isinstance(owner, Tensor)):
-                    with contextlib.suppress(Exception):  # a property may raise anything
-                        return getattr(owner, name)
+                return _attribute(self.value(inner), name)
             case ast.Subscript(value=inner, slice=index):
                 return _item(self.value(inner), self.value(index))
         return UNKNOWN
 
-    def quote(self, line: int, node: ast.expr | None) -> str:
-        """`file:line` and the code there, read to the end of its brackets, or rebuilt from `node` without source."""
+    def _variable(self, node: ast.Name) -> Any:
+        if self.body.assigns(node.id, after=self.position_of(node), until=self.position):
+            return UNKNOWN  # the frame holds a later value
+        if node.id in self.variables:
+            return self.variables[node.id]
+        return UNKNOWN if self.is_local(node.id) else self.globals.get(node.id, UNKNOWN)
+
+    def is_local(self, name: str) -> bool:
+        return name in self.code.co_varnames or name in self.code.co_cellvars
+
+    def quote(self, line: int) -> str:
+        """`file:line` and the code there, read to the end of its brackets."""
         code = ""
         for number in range(line, line + 8):
             code += " " + linecache.getline(self.code.co_filename, number, dict(self.globals)).strip()
             if sum(map(code.count, "([{")) <= sum(map(code.count, ")]}")):
                 break
-        return f"{self.place(line)}   {code.strip() or (text(node) if node else '')}".rstrip()
+        return f"{self.place(line)}   {code.strip()}".rstrip()
 
     def place(self, line: int) -> str:
         return f"{os.path.basename(self.code.co_filename)}:{line}"
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    # Any other attribute of a tensor, such as `T`, may run an operator.
+    if owner is not UNKNOWN and (name in ("device", "dtype") or not isinstance(owner, Tensor)):
+        with contextlib.suppress(Exception):  # a property may raise anything
+            return getattr(owner, name)
+    return UNKNOWN
 
 
 def _item(owner: Any, key: Any) -> Any:
@@ -114,52 +152,39 @@ def _item(owner: Any, key: Any) -> Any:
     return UNKNOWN
 
 
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a tensor or a NumPy array."""
+    return isinstance(value, (Tensor, np.ndarray))
+
+
 def may_be_tensor(value: Any) -> bool:
     """Whether `value` is, or may be, one tensor or array, rather than a container or a namespace."""
-    return value is UNKNOWN or isinstance(value, (Tensor, np.ndarray))
+    return value is UNKNOWN or is_tensor(value)
 
 
-def unpacks(call: ast.expr | None) -> bool:
-    """Whether `call` passes on `*args`."""
-    return isinstance(call, ast.Call) and any(isinstance(argument, ast.Starred) for argument in call.args)
-
-
-def text(node: ast.expr) -> str:
-    """The source of an expression, with the double quotes that paths use."""
-    return ast.unparse(node).replace("'", '"')
-
-
-def operands(operation: ast.expr) -> list[ast.expr]:
-    """What an operation works on: a method's receiver or the called object first, then the arguments."""
-    match operation:
-        case ast.Call(func=function, args=arguments, keywords=keywords):
-            first = function.value if isinstance(function, ast.Attribute) else function
-            return [first, *arguments, *(keyword.value for keyword in keywords)]
-        case ast.Name() | ast.Constant():
-            return []
-    return [child for child in ast.iter_child_nodes(operation) if isinstance(child, ast.expr)]
+def finished_frame(function: Any, caller: Frame | None, call: ast.expr | None) -> Frame | None:
+    """The frame of a Python function or method that has returned. Of its variables, only `self` is still known."""
+    plain = inspect.unwrap(function.__func__ if inspect.ismethod(function) else function)
+    if not isinstance(plain, FunctionType):
+        return None
+    variables = dict.fromkeys(plain.__code__.co_varnames[:1], function.__self__) if inspect.ismethod(function) else {}
+    return Frame(plain.__code__, variables, plain.__globals__, caller, finished_call=call)
 
 
 def traceback_frames(error: BaseException) -> list[Frame]:
-    """The frames from the outermost to the failed operation, following exceptions that were caught and re-raised."""
-    entries = _entries(error.__traceback__)
-    seen = {id(error)}
-    while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
-        seen.add(id(cause))
-        inner = _entries(cause.__traceback__)
-        if not (inner and entries and inner[0].tb_frame is entries[-1].tb_frame):
+    """The frames from the outermost to the failed operation."""
+    frames: list[Frame] = []
+    for entry in _without_function_modes(_entries_with_causes(error)):
+        running = entry.tb_frame
+        frame = Frame(running.f_code, dict(running.f_locals), running.f_globals, frames[-1] if frames else None, entry)
+        if frame.module.startswith(_BELOW_THE_OPERATOR):
             break
-        entries, error = entries[:-1] + inner, cause
-    found: list[Frame] = []
-    for entry in entries:
-        frame = entry.tb_frame
-        if str(frame.f_globals.get("__name__")).startswith(_BELOW_THE_OPERATOR):
-            break
-        caller = found[-1] if found else None
-        call = caller.operation if caller else None
-        variables = dict(frame.f_locals)
-        found.append(Frame(frame.f_code, variables, frame.f_globals, caller, call, entry.tb_lasti, entry.tb_lineno))
-    return found
+        if frame.code.co_name in _COMPREHENSIONS and frames and frame.code in frames[-1].code.co_consts:
+            # A comprehension may have a frame of its own, but its code is a part of the function around it.
+            outer = frames.pop()
+            frame = replace(outer, variables={**outer.variables, **frame.variables}, entry=entry)
+        frames.append(frame)
+    return frames
 
 
 def _entries(traceback: TracebackType | None) -> list[TracebackType]:
@@ -170,7 +195,34 @@ def _entries(traceback: TracebackType | None) -> list[TracebackType]:
     return entries
 
 
-def user_frame(found: list[Frame]) -> Frame | None:
+def _entries_with_causes(error: BaseException) -> list[TracebackType]:
+    """Where a frame caught an exception and raised another, go on into the traceback of the first."""
+    entries = _entries(error.__traceback__)
+    seen = {id(error)}
+    while (cause := error.__cause__ or error.__context__) is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        inner = _entries(cause.__traceback__)
+        if not (inner and entries and inner[0].tb_frame is entries[-1].tb_frame):
+            break
+        entries = entries[:-1] + inner
+        error = cause
+    return entries
+
+
+def _without_function_modes(entries: list[TracebackType]) -> list[TracebackType]:
+    """Leave out the detour that each torch function takes through a mode, such as `with torch.device(...)`."""
+    kept: list[TracebackType] = []
+    for entry in entries:
+        name = entry.tb_frame.f_code.co_name
+        if name == "handle_torch_function":
+            del kept[-1:]
+        elif name != "__torch_function__":
+            kept.append(entry)
+    return kept
+
+
+def user_frame(frames: list[Frame]) -> Frame | None:
     """The innermost frame of the user's own code, or else of a model library."""
-    own = [frame for frame in found if not frame.is_installed] or [frame for frame in found if not frame.is_framework]
-    return own[-1] if own else None
+    own = [frame for frame in frames if not frame.is_installed]
+    candidates = own or [frame for frame in frames if not frame.is_framework]
+    return candidates[-1] if candidates else None

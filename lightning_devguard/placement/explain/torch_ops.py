@@ -1,18 +1,27 @@
 """What torch's own calls ask of their arguments, and do to the device and dtype of their result."""
 
 import ast
+from types import ModuleType
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from lightning_devguard.placement.explain.frames import UNKNOWN, Frame, may_be_tensor, operands
+from lightning_devguard.placement.explain.frames import UNKNOWN, Frame, may_be_tensor
+from lightning_devguard.placement.explain.source import operands
 
 TensorProperty = Literal["device", "dtype"]
 _CPU = torch.device("cpu")
 CASTS = {
-    **{"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16},
-    **{"long": torch.int64, "int": torch.int32, "short": torch.int16, "byte": torch.uint8, "bool": torch.bool},
+    "float": torch.float32,
+    "double": torch.float64,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "long": torch.int64,
+    "int": torch.int32,
+    "short": torch.int16,
+    "byte": torch.uint8,
+    "bool": torch.bool,
 }
 CONVERSIONS = {"to", "type", "type_as", "cpu", "cuda", *CASTS}
 # These do not return a tensor.
@@ -38,45 +47,69 @@ def name_of(call: ast.expr | None) -> str:
     return str(getattr(function, "attr", getattr(function, "id", "")))
 
 
+def is_method(call: ast.Call, frame: Frame) -> bool:
+    """Whether `call` may be a tensor's method, as in `x.sum()`, and not a module's function, as in `torch.sum(x)`."""
+    return isinstance(call.func, ast.Attribute) and may_be_tensor(frame.value(call.func.value))
+
+
+def gives_array(call: ast.Call, frame: Frame) -> bool:
+    receiver = frame.value(operands(call)[0])
+    return name_of(call) == "numpy" or (isinstance(receiver, ModuleType) and receiver.__name__.startswith("numpy"))
+
+
+def takes_device(call: ast.expr) -> bool:
+    """Whether the call takes `device=` and `dtype=`. `from_numpy` and classes such as `FloatTensor` do not."""
+    name = name_of(call)
+    return name in FACTORIES - {"from_numpy"} and name.islower()
+
+
 def argument(frame: Frame, positions: dict[str, int], keywords: tuple[str, ...]) -> ast.expr | None:
     """The argument that has a fixed role in the running call, if it has one."""
     call = frame.operation
     name = name_of(call).rstrip("_")
     if not isinstance(call, ast.Call) or name not in positions:
         return None
-    receiver = operands(call)[0]
-    is_method = isinstance(call.func, ast.Attribute) and may_be_tensor(frame.value(receiver))
-    position = positions[name] + (is_method and name == "where")
-    by_name = [keyword.value for keyword in call.keywords if keyword.arg in keywords]
-    return next(iter(by_name or ([receiver] * is_method + call.args)[position:]), None)
+    if by_name := [keyword.value for keyword in call.keywords if keyword.arg in keywords]:
+        return by_name[0]
+    # The receiver of a method is the function's first argument, but for `x.where(condition, y)`.
+    receiver = operands(call)[:1] if is_method(call, frame) and name != "where" else []
+    return next(iter([*receiver, *call.args][positions[name] :]), None)
 
 
 def requested(call: ast.Call, frame: Frame, prop: TensorProperty) -> Any:
     """The device or dtype that `call` asks for: None if it asks for none, UNKNOWN if that cannot be read."""
-    name = name_of(call)
-    is_method = isinstance(call.func, ast.Attribute)
-    if is_method and prop == "device" and name in ("cpu", "cuda"):
-        return _CPU if name == "cpu" else UNKNOWN
-    if is_method and prop == "dtype" and name in CASTS:
-        return CASTS[name]
+    method = name_of(call) if isinstance(call.func, ast.Attribute) else ""
+    by_method: dict[str, Any] = CASTS if prop == "dtype" else {"cpu": _CPU, "cuda": UNKNOWN}
+    if method in by_method:
+        return by_method[method]
     nodes = [keyword.value for keyword in call.keywords if keyword.arg == prop]
-    if is_method and name in ("to", "type", "type_as"):
+    if method in ("to", "type", "type_as"):
         nodes += call.args
-    for value in map(frame.value, nodes):  # the first relevant argument decides
-        if value is UNKNOWN:
-            return UNKNOWN
-        if isinstance(value, Tensor):
-            return getattr(value, prop)
-        if prop == "dtype" and isinstance(value, torch.dtype):
-            return value
-        if prop == "device" and isinstance(value, (torch.device, str)):
-            device = torch.device(value)
-            return device if device.index is not None or device.type in ("cpu", "meta") else UNKNOWN
-    return None
+    meanings = (_meaning(frame.value(node), prop) for node in nodes)
+    return next((meaning for meaning in meanings if meaning is not None), None)
 
 
-def default_for(name: str, prop: TensorProperty) -> Any:
-    """The device or dtype that the torch call `name` returns by default, or None if its arguments decide."""
+def _meaning(value: Any, prop: TensorProperty) -> Any:
+    """The device or dtype that an argument of `.to(...)` stands for. None if it is about something else."""
+    if value is UNKNOWN:
+        return UNKNOWN
+    if isinstance(value, Tensor):
+        return getattr(value, prop)
+    if prop == "dtype":
+        return value if isinstance(value, torch.dtype) else None
+    if not isinstance(value, (torch.device, str)):
+        return None
+    if str(value).startswith("torch."):  # a tensor type by its name
+        return UNKNOWN
+    device = torch.device(value)
+    return device if device.index is not None or device.type in ("cpu", "meta") else UNKNOWN
+
+
+def default_for(call: ast.Call, frame: Frame, prop: TensorProperty) -> Any:
+    """The device or dtype that the torch call returns by default, or None if its arguments decide."""
+    name = name_of(call)
+    if name in FACTORIES and is_method(call, frame):
+        return None
     if prop == "device":
         return _CPU if name in FACTORIES else None
     if name in _INTEGER_FACTORIES or name in _INTEGER_RESULTS:

@@ -1,0 +1,111 @@
+"""Device errors that only a rehearsal has: the code asked whether there is CUDA, was told no, and stayed on the CPU."""
+
+import ast
+import linecache
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import executing
+import torch
+
+from lightning_devguard.placement.explain.causes import Cause, Failure
+from lightning_devguard.placement.explain.frames import Frame, finished_frame, user_frame
+from lightning_devguard.placement.explain.sites import Site
+from lightning_devguard.state.ownership import installed_package, is_framework_module
+
+_SIMULATED = "simgpu"
+
+
+def rehearsal_fix(cause: Cause, failure: Failure) -> str | None:
+    """The fix for the rehearsal, if the code around the culprit asks about CUDA and so may be right on a GPU."""
+    if cause.expected.type != _SIMULATED:
+        return None
+    frames = _frames_around(cause, failure)
+    sites = [Site(frame, node) for frame in frames for node in frame.body.nodes if isinstance(node, ast.expr)]
+    switch = _switch_that_is_off(sites)
+    if not torch.cuda.is_available():
+        return _fix_without_the_name(switch or next((site for site in sites if _asks(site.node)), None))
+    return _fix_with_the_name(switch, sites)
+
+
+def _fix_without_the_name(question: Site | None) -> str | None:
+    if question is None:
+        return None
+    return (
+        f"{question.code} at {question.frame.place(question.line)} depends on CUDA, which rehearsal() does not offer, "
+        "so this code may be right on a GPU. Call rehearsal(cuda=True) before any code that asks for CUDA."
+    )
+
+
+def _fix_with_the_name(switch: Site | None, sites: list[Site]) -> str | None:
+    if switch is not None:
+        return f"{switch.code} was set while there was no CUDA. Call rehearsal(cuda=True) before the line that sets it."
+    for site in sites:
+        if _compares_with_cuda(site.node):
+            place = site.frame.place(site.line)
+            return f'the device\'s type is "{_SIMULATED}" here, so test .is_cuda in place of {site.code} at {place}.'
+    return None
+
+
+def _frames_around(cause: Cause, failure: Failure) -> list[Frame]:
+    """The functions that made the culprit or used it, and the constructor of the module that keeps it."""
+    sites = (cause.culprit.site, *cause.culprit.uses)
+    frames = [*(site.frame for site in sites if site), user_frame(failure.frames)]
+    named = failure.object_at(cause.culprit.path)
+    if named and named.held:
+        owner: Any = named.held.owner
+        frames.append(finished_frame(owner.__init__, None, None))
+    return [frame for frame in frames if frame]
+
+
+def _compares_with_cuda(node: ast.AST) -> bool:
+    return isinstance(node, ast.Compare) and any(getattr(part, "value", None) == "cuda" for part in ast.walk(node))
+
+
+def _asks(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(attr="is_cuda"):
+            return True
+        case ast.Call(func=ast.Attribute(value=owner, attr="is_available" | "device_count")):
+            return _last_name(owner) == "cuda"
+    return _compares_with_cuda(node)
+
+
+def _last_name(node: ast.AST) -> str:
+    """`device` for both `device` and `args.device`. Empty for other expressions."""
+    return getattr(node, "id", getattr(node, "attr", ""))
+
+
+def _switch_that_is_off(sites: list[Site]) -> Site | None:
+    """A variable such as `DEVICE` or `args.use_cuda`, that was set from a question about CUDA and says no."""
+    names = _switch_names({site.frame.code.co_filename for site in sites} | set(_project_files()))
+    return next((site for site in sites if _last_name(site.node) in names and _says_no(site.value)), None)
+
+
+def _says_no(value: Any) -> bool:
+    return value is False or (isinstance(value, (str, torch.device)) and str(value) == "cpu")
+
+
+def _project_files() -> Iterator[str]:
+    """The files of the user's imported modules. A switch is often imported from one with the settings."""
+    for name, module in list(sys.modules.items()):
+        if not (is_framework_module(name) or installed_package(name)):
+            yield str(getattr(module, "__file__", ""))
+
+
+def _switch_names(files: set[str]) -> set[str]:
+    """The names that are assigned from a question about CUDA, or from a name that is."""
+    trees = [executing.Source.for_filename(file).tree for file in files if "cuda" in "".join(linecache.getlines(file))]
+    statements = [node for tree in trees if tree for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    direct = {name for statement in statements for name in _names_set_by(statement, set())}
+    return {name for statement in statements for name in _names_set_by(statement, direct)}
+
+
+def _names_set_by(statement: ast.stmt, switches: set[str]) -> set[str]:
+    """The names that an assignment or an `if` sets, if its value or its test asks about CUDA or reads a switch."""
+    condition = statement.test if isinstance(statement, ast.If) else getattr(statement, "value", None)
+    if condition is None or not any(_asks(node) or _last_name(node) in switches for node in ast.walk(condition)):
+        return set()
+    targets = [node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)]
+    return set(map(_last_name, targets)) - {""}
