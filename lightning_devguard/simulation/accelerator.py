@@ -1,6 +1,8 @@
 """The simulated device as a Lightning accelerator."""
 
+import contextlib
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import lightning.pytorch
@@ -8,6 +10,7 @@ import pytorch_lightning
 import torch
 
 from lightning_devguard.compat.lightning import NAMESPACES
+from lightning_devguard.compat.patching import patched
 from lightning_devguard.simulation.backend import register
 from lightning_devguard.simulation.storage import NAME
 
@@ -63,3 +66,14 @@ def trainer_arguments() -> dict[str, Any]:
         strategies = package.strategies
         strategies.StrategyRegistry.register(NAME, strategies.SingleDeviceStrategy, override=True, device=device)
     return {"accelerator": NAME, "strategy": _StrategyName(NAME), "devices": 1}
+
+
+@contextlib.contextmanager
+def as_lightnings_cuda() -> Iterator[None]:
+    """Let a Trainer or Fabric that chooses CUDA by itself take the simulated device, which it would refuse by type."""
+    with contextlib.ExitStack() as stack:
+        for package in (*NAMESPACES, "lightning.fabric"):
+            accelerator = importlib.import_module(f"{package}.accelerators").CUDAAccelerator
+            stack.enter_context(patched(accelerator, "setup_device", SimulatedAccelerator.setup_device))
+            stack.enter_context(patched(accelerator, "teardown", SimulatedAccelerator.teardown))
+        yield

@@ -79,7 +79,3 @@ def _reduce_device(device: torch.device) -> tuple[Any, ...]:
 
 def _seed(seed: int) -> None:
     RNG.manual_seed(int(seed) ^ SEED_MASK)
-
-
-def initial_seed() -> int:
-    return RNG.initial_seed() ^ SEED_MASK

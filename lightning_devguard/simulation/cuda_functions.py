@@ -1,6 +1,7 @@
 """The functions and classes of `torch.cuda` that would ask the driver, as the simulated device answers them."""
 
 import contextlib
+import functools
 import time
 import types
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lightning_devguard.compat.cuda_alias import names_cuda
 from lightning_devguard.simulation import backend, kernels, storage
@@ -43,6 +45,7 @@ _WITHOUT_EFFECT = (
     "reset_max_memory_allocated",
     "set_per_process_memory_fraction",
 )
+_TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
 
 
 class Event:
@@ -121,6 +124,27 @@ class _DeviceGenerator(torch.Generator):
         return super().initial_seed() ^ backend.SEED_MASK
 
 
+class _TensorType(type):
+    """The class of a type such as `torch.cuda.FloatTensor`, with which older code makes and tests tensors."""
+
+    dtype: torch.dtype
+
+    def __call__(cls, *args: Any, device: Any = None) -> Tensor:
+        return getattr(torch, cls.__name__)(*args).to(storage.NAME)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+
+
+@functools.cache
+def tensor_types() -> dict[str, _TensorType]:
+    """The replacements of `torch.cuda.FloatTensor` and its kin, by name."""
+    names = [f"{kind}Tensor" for kind in _TENSOR_TYPES.split()]
+    return {
+        name: _TensorType(name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype}) for name in names
+    }
+
+
 def _always(answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
@@ -128,7 +152,7 @@ def _always(answer: Any) -> Callable[..., Any]:
 def cuda_functions() -> dict[str, Any]:
     """The replacements, by their names in `torch.cuda`."""
     answers = _CONSTANT_ANSWERS | dict.fromkeys(_WITHOUT_EFFECT)
-    return {name: _always(answer) for name, answer in answers.items()} | {
+    functions: dict[str, Any] = {name: _always(answer) for name, answer in answers.items()} | {
         "memory_stats": lambda device=None: defaultdict(int),
         "Event": Event,
         "Stream": Stream,
@@ -137,11 +161,17 @@ def cuda_functions() -> dict[str, Any]:
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,
         "device_of": contextlib.nullcontext,
-        "manual_seed": backend._seed,
-        "manual_seed_all": backend._seed,
-        "initial_seed": backend.initial_seed,
+        "manual_seed": lambda seed: backend._seed(seed),
+        "manual_seed_all": lambda seed: backend._seed(seed),
+        "initial_seed": lambda: kernels.RNG.initial_seed() ^ backend.SEED_MASK,
         "get_rng_state": lambda device=None: kernels.RNG.get_state(),
         "set_rng_state": lambda new_state, device=None: kernels.RNG.set_state(new_state),
         "get_rng_state_all": lambda: [kernels.RNG.get_state()],
         "set_rng_state_all": lambda new_states: kernels.RNG.set_state(new_states[0]),
     }
+    for name, function in functions.items():
+        if isinstance(function, types.FunctionType):
+            # Under torch's name, a script that imported one is pickled for the reload check with torch's own.
+            function.__module__ = "torch.cuda"
+            function.__qualname__ = name
+    return functions

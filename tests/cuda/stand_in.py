@@ -6,6 +6,7 @@ fused attention, and nothing runs asynchronously. The stand-in edits a C++ vtabl
 
 import ctypes
 import functools
+import os
 import platform
 import types
 import warnings
@@ -54,6 +55,7 @@ def install():
     _libraries.append(_replace_cuda_kernels())
     meters.attach()
     torch.autograd.set_multithreading_enabled(False)
+    os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would download native CUDA kernels
     torch.backends.cudnn.enabled = False
     torch.backends.mkldnn.enabled = False  # oneDNN lacks many half-precision kernels on most processors
 

@@ -1,0 +1,117 @@
+"""Code that names CUDA: it either runs on the simulated device, or is told how to."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_devguard.compat.cuda_alias import CudaAlias, names_cuda
+from lightning_devguard.compat.patching import patched
+from lightning_devguard.findings import echo
+from lightning_devguard.simulation.accelerator import as_lightnings_cuda
+from lightning_devguard.simulation.cuda_functions import Generator, cuda_functions, tensor_types
+from lightning_devguard.simulation.storage import NAME
+from lightning_devguard.state.tree import map_plain
+
+_NOTICE = (
+    f'rehearsal(cuda=True): for the rest of this process, "cuda" names the simulated device, {NAME}:0.\n'
+    "  Not simulated: half precision under autocast (it computes in float32), TF32, cuDNN, CUDA extensions, "
+    "several GPUs, speed and memory.\n"
+    f'  A device\'s type is "{NAME}", so test tensor.is_cuda and not device.type == "cuda".'
+)
+_NEEDS_THE_NAME = (
+    f"This code asks for CUDA by name, but under rehearsal() the simulated device is called {NAME}.\n"
+    '  Fix: call rehearsal(cuda=True) before the model is built, so that .cuda() and "cuda" mean the simulated device.'
+)
+_NOT_SIMULATED = (
+    "This call needs a real GPU: rehearsal(cuda=True) does not simulate it.\n"
+    '  Fix: skip it while you rehearse. In a thread of your own, write tensor.cuda() in place of tensor.to("cuda").'
+)
+_for_good = contextlib.ExitStack()
+
+
+def is_answering() -> bool:
+    """Whether the simulated device answers to the name "cuda"."""
+    return Tensor.cuda is _to_the_device
+
+
+def answer_to_cuda() -> None:
+    """Let the simulated device answer to "cuda" for the rest of the process, and say so the first time."""
+    if not is_answering():
+        _for_good.enter_context(answering_to_cuda())
+        echo(_NOTICE)
+
+
+@contextlib.contextmanager
+def answering_to_cuda() -> Iterator[None]:
+    """Device arguments are rewritten on this thread. The rest holds for every thread."""
+    replacements: dict[Any, dict[str, Any]] = {
+        torch: {"Generator": Generator},
+        torch.cuda: cuda_functions() | tensor_types(),
+        Tensor: {
+            "cuda": _to_the_device,
+            "is_cuda": property(lambda tensor: tensor.device.type == NAME),
+            "record_stream": lambda tensor, stream: None,
+        },
+        torch.serialization: {"default_restore_location": _restoring(torch.serialization.default_restore_location)},
+        nn.DataParallel: {"scatter": _scatter},
+    }
+    with contextlib.ExitStack() as stack:
+        for owner, attributes in replacements.items():
+            for name, value in attributes.items():
+                stack.enter_context(patched(owner, name, value))
+        stack.enter_context(as_lightnings_cuda())
+        stack.enter_context(_Alias(NAME))
+        yield
+
+
+def _to_the_device(
+    tensor: Tensor, device: Any = None, non_blocking: bool = False, memory_format: Any = torch.preserve_format
+) -> Tensor:
+    return tensor.to(NAME, memory_format=memory_format)
+
+
+def _restoring(restore: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+    """`torch.load` puts each storage on its device through `restore`."""
+    return lambda storage, location: restore(storage, f"{NAME}:0" if names_cuda(location) else location)
+
+
+def _scatter(wrapper: nn.DataParallel, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+    """`nn.DataParallel` on one device only moves its inputs there. Torch does that in C++ that needs CUDA."""
+    inputs, kwargs = map_plain(lambda value: value.to(NAME) if isinstance(value, Tensor) else value, (inputs, kwargs))
+    return (inputs,), (kwargs or {},)
+
+
+class _Alias(CudaAlias):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.device and args and names_cuda(args[0]):
+            return torch.device(NAME, 0)  # with the index, so that it equals a tensor's device
+        if func is Tensor.type and len(args) > 1 and (wanted := _cuda_tensor_type(args[1])):
+            return args[0].to(NAME, wanted.dtype)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _cuda_tensor_type(argument: Any) -> Any:
+    """The type that an argument such as `torch.cuda.FloatTensor` or "torch.cuda.FloatTensor" means, if it is one."""
+    known = tensor_types()
+    if isinstance(argument, str):
+        return known.get(argument.removeprefix("torch.cuda."))
+    return argument if argument in known.values() else None
+
+
+@functools.cache
+def explain_missing_cuda() -> None:
+    """From now on, say what to do in a rehearsal where torch would say that it has no driver or no CUDA build."""
+    # Every use of CUDA, also from C++, starts it through this private function. No public hook sees that.
+    start_cuda = torch.cuda._lazy_init
+
+    def _lazy_init() -> None:
+        try:
+            start_cuda()
+        except (AssertionError, RuntimeError) as error:
+            raise type(error)(_NOT_SIMULATED if is_answering() else _NEEDS_THE_NAME) from None
+
+    torch.cuda._lazy_init = _lazy_init
