@@ -22,7 +22,7 @@ from benchmarks.parity.controls import CONTROLS
 from benchmarks.parity.faults import FAULTS
 from benchmarks.parity.models import BODIES, X, Y
 from benchmarks.parity.runner import CASES, judge_case
-from lightning_devguard.parity.checks.layers import OUTPUT_LIMIT
+from lightning_devguard.parity.checks.limits import OUTPUT_LIMIT
 
 
 def reload_all(listing):

@@ -62,6 +62,11 @@ def compiled_module_class() -> Any:
     return getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
 
 
+def cudnn_functions() -> Any:
+    """The module in which `cudnn.flags` looks up `set_flags`. `torch.backends.cudnn` itself is a proxy for it."""
+    return torch.backends.cudnn.m  # type: ignore[attr-defined]
+
+
 def restore_parametrized(module: nn.Module, state: dict[str, Any]) -> None:
     """Torch refuses to pickle the class that it makes for a parametrized module, and has no public way to remake it."""
     vars(module).update(state)

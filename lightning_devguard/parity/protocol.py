@@ -61,11 +61,11 @@ class CheckResult:
     Attributes:
         layer_error: The largest of `layer_errors`, if those are from the comparison in strict precision.
         layer_errors: The relative error of the few layers that differ most, the largest first.
-        draws: Whether the replayed steps draw random numbers.
         digest: Two files with the same one load as the same model.
         depth: How much was replayed.
         rows: How many rows of each batch were replayed, if not all.
         evidence: For the stored report, as `Evidence.to_plain` makes it.
+        batch_rows: How many rows the first batch has.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -74,11 +74,11 @@ class CheckResult:
     whole: bool = False
     layer_error: float | None = None
     layer_errors: dict[str, float] = field(default_factory=dict)
-    draws: bool = False
     digest: str = ""
     depth: Depth = "batches"
     rows: int | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
+    batch_rows: int = 0
 
 
 @dataclass(frozen=True)

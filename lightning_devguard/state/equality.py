@@ -9,15 +9,19 @@ from torch import Tensor, nn
 
 from lightning_devguard.state import modules, tree
 
+_MOST_VALUES = 200_000
+
 
 def _same_tensors(a: Tensor, b: Tensor, tolerance: float | None) -> bool:
     if a.shape != b.shape or a.is_floating_point() != b.is_floating_point():
         return False
-    a, b = a.detach().to_dense(), b.detach().to_dense()
+    a = a.detach().to_dense()
+    b = b.detach().to_dense()
     if not a.is_floating_point():
         return torch.equal(a, b)
     epsilon = 0.0 if tolerance is None else max(1e-5, tolerance, torch.finfo(a.dtype).eps, torch.finfo(b.dtype).eps)
-    a, b = a.double(), b.double()
+    a = a.double()
+    b = b.double()
     finite = a.isfinite()
     if not torch.equal(finite, b.isfinite()):
         return False
@@ -37,21 +41,34 @@ def _is_empty(value: Any) -> bool:
     return cls.__new__ is object.__new__ and not hasattr(cls, "__slots__") and getattr(value, "__dict__", None) == {}
 
 
+def _as_tensor(array: Tensor | np.ndarray) -> Tensor:
+    return torch.tensor(array.copy()) if isinstance(array, np.ndarray) else array
+
+
+def _same_arrays(a: Tensor | np.ndarray, b: Tensor | np.ndarray, tolerance: float | None) -> bool:
+    if isinstance(a, np.ndarray) and a.dtype.kind != "f":
+        return np.array_equal(a, b)
+    return _same_tensors(_as_tensor(a), _as_tensor(b), tolerance)
+
+
+def _same_objects(a: Any, b: Any, tolerance: float | None) -> bool:
+    """For two leaves of one class."""
+    if isinstance(a, types.FunctionType):
+        return same(_function_parts(a), _function_parts(b), tolerance)
+    if isinstance(a, types.MethodType):
+        return a.__name__ == b.__name__ and same(a.__self__, b.__self__, tolerance)
+    are_nan = a != a and b != b
+    return bool(a == b or are_nan or (_is_empty(a) and _is_empty(b)))
+
+
 def _same_leaves(a: Any, b: Any, tolerance: float | None) -> bool:
     if a is b:
         return True
     if isinstance(a, (Tensor, np.ndarray)) and isinstance(b, (Tensor, np.ndarray)):
-        if isinstance(a, np.ndarray) and a.dtype.kind != "f":
-            return np.array_equal(a, b)
-        a, b = (torch.tensor(side.copy()) if isinstance(side, np.ndarray) else side for side in (a, b))
-        return _same_tensors(a, b, tolerance)
+        return _same_arrays(a, b, tolerance)
     if isinstance(a, nn.Module) and isinstance(b, nn.Module):
         return repr(a) == repr(b) and same(modules.saved_tensors(a), modules.saved_tensors(b), tolerance)
-    if isinstance(a, types.FunctionType) and isinstance(b, types.FunctionType):
-        return same(_function_parts(a), _function_parts(b), tolerance)
-    if isinstance(a, types.MethodType) and isinstance(b, types.MethodType):
-        return a.__name__ == b.__name__ and same(a.__self__, b.__self__, tolerance)
-    return type(a) is type(b) and bool(a == b or (a != a and b != b) or (_is_empty(a) and _is_empty(b)))
+    return type(a) is type(b) and _same_objects(a, b, tolerance)
 
 
 def same(a: Any, b: Any, tolerance: float | None = None) -> bool:
@@ -59,7 +76,8 @@ def same(a: Any, b: Any, tolerance: float | None = None) -> bool:
     if type(a) is type(b) and type(a) in (int, str, bool):
         return bool(a == b)
     try:
-        left, right = tree.walk(a, "", budget=200_000), tree.walk(b, "", budget=200_000)
+        left = tree.walk(a, "", budget=_MOST_VALUES)
+        right = tree.walk(b, "", budget=_MOST_VALUES)
         if left.skipped or right.skipped or [path for path, _ in left.leaves] != [path for path, _ in right.leaves]:
             return False
         return all(_same_leaves(x, y, tolerance) for (_, x), (_, y) in zip(left.leaves, right.leaves, strict=True))

@@ -18,7 +18,8 @@ WIDTH = 1021  # a prime, so that no column of a tensor always lands in the same 
 PIECE = 1 << 20
 _SMALL = 1 << 14
 _ROWS = PIECE // WIDTH + 1
-_FLOAT16_MIN, _MASKS_BELOW = torch.finfo(torch.float16).min, -5e3
+_FLOAT16_MIN = torch.finfo(torch.float16).min
+_MASKS_BELOW = -5e3
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -59,6 +60,10 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield from pieces(part)
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
 def dense_tensors(value: Any) -> list[tuple[str, Tensor]]:
     """The tensors in `value` whose elements can be read directly, with their paths."""
     if type(value) is Tensor:
@@ -71,7 +76,7 @@ def dense_tensors(value: Any) -> list[tuple[str, Tensor]]:
             for path, tensor in tree.tensors(value, "", budget=2_000)
             if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout is torch.strided
         ]
-    return [(p, t) for p, t in found if t.layout is torch.strided and not (t.is_nested or t.is_quantized or t.is_meta)]
+    return [(path, tensor) for path, tensor in found if _is_dense(tensor)]
 
 
 @functools.cache
@@ -136,7 +141,8 @@ class Sketcher(Generic[Key]):
 
     def __init__(self, most: int) -> None:
         self.left_out: dict[Key, None] = {}
-        self._most, self._pending = most, 0
+        self._most = most
+        self._pending = 0
         self._sums: dict[Key, _Sum] = {}
 
     def add(self, key: Key, tensor: Tensor) -> None:
@@ -170,3 +176,9 @@ class Sketcher(Generic[Key]):
             values = np.zeros(0) if total.values is None else total.values[:used].cpu().numpy().copy()
             found[key] = Sketch(total.shape, total.count, total.is_float, values, total.square**0.5, total.non_finite)
         return found
+
+
+def sketch_of(tensor: Tensor) -> Sketch:
+    sketcher: Sketcher[None] = Sketcher(1)
+    sketcher.add(None, tensor)
+    return sketcher.sketches()[None]

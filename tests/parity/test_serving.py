@@ -190,7 +190,7 @@ class TestThroughATrainer:
         (finding,) = fit(model()).findings
         assert (finding.severity, finding.kind) == (severity, "dropout-in-eval")
         assert f"test_serving.py, line {model.features.__code__.co_firstlineno + 1}" in finding.message
-        assert words in finding.fix
+        assert words in (finding.fix if severity == "warning" else finding.message)
 
 
 def test_rows_are_taken_from_an_attribute_that_is_no_field_of_a_dataclass():

@@ -1,27 +1,27 @@
-"""With the same state and inputs, in strict precision, does every layer return here what it did on its device?"""
+"""What the outputs of a model's layers, on its device and on the CPU, say about it."""
 
-import contextlib
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import nn
 
-from lightning_devguard.findings import Finding, format_error, format_names
+from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.parity.checks.limits import WIDEST_FOR_ROUNDING
 from lightning_devguard.parity.record.eval_record import OutputKey
-from lightning_devguard.parity.record.layer_outputs import LayerOutputs, Outputs, run_layers
-from lightning_devguard.parity.replay.noise import layer_noise
+from lightning_devguard.parity.record.layer_outputs import LayerOutputs, Outputs
 from lightning_devguard.parity.report import Skipped, unverified
 from lightning_devguard.state import modules
 from lightning_devguard.state.sketches import distance
 
-# The relative error that float32 may have anywhere, and how many times the effect of noise is allowed beyond that.
-OUTPUT_LIMIT, MARGIN = 1e-4, 3
-ROUNDING_NOISE = 1e-6
-# The CPU's own rounding sets the limit for a chaotic model, and noise does so where rounding flips a discrete choice,
-# as in a quantiser. Each row is a margin, a dtype and a seed for the noise.
-_NOISE_RUNS = ((10, torch.float64, 0), (MARGIN, None, 1), (MARGIN, None, 2), (MARGIN, None, 3))
+UNEXPLAINED_FIX = (
+    "check whether the model's code or a library's version has changed since training. If not, look for something "
+    "that it reads from outside the model: a file, an environment variable, a closure, hash()."
+)
+SENSITIVE_FIX = "run the sensitive part, or the validation, in plain float32."
+
+
+def is_loss(layer: nn.Module | None) -> bool:
+    return type(layer).__name__.endswith("Loss")
 
 
 def _name(model: nn.Module, path: str) -> tuple[str, str]:
@@ -30,7 +30,7 @@ def _name(model: nn.Module, path: str) -> tuple[str, str]:
     return (path, f"{path} ({kind})") if path else ("forward", f"{kind}.forward")
 
 
-def _errors(a: Outputs, b: Outputs) -> dict[OutputKey, float]:
+def layer_errors(a: Outputs, b: Outputs) -> dict[OutputKey, float]:
     return {key: distance(sketch, b[key]) for key, sketch in a.items() if key in b}
 
 
@@ -40,15 +40,42 @@ def non_finite_layer(model: nn.Module, layer: str) -> Finding:
     return Finding("error", "non-finite", path, message, "look for a division by zero, a log or a root there.")
 
 
-def _non_finite(model: nn.Module, live: LayerOutputs) -> list[Finding]:
+def _has_finite_inputs(live: LayerOutputs) -> bool:
+    inputs = (tensor for call in live.calls for tensor in call.inputs.tensors if tensor.layout is torch.strided)
+    return all(bool(tensor.isfinite().all()) for tensor in inputs)
+
+
+def non_finite_output(model: nn.Module, live: LayerOutputs) -> Finding | None:
+    """The first layer that returned NaN or infinity, if that reached an outermost call's output."""
     non_finite = [key for key, sketch in live.outputs.items() if sketch.non_finite]
-    inputs = [tensor for call in live.calls for tensor in call.inputs.tensors if tensor.layout is torch.strided]
-    reaches_output = any(
-        key.layer == call.layer and live.outputs[key].shape for call in live.calls for key in non_finite
-    )
-    if reaches_output and all(bool(tensor.isfinite().all()) for tensor in inputs):
-        return [non_finite_layer(model, non_finite[0].layer)]
-    return []
+    outermost = {call.layer for call in live.calls}
+    reaches_output = any(key.layer in outermost and live.outputs[key].shape for key in non_finite)
+    if reaches_output and _has_finite_inputs(live):
+        return non_finite_layer(model, non_finite[0].layer)
+    return None
+
+
+def not_compared(skipped: Skipped, path: str = "forward") -> Finding:
+    reason = f"the layers were not compared one by one, because {skipped.reason}"
+    if skipped.short_of_room:
+        fix = "run lightning_devguard.compare(model, inputs) where there is more memory, with a small batch."
+        return unverified(path, reason, fix, expected=skipped.expected)
+    if not skipped.expected:
+        return unverified(path, reason)
+    message = f"The layers were not compared one by one, because {skipped.reason}."
+    return Finding("note", "layers-not-compared", path, message)
+
+
+def _left_out(model: nn.Module, paths: list[str]) -> list[Finding]:
+    """A loss that is given a language model's logits has no weights to vouch for, and its output has been compared."""
+    layers = modules.layers(model)
+    paths = [path for path in paths if path in layers and not is_loss(layers[path])]
+    if not paths:
+        return []
+    names = [path or "forward" for path in paths]
+    reason = f"the inputs or outputs of {format_names(names)} did not fit in the record"
+    has_weights = any(list(layers[path].parameters()) for path in paths)
+    return [not_compared(Skipped(reason, expected=True, short_of_room=has_weights), names[0])]
 
 
 def _divergence(model: nn.Module, layer: str, figures: str, device: str, draws: bool) -> Finding:
@@ -58,66 +85,45 @@ def _divergence(model: nn.Module, layer: str, figures: str, device: str, draws: 
         return unverified(path, reason, "turn sampling off in validation.", expected=True)
     if device != "cpu":
         message = (
-            f"{name} computes differently on {device} than on the CPU: {figures}, in strict precision with the "
+            f"{name} computes differently on {device} than on the CPU: {figures}, in plain float32 with the "
             "same state and inputs. The file and the loading are right."
         )
         fix = "look in that layer for a branch on the device, a custom kernel or a cast to half precision."
         return Finding("error", "device-divergence", path, message, fix)
     message = (
         f"{name} is the first layer whose output differs after a reload ({figures}), although its saved state and "
-        "inputs are the same. The cause is unexplained."
+        "inputs are the same."
     )
-    fix = "look for what it reads from outside the model: a file, an environment variable, a closure, hash()."
-    return Finding("error", "unexplained", path, message, fix)
+    return Finding("error", "unexplained", path, message, UNEXPLAINED_FIX)
 
 
-def _not_compared(skipped: Skipped, path: str = "forward") -> Finding:
-    reason = f"the layers were not compared one by one, because {skipped.reason}"
-    if skipped.short_of_room or not skipped.expected:
-        fix = "run lightning_devguard.compare(model, inputs) where there is room, with a small batch."
-        return unverified(path, reason, fix if skipped.short_of_room else "", expected=skipped.expected)
-    return Finding("note", "layers-not-compared", path, f"T{reason[1:]}.")
+def layer_findings(
+    model: nn.Module,
+    live: LayerOutputs,
+    errors: Mapping[OutputKey, float],
+    limits: Mapping[OutputKey, float],
+    device: str,
+) -> list[Finding]:
+    """The first layer whose error is beyond its limit, or else what keeps the agreement from being proof."""
+    for key, error in errors.items():
+        if error > limits[key]:
+            figures = f"relative error {error:.2g} against a limit of {limits[key]:.2g}"
+            return [_divergence(model, key.layer, figures, device, live.draws)]
+    outermost = {call.layer for call in live.calls}
+    for key, error in errors.items():
+        if key.layer in outermost and error > WIDEST_FOR_ROUNDING:
+            path, name = _name(model, key.layer)
+            reason = (
+                f"the output of {name} differs by {error:.2g} (relative). Rounding alone moves it that far, so a "
+                "fault could not be told from rounding"
+            )
+            return [unverified(path, reason, expected=True)]
+    return _left_out(model, live.left_out)
 
 
-def _left_out(model: nn.Module, layers: list[str]) -> list[Finding]:
-    """A loss that is given a language model's logits has no weights to vouch for, and its output has been compared."""
-    by_path = modules.layers(model)
-    if not (
-        layers := [path for path in layers if path in by_path and not type(by_path[path]).__name__.endswith("Loss")]
-    ):
-        return []
-    reason = f"the inputs or outputs of {format_names(path or 'forward' for path in layers)} did not fit in the record"
-    weighted = any(list(by_path[path].parameters()) for path in layers)
-    return [_not_compared(Skipped(reason, expected=True, short_of_room=weighted), layers[0] or "forward")]
+def __getattr__(name: str) -> object:
+    if name == "check_layers":
+        import importlib
 
-
-def check_layers(
-    model: nn.Module, live: LayerOutputs | Skipped, device: str, definitions: Sequence[Any]
-) -> tuple[list[Finding], dict[OutputKey, float]]:
-    """Return what diverges, and each output's error. `model` must have the state that the live one had."""
-    if isinstance(live, Skipped):
-        return [_not_compared(live)], {}
-    if non_finite := _non_finite(model, live):
-        return non_finite, {}
-    strict = modules.strict_dtype(modules.float_dtype(model))
-
-    def run(dtype: torch.dtype | None = None, seed: int = 0) -> Outputs:
-        hook = (lambda paths: layer_noise(ROUNDING_NOISE, seed)) if seed else None
-        return run_layers(model, live.calls, live.modes, definitions, dtype or strict, hook=hook).sketches()
-
-    try:
-        here = run()
-    except Exception as error:
-        return [unverified("forward", f"the recorded calls do not run on the CPU ({format_error(error)})")], {}
-    errors = _errors(live.outputs, here)
-    limits = dict.fromkeys(errors, OUTPUT_LIMIT)
-    for margin, dtype, seed in _NOISE_RUNS:
-        if all(error <= limits[key] for key, error in errors.items()):
-            break
-        with contextlib.suppress(Exception):  # many models cannot run in float64
-            noise = _errors(here, run(dtype, seed))
-            limits |= {k: max(limits[k], margin * noise[k]) for k in limits if noise.get(k, math.inf) < math.inf}
-    if (first := next((key for key, error in errors.items() if error > limits[key]), None)) is None:
-        return _left_out(model, live.left_out), errors
-    figures = f"relative error {errors[first]:.2g} against a limit of {limits[first]:.2g}"
-    return [_divergence(model, first.layer, figures, device, live.draws)], errors
+        return importlib.import_module("lightning_devguard.parity.layer_comparison").check_layers
+    raise AttributeError(name)

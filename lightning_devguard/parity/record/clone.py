@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import logging
+import math
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -23,8 +24,17 @@ from lightning_devguard.state.rng import GENERATORS, new_generator
 from lightning_devguard.state.shared_variables import shared_variables
 from lightning_devguard.state.unsaved import is_immutable
 
-_NEVER_COPIED = (bytes, torch.dtype, torch.device, Dataset, DataLoader, torch.optim.Optimizer, types.ModuleType)
-_NEVER_COPIED += (np.memmap, logging.Logger)  # type: ignore[assignment]
+_NEVER_COPIED = (
+    bytes,
+    torch.dtype,
+    torch.device,
+    Dataset,
+    DataLoader,
+    torch.optim.Optimizer,
+    types.ModuleType,
+    np.memmap,
+    logging.Logger,
+)
 _MOST_VALUES = 50_000
 
 
@@ -38,8 +48,13 @@ def _is_dataset(value: Any) -> bool:
 class _Copier:
     """Copies the attributes of a module tree. `memo` maps each module's id to the module that will hold its copy."""
 
-    def __init__(self, model: nn.Module, memo: dict[int, Any], dtype: torch.dtype | None, seed: int) -> None:
-        self.memo, self.dtype, self.seed = memo, dtype, seed
+    def __init__(
+        self, model: nn.Module, memo: dict[int, Any], dtype: torch.dtype | None, seed: int, share_above: float
+    ) -> None:
+        self.memo = memo
+        self._dtype = dtype
+        self._seed = seed
+        self._share_above = share_above
         self._originals: list[Tensor] = []  # an id means nothing once its object is gone
         for module in _python_modules(model):
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
@@ -53,8 +68,9 @@ class _Copier:
             return
         self._originals.append(tensor)
         data = tensor.detach()
-        wide = data if self.dtype is None else upcast(data, self.dtype)
-        data = data.clone() if wide is data else wide
+        wide = data if self._dtype is None else upcast(data, self._dtype)
+        is_shared = isinstance(tensor, nn.Parameter) and tensor.numel() > self._share_above
+        data = wide if wide is not data or is_shared else data.clone()
         self.memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else data
 
     def _rebound(self, function: types.FunctionType) -> types.FunctionType:
@@ -78,13 +94,16 @@ class _Copier:
         if isinstance(value, (dict, list, set)) and not value:
             return self.memo.setdefault(id(value), copy.copy(value))
         if isinstance(value, GENERATORS):
-            return new_generator(value, self.seed)
+            return new_generator(value, self._seed)
         if isinstance(value, types.FunctionType):
             return self._rebound(value)
-        return NullObject() if isinstance(value, io.TextIOWrapper) or is_run_machinery(value) else self._deep(value)
+        if isinstance(value, io.TextIOWrapper) or is_run_machinery(value):
+            return NullObject()
+        return self._deep(value)
 
     def _deep(self, value: Any) -> Any:
-        contents, known = tree.walk(value, "", budget=_MOST_VALUES), len(self.memo)
+        contents = tree.walk(value, "", budget=_MOST_VALUES)
+        known = len(self.memo)
         if contents.skipped:
             return copy.copy(value)
         for _, leaf in contents.leaves:
@@ -92,7 +111,7 @@ class _Copier:
                 if isinstance(part, Tensor):
                     self._tensor(part)
                 elif isinstance(part, GENERATORS):
-                    self.memo.setdefault(id(part), new_generator(part, self.seed))
+                    self.memo.setdefault(id(part), new_generator(part, self._seed))
         try:
             return copy.deepcopy(value, self.memo)
         except Exception:  # a lock, a connection or another resource
@@ -160,6 +179,10 @@ def _clone_state(copier: _Copier, module: nn.Module) -> dict[str, Any]:
     return state
 
 
+def _empty(clone: nn.Module) -> None:
+    vars(clone).update(dict.fromkeys(vars(clone), NullObject()))
+
+
 @contextlib.contextmanager
 def temporary_clone(model: nn.Module, dtype: torch.dtype | None = None, seed: int = 0) -> Iterator[nn.Module]:
     """A model that computes what `model` does, at least as wide as `dtype`, and whose calls leave `model` alone.
@@ -168,13 +191,15 @@ def temporary_clone(model: nn.Module, dtype: torch.dtype | None = None, seed: in
     reference cycle it would keep its device memory until the garbage collector runs.
     """
     originals = [module for module in _python_modules(model) if unwrap_module(module) is module]
-    memo: dict[int, Any] = {id(module): object.__new__(type(module)) for module in originals}
-    memo |= {id(m): memo[id(unwrap_module(m))] for m in _python_modules(model) if id(unwrap_module(m)) in memo}
-    clones = [memo[id(module)] for module in originals]
+    clones = [object.__new__(type(module)) for module in originals]
+    memo: dict[int, Any] = dict(zip(map(id, originals), clones, strict=True))
+    for module in _python_modules(model):  # a wrapper, as from torch.compile, gives way to what it wraps
+        if id(unwrap_module(module)) in memo:
+            memo[id(module)] = memo[id(unwrap_module(module))]
     with contextlib.ExitStack() as stack:
         for clone in clones:
-            stack.callback(lambda state: state.update(dict.fromkeys(state, NullObject())), vars(clone))
-        copier = _Copier(model, memo, dtype, seed)
+            stack.callback(_empty, clone)
+        copier = _Copier(model, memo, dtype, seed, math.inf)
         for module, clone in zip(originals, clones, strict=True):
             vars(clone).update(_clone_state(copier, module))
             forget_run(clone)
@@ -183,10 +208,13 @@ def temporary_clone(model: nn.Module, dtype: torch.dtype | None = None, seed: in
 
 
 @contextlib.contextmanager
-def restore_module_on_exit(model: nn.Module, seed: int = 0) -> Iterator[None]:
-    """Let `model` itself work on a copy of its state, so that hooks and closures still find it."""
+def restore_module_on_exit(model: nn.Module, seed: int = 0, *, share_above: float = math.inf) -> Iterator[None]:
+    """Let `model` itself work on a copy of its state, so that hooks and closures still find it.
+
+    The copy of a parameter with more than `share_above` elements shares its memory, so a write to it is not undone.
+    """
     modules = _python_modules(model)
-    copier = _Copier(model, {id(module): module for module in model.modules()}, None, seed)
+    copier = _Copier(model, {id(module): module for module in model.modules()}, None, seed, share_above)
     copies = [copier.state(module) for module in modules]
     with contextlib.ExitStack() as stack:
         for module in modules:

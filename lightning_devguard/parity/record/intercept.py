@@ -26,7 +26,8 @@ from lightning_devguard.state.modules import is_torchmetric, named_layers
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # It is given a module, its arguments, its output, and whether it called no other module. It may return another output.
 OutputHook = Callable[[nn.Module, Arguments, Any, bool], Any]
-_MOST_REPEATS, _SMALL = 128, 1 << 12
+_MOST_REPEATS = 128
+_SMALL = 1 << 12
 # These call no other layer, and return no view that would keep a larger tensor alive. So they are cheaper to watch.
 _SIMPLE_LAYERS = frozenset({nn.GRUCell, nn.LSTMCell, nn.RNNCell, nn.Linear, nn.Embedding})
 
@@ -43,7 +44,8 @@ def is_small(output: Any) -> bool:
 @contextlib.contextmanager
 def every_output(hook: OutputHook) -> Iterator[None]:
     """Pass what each module returns on this thread to `hook`. This is for models that are not compiled."""
-    thread, entered = get_ident(), list[nn.Module]()
+    thread = get_ident()
+    entered: list[nn.Module] = []  # the module that was entered last, until any module returns
 
     def before(module: nn.Module, args: Any) -> None:
         if get_ident() == thread:
@@ -52,7 +54,7 @@ def every_output(hook: OutputHook) -> Iterator[None]:
     def after(module: nn.Module, args: Any, *rest: Any) -> Any:
         if get_ident() != thread or len(rest) != 2:  # after an error, the keyword arguments are left out
             return None
-        is_leaf, entered[:] = bool(entered) and entered[0] is module, []
+        is_leaf = bool(entered) and entered.pop() is module
         return hook(module, (args, rest[0]), rest[1], is_leaf)
 
     remove = add_global_hooks(before, after)
@@ -80,7 +82,9 @@ class CallWatcher:
         self._compiled_in_place = [module for _, module in layers if vars(module).get(COMPILED_CALL)]
         self._has_compiled = compiled_module_class() in {type(module) for _, module in layers}
         self._device_types = [kind for kind in {"cpu", device.type} if torch.amp.is_autocast_available(kind)]
-        self._first_depth, self._depth, self._thread = -int(wrapped), 0, 0
+        self._first_depth = -int(wrapped)
+        self._depth = 0
+        self._thread = 0
         self._remove_hooks: Callable[[], None] | None = None
 
     @contextlib.contextmanager
@@ -89,21 +93,26 @@ class CallWatcher:
         on_output: Callable[[str, Arguments, Any], None],
         on_input: Callable[[str, Any], None] | None = None,
         repeats: Mapping[str, list[Tensor]] | None = None,
+        on_inner: Callable[[str, Any], None] | None = None,
     ) -> Iterator[None]:
         """Call `on_input(layer, args)` before each outermost call of this thread, and `on_output` after it.
 
         While a layer has a list with room in `repeats`, its small outputs are only put there. That keeps a loop
-        over a thousand tokens fast.
+        over a thousand tokens fast. `on_inner(layer, output)` follows each call that is not outermost.
         """
-        self._depth, self._thread, self.raised = self._first_depth, get_ident(), None
+        self._depth = self._first_depth
+        self._thread = get_ident()
+        self.raised = None
         # Inside a compiled function, torch would otherwise compile these as well.
         self._on_output = torch.compiler.disable(on_output)
         self._on_input = on_input and torch.compiler.disable(on_input)
+        self._on_inner = on_inner and torch.compiler.disable(on_inner)
         self._uncounted = set() if on_input else self._simple  # their calls do not count towards the depth
         self._repeats = {} if repeats is None else repeats
         with contextlib.ExitStack() as stack:
             self._step_around_compiled_modules(stack)
-            stack.callback(vars(self).update, _on_output=None, _on_input=None)  # they lead back to this watcher
+            # They lead back to this watcher, and the cycle would keep the step's tensors alive.
+            stack.callback(vars(self).update, _on_output=None, _on_input=None, _on_inner=None)
             stack.callback(self._unhook)
             self._remove_hooks = add_global_hooks(self._before, self._after)
             yield
@@ -125,20 +134,35 @@ class CallWatcher:
         """`rest` is the keyword arguments and the output; after an error, the keyword arguments are left out."""
         if is_dynamo_compiling() or get_ident() != self._thread:
             return
-        if (path := self._paths.get(id(module))) is not None and id(module) not in self._uncounted:
+        path = self._paths.get(id(module))
+        if path is not None and id(module) not in self._uncounted:
             self._depth -= 1
-        held = None if self._depth else self._repeats.get(path)  # type: ignore[arg-type]
-        if held is not None and len(held) < _MOST_REPEATS and is_small(rest[-1]) and not under_function_transform():
-            tensors = rest[-1] if type(rest[-1]) is tuple else rest[-1:]
-            held += tensors if type(module) in _SIMPLE_LAYERS else [tensor.clone() for tensor in tensors]
+        if not self._depth and path in self._repeats and self._hold(self._repeats[path], module, rest[-1]):
             return
+        self._note_autocast()
+        if path is not None and not is_torchmetric(module):
+            self._report(path, args, rest)
+
+    def _hold(self, held: list[Tensor], module: nn.Module, output: Any) -> bool:
+        """Put a looped layer's small output aside, if there is room."""
+        if len(held) >= _MOST_REPEATS or not is_small(output) or under_function_transform():
+            return False
+        tensors = output if type(output) is tuple else (output,)
+        held += tensors if type(module) in _SIMPLE_LAYERS else [tensor.clone() for tensor in tensors]
+        return True
+
+    def _note_autocast(self) -> None:
         for kind in self._device_types:
             if torch.is_autocast_enabled(kind):
                 self.dtypes.add(torch.get_autocast_dtype(kind))
-        if path is not None and not self._depth and not is_torchmetric(module):
+
+    def _report(self, path: str, args: Any, rest: tuple[Any, ...]) -> None:
+        if self._depth == 0:
             self.raised = path if len(rest) == 1 else None
             if self.raised is None and not holds_no_values():
                 self._on_output(path, (args, rest[0]), rest[1])
+        elif self._on_inner and self._depth > 0 and not holds_no_values():
+            self._on_inner(path, rest[-1])
 
     def _step_around_compiled_modules(self, stack: contextlib.ExitStack) -> None:
         """Take the hooks off for each call of a compiled module. Code compiled under them is compiled again later."""

@@ -4,6 +4,7 @@ In the training process this happens only once training is over.
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
@@ -33,6 +34,8 @@ from lightning_devguard.state.sketches import Sketch, distance
 
 CALL_BYTES = 4 << 20
 _MOST_LEAF_CALLS = 16
+# Calls whose layers return more elements than this in all are cut to fewer rows. It bounds the CPU's time and memory.
+_MOST_ELEMENTS = 1 << 27
 # Atomic adds on a GPU make two runs differ by rounding, which is no sampling.
 _REPEATS_WITHIN = 1e-5
 _CPU = torch.device("cpu")
@@ -105,7 +108,9 @@ def run_layers(
 
     with temporary_clone(model, dtype, seed) as clone, strict_precision(device, dtype):
         modules.set_modes(clone, modes)
-        layers, paths, resolve = modules.layers(clone), modules.module_paths(clone), resolver(clone, definitions)
+        layers = modules.layers(clone)
+        paths = modules.module_paths(clone)
+        resolve = resolver(clone, definitions)
         for key, tensor in modules.stored_tensors(clone).items():
             if weights is not None and key in weights and weights[key].shape == tensor.shape:
                 tensor.copy_(weights[key])
@@ -137,11 +142,11 @@ def _without_unsafe_cuts(
     model: nn.Module, calls: Sequence[Call], run: Callable[..., Any], dtype: torch.dtype
 ) -> list[Call]:
     """A cut call is tried on the CPU first: on a GPU, an index past the cut would destroy the process's context."""
-    if not any(call.cut for call in calls):
-        return list(calls)
-    if missing_room(model, dtype, copies=2, on=_CPU):  # the copy on the CPU, and the clone of it that runs
+    has_cuts = any(call.cut for call in calls)
+    if not has_cuts or missing_room(model, dtype, copies=2, on=_CPU):  # a copy on the CPU, and its clone that runs
         return [call for call in calls if not call.cut]
-    on_cpu, safe = cpu_copy(model), []
+    on_cpu = cpu_copy(model)
+    safe = []
     for call in calls:
         with contextlib.suppress(Exception):
             if call.cut:
@@ -149,6 +154,26 @@ def _without_unsafe_cuts(
                     run(on_cpu, [call], device=_CPU)
             safe.append(call)
     return safe
+
+
+def _cut(call: Call, share: float) -> Call:
+    """The call with this share of its rows, if its tensors agree on their number. Both sides get the same rows."""
+    tensors = call.inputs.tensors
+    lengths = {len(tensor) for tensor in tensors if tensor.dim()}
+    if len(lengths) != 1 or any(tensor.layout is not torch.strided for tensor in tensors):
+        return call
+    rows = max(1, int(share * lengths.pop()))
+    leading = [tensor[:rows].clone() if tensor.dim() else tensor for tensor in tensors]
+    return Call(call.layer, dataclasses.replace(call.inputs, tensors=leading), cut=True)
+
+
+def _lighter(
+    model: nn.Module, calls: Sequence[Call], elements: int, run: Callable[..., Any], dtype: torch.dtype
+) -> list[Call]:
+    """The calls with fewer rows. One that does not run so stays whole."""
+    cuts = [_cut(call, _MOST_ELEMENTS / elements) for call in calls]
+    safe = _without_unsafe_cuts(model, cuts, run, dtype)
+    return [cut if cut in safe else call for call, cut in zip(calls, cuts, strict=True)]
 
 
 def _leaf_calls(run: Callable[..., Any], calls: Sequence[Call]) -> list[Call]:
@@ -167,18 +192,41 @@ def _leaf_calls(run: Callable[..., Any], calls: Sequence[Call]) -> list[Call]:
     return found
 
 
-def _run_twice(
-    run: Callable[..., OutputCollector], calls: Sequence[Call], modes: Mapping[str, bool], device: torch.device
+def _steady_outputs(
+    first: OutputCollector, second: OutputCollector, calls: Sequence[Call], modes: Mapping[str, bool]
 ) -> LayerOutputs:
-    rng = get_rng_state(device)
-    first, second = run(calls), run(calls, seed=2).sketches()
-    # Rounding may flip an index, so only floating-point outputs are compared.
+    """What repeats in two runs. Rounding may flip an index, so only floating-point outputs are kept."""
     outputs = {key: sketch for key, sketch in first.sketches().items() if sketch.is_float}
-    steady = {
-        key: one for key, one in outputs.items() if key in second and distance(one, second[key]) < _REPEATS_WITHIN
-    }
+    again = second.sketches()
+    steady = {key: one for key, one in outputs.items() if key in again and distance(one, again[key]) < _REPEATS_WITHIN}
     sampled = list(dict.fromkeys(key.layer for key in outputs if key not in steady))
-    return LayerOutputs(list(calls), modes, steady, sampled, first.left_out, draws=get_rng_state(device) != rng)
+    return LayerOutputs(list(calls), modes, steady, sampled, first.left_out, draws=False)
+
+
+def _record(
+    model: nn.Module,
+    calls: Sequence[Call],
+    modes: Mapping[str, bool],
+    device: torch.device,
+    run_any: Callable[..., OutputCollector],
+    dtype: torch.dtype,
+) -> LayerOutputs:
+    run = functools.partial(run_any, model, device=device)
+    safe = _without_unsafe_cuts(model, calls, run_any, dtype)
+    unsafe = [call.layer for call in calls if call not in safe]
+    rng = get_rng_state(device)
+    first = run(safe)
+    elements = sum(sketch.count for sketch in first.sketches().values())
+    if elements > _MOST_ELEMENTS:
+        safe = _lighter(model, safe, elements, run_any, dtype)
+        first = run(safe)
+    found = _steady_outputs(first, run(safe, seed=2), safe, modes)
+    if found.sampled and not found.outputs:
+        # The noise comes first and reaches every output. A layer that is given the same inputs still compares.
+        leaves = _leaf_calls(run, safe)
+        rng = get_rng_state(device)
+        found = _steady_outputs(run(leaves), run(leaves, seed=2), leaves, modes)
+    return dataclasses.replace(found, left_out=[*found.left_out, *unsafe], draws=get_rng_state(device) != rng)
 
 
 def record_layers(
@@ -194,18 +242,11 @@ def record_layers(
     if reason := missing_room(model, dtype):
         return Skipped(reason, expected=True, short_of_room=True)
     run_any = functools.partial(run_layers, modes=modes, definitions=definitions, dtype=dtype, weights=weights)
-    run = functools.partial(run_any, model, device=device)
     try:
         with no_side_effects(device):
-            safe = _without_unsafe_cuts(model, calls, run_any, dtype)
-            found = _run_twice(run, safe, modes, device)
-            if found.sampled and not found.outputs:
-                # The noise comes first and reaches every output. A layer that is given the same inputs still compares.
-                found = _run_twice(run, _leaf_calls(run, safe), modes, device)
+            return _record(model, calls, modes, device, run_any, dtype)
     except Exception as error:
         if is_out_of_memory(error):
             reason = f"{device} ran out of memory for a float32 copy of the model"
             return Skipped(reason, expected=True, short_of_room=True)
-        return Skipped(f"a float32 copy of the live model does not run ({format_error(error)})", expected=True)
-    found.left_out.extend(call.layer for call in calls if call not in safe)
-    return found
+        return Skipped(f"a float32 copy of the live model raised {format_error(error)}", expected=True)

@@ -45,8 +45,21 @@ def logged_values(trainer: "Trainer") -> dict[str, MetricValue]:
     return {name: MetricValue(value, one.count) for one in logged for name, value in _scalars(one.name, one.value)}
 
 
-def _torchmetrics(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
-    """Each outermost metric with the one that holds its state: in a collection, one member updates for its group."""
+class _Watched(NamedTuple):
+    """A metric, and its `leader`, which holds its state: in a collection, one member updates for its whole group."""
+
+    path: str
+    metric: Any
+    leader: Any
+    earlier_updates: int
+
+
+def _updates(metric: Any) -> int:
+    return max(part.update_count for part in metric.modules() if isinstance(part, Metric))
+
+
+def _torchmetrics(model: nn.Module) -> Iterator[_Watched]:
+    """Each metric that is not a part of another."""
     outer = None
     for path, module in modules.layers(model).items():
         if not modules.is_torchmetric(module) or (outer is not None and modules.is_under(path, outer)):
@@ -56,32 +69,32 @@ def _torchmetrics(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
             members = dict(module.named_children())
             leaders = {name: group[0] for group in module.compute_groups.values() for name in group}
             for name, member in members.items():
-                yield modules.join(path, name), member, members.get(leaders.get(name, name), member)
+                leader = members.get(leaders.get(name, name), member)
+                yield _Watched(modules.join(path, name), member, leader, _updates(leader))
         else:
-            yield path, module, module
-
-
-def _updates(metric: Metric) -> int:
-    return max(part.update_count for part in metric.modules() if isinstance(part, Metric))
+            yield _Watched(path, module, module, _updates(module))
 
 
 class MetricCopier:
     """Copies the torchmetrics that a validation has updated. Make it before that validation's first step."""
 
     def __init__(self, trainer: "Trainer", definitions: Sequence[Any]) -> None:
-        self._trainer, self._definitions = trainer, definitions
-        self._metrics = [(*one, _updates(one[2])) for one in _torchmetrics(trainer.lightning_module)]
+        self._trainer = trainer
+        self._definitions = definitions
+        self._metrics = list(_torchmetrics(trainer.lightning_module))
 
     def not_reset(self) -> list[tuple[str, Metric, int]]:
         """The path of each metric that the steps have added to earlier updates, itself, and the number of those."""
         return [(path, metric, first) for path, metric, leader, first in self._metrics if _updates(leader) > first > 0]
 
     def copy(self, limit: float) -> list[MetricCopy]:
-        if not (updated := [one[:3] for one in self._metrics if _updates(one[2]) != one[3]]):
+        updated = [one for one in self._metrics if _updates(one.leader) != one.earlier_updates]
+        if not updated:
             return []
         references = ModelReferences(self._trainer.lightning_module, self._definitions, with_layers=False)
-        logged, copies = logged_by_steps(self._trainer), []
-        for path, metric, leader in updated:
+        logged = logged_by_steps(self._trainer)
+        copies = []
+        for path, metric, leader, _ in updated:
             pickled = None
             with contextlib.suppress(TooLargeError):
                 pickled = dumps((metric, leader), references, limit)
@@ -101,7 +114,8 @@ def computed_values(copies: Sequence[MetricCopy], resolve: Resolver) -> dict[str
             metric, leader = pickled.load(resolve)
             vars(metric).update(leader.metric_state)
             for part in (part for part in metric.modules() if isinstance(part, Metric)):
-                part.distributed_available_fn, part.dist_sync_fn = lambda: False, None
+                part.distributed_available_fn = lambda: False
+                part.dist_sync_fn = None
             result = metric.compute()
             values |= {tag: MetricValue(value, updates) for name in names for tag, value in _scalars(name, result)}
     return values

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_devguard.compat.patching import patched
+from lightning_devguard.compat.torch import cudnn_functions
 from lightning_devguard.findings import dtype_name
 
 # The relative rounding error of one operation. TF32 has the mantissa of float16.
@@ -63,32 +64,48 @@ def _switch_attribute(stack: contextlib.ExitStack, owner: Any, name: str, off: A
     _switch(stack, functools.partial(getattr, owner, name), functools.partial(setattr, owner, name), off)
 
 
-def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
+def _turn_off_each_operators_tf32(stack: contextlib.ExitStack) -> None:
     """From torch 2.9 each operator has a switch, which inherits from its backend's until it is set.
 
     cuDNN's two cannot be put back into their first state. So this goes from the top down, and sets only a switch that
     is still on, which shows that it has been set before. Torch raises where an old switch disagrees with a new one.
     """
     backends: Any = torch.backends
-    cudnn, mkldnn = backends.cudnn, backends.mkldnn
-    per_operator = hasattr(cudnn, "conv")
-    if per_operator and _matmul_precision() != "highest":
+    cudnn = backends.cudnn
+    mkldnn = backends.mkldnn
+    if _matmul_precision() != "highest":
         for owner in (backends.cuda.matmul, mkldnn.matmul):  # the old setter overwrites both, also as it is undone
             stack.callback(_restore_precision, owner, owner.fp32_precision)
     _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
-    if per_operator:
-        _switch_attribute(stack, backends, "fp32_precision", "ieee")
-        _switch_attribute(stack, cudnn, "fp32_precision", "ieee")
-    if not per_operator or cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32":
+    _switch_attribute(stack, backends, "fp32_precision", "ieee")
+    _switch_attribute(stack, cudnn, "fp32_precision", "ieee")
+    if cudnn.conv.fp32_precision == cudnn.rnn.fp32_precision == "tf32":
         _switch_attribute(stack, cudnn, "allow_tf32", False)
-    if per_operator:
-        for owner in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
-            _switch_attribute(stack, owner, "fp32_precision", "ieee")
+    for owner in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
+        _switch_attribute(stack, owner, "fp32_precision", "ieee")
+
+
+def _set_only_enabled(enabled: bool, *other_flags: Any) -> tuple[bool]:
+    """Stands in for `cudnn.set_flags`, and returns the arguments that undo the call, as that does."""
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = enabled
+    return (before,)
+
+
+def _turn_off_tf32(stack: contextlib.ExitStack) -> None:
+    if hasattr(torch.backends.cudnn, "conv"):
+        _turn_off_each_operators_tf32(stack)
+    else:
+        _switch(stack, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest")
+        _switch_attribute(stack, torch.backends.cudnn, "allow_tf32", False)
+    # A model's own `with cudnn.flags(...)` would raise on reading these switches, or else turn TF32 on again.
+    stack.enter_context(patched(cudnn_functions(), "set_flags", _set_only_enabled))
 
 
 def no_fused_transformer() -> contextlib.ExitStack:
     """Turn off the fused transformer path, which hides its layers and on a GPU approximates GELU."""
-    stack, mha = contextlib.ExitStack(), torch.backends.mha
+    stack = contextlib.ExitStack()
+    mha = torch.backends.mha
     _switch(stack, mha.get_fastpath_enabled, mha.set_fastpath_enabled, False)
     return stack
 

@@ -1,7 +1,6 @@
 """Answer one request: load a checkpoint with its sidecar, in the sandbox, and check it."""
 
 import dataclasses
-import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from torch import nn
 
 from lightning_devguard.compat.lightning import overrides
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX
-from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult
 from lightning_devguard.parity.record.load_spec import LoadSpec
 from lightning_devguard.parity.record.reference import (
@@ -21,25 +19,23 @@ from lightning_devguard.parity.record.reference import (
     from_bytes,
     read_entry,
 )
+from lightning_devguard.parity.replay.check_checkpoint import check_checkpoint, check_copy
 from lightning_devguard.parity.replay.check_data import check_data
-from lightning_devguard.parity.replay.check_dropout import check_dropout
-from lightning_devguard.parity.replay.check_export import answers_the_step, check_export, no_place_for
-from lightning_devguard.parity.replay.check_single_sample import check_single_sample
+from lightning_devguard.parity.replay.check_export import (
+    answers_the_step,
+    check_export,
+    no_place_for,
+    was_merged_in_place,
+    ways_to_try,
+)
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
 from lightning_devguard.parity.replay.cpu_only import device_note
 from lightning_devguard.parity.replay.digest import content_digest
-from lightning_devguard.parity.replay.experiments import check
 from lightning_devguard.parity.replay.exports import as_callable, put_export, replaced_layers
-from lightning_devguard.parity.replay.inherited import inherited_unsaved_tensors
 from lightning_devguard.parity.replay.loading import ModelLoader, NotLoadedError, is_lightning_module
 from lightning_devguard.parity.replay.sandbox import Sandbox
-from lightning_devguard.parity.replay.target import Override, Replay, changes
-from lightning_devguard.parity.report import UNVERIFIED, unverified
-from lightning_devguard.state import modules
-from lightning_devguard.state.tree import is_ignored
+from lightning_devguard.parity.report import unverified
 from lightning_devguard.state.unsaved import StateKey
-
-_MOST_TRIED = 64
 
 
 def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
@@ -53,52 +49,6 @@ def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
     if request.project is not None:
         spec = dataclasses.replace(spec, cwd=request.project, sys_path=[request.project, *spec.sys_path])
     return spec, reference
-
-
-def _check(
-    request: CheckRequest, reference: Reference, target: CheckpointTarget, spec: LoadSpec, **options: Any
-) -> CheckResult:
-    """The hook at a batch's end may clear what a step leaves behind. It runs only if the steps differ without it."""
-    run = functools.partial(check, reference, target, batches=request.batches, ignore=spec.ignore, **options)
-    result = run()
-    has_hook = overrides(type(modules.unwrap_module(target.module)), f"on_{reference.stage}_batch_end")
-    if has_hook and any(finding.kind in ("unexplained", UNVERIFIED) for finding in result.findings):
-        target.runs_batch_end = True
-        again = run()
-        result = result if any(finding.kind == UNVERIFIED for finding in again.findings) else again
-    if not result.batches or any(finding.severity == "error" for finding in result.findings):
-        return result
-    if result.draws and (dropout := check_dropout(target)):
-        result.findings = [finding for finding in result.findings if finding.kind != "sampling"] + dropout
-    elif reference.batch_size:
-        result.findings += check_single_sample(reference, target)
-    return result
-
-
-def _check_copy(
-    request: CheckRequest, reference: Reference, target: CheckpointTarget, spec: LoadSpec, arguments: list[str]
-) -> CheckResult:
-    """Check a target that is a copy of the untrained model, because its constructor needs these `arguments`."""
-    call = (
-        f"{type(target.module).__name__}.load_from_checkpoint(path, {', '.join(f'{name}=...' for name in arguments)})"
-    )
-    how_to_load = f"pass the way you load it: DeviceGuard(load_fn=lambda path: {call})."
-
-    def inherited(as_loaded: Replay) -> list[Finding]:
-        keys = inherited_unsaved_tensors(target, as_loaded, lambda key: is_ignored(key.path, spec.ignore))
-        reason = (
-            f"the output depends on {format_names(key.path for key in keys)}, which is unsaved and came with the copy"
-        )
-        return [unverified(keys[0].path, reason, how_to_load, expected=True)] if keys else []
-
-    result = _check(request, reference, target, spec, inherited=inherited, how_to_load=how_to_load)
-    message = (
-        f"load_from_checkpoint needs {format_names(arguments)}, which the checkpoint lacks, so the file was loaded "
-        "into a copy of the untrained model with its saved tensors scrambled."
-    )
-    fix = f"call self.save_hyperparameters(), or {how_to_load}"
-    result.findings.insert(0, Finding("note", "loaded-into-copy", arguments[0], message, fix))
-    return result
 
 
 class _FileChecker:
@@ -134,9 +84,10 @@ class _FileChecker:
                 target, result = self._check_users_model(loaded)
             elif missing_arguments:
                 target = self._target(loaded, loader)
-                result = _check_copy(self._request, reference, target, spec, missing_arguments)
+                result = check_copy(reference, target, self._request.budget, spec.ignore, missing_arguments)
             else:
-                result = _check(self._request, reference, target := self._target(loaded, loader), spec)
+                target = self._target(loaded, loader)
+                result = check_checkpoint(reference, target, self._request.budget, spec.ignore)
         if loader.device_variables:
             result.findings.append(device_note(loader.device_variables))
         if spec.data_arguments is not None and result.batches and not reference.is_example:
@@ -153,7 +104,7 @@ class _FileChecker:
         return self._target(model, plain)
 
     def _check_export(self, export: CheckpointTarget, original: CheckpointTarget, paths: list[str]) -> CheckResult:
-        return check_export(self._reference, export, original, paths, self._request.batches, self._spec.ignore)
+        return check_export(self._reference, export, original, paths, self._request.budget, self._spec.ignore)
 
     def _check_users_model(self, model: nn.Module) -> tuple[CheckpointTarget, CheckResult]:
         reference = self._reference
@@ -169,42 +120,32 @@ class _FileChecker:
         target = self._target(model, self._loader)
         if exports:
             return target, self._check_export(target, self._original(), list(exports))
-        result = _check(self._request, reference, target, self._spec)
+        result = check_checkpoint(reference, target, self._request.budget, self._spec.ignore)
         errors = {finding.kind for finding in result.findings if finding.severity == "error"}
-        if "key-ignored" in errors and _was_merged_in_place(target):
+        if "key-ignored" in errors and was_merged_in_place(target):
             merged = self._check_export(target, self._original(), [])
             result = result if any(finding.severity != "note" for finding in merged.findings) else merged
         return target, result
 
     def _check_bare_export(self, export: Any) -> tuple[CheckpointTarget, CheckResult]:
         """It stands for `forward` or for the one layer with weights, whichever the step can call it as."""
-        name, step = type(export).__name__, self._reference.step_name
+        name = type(export).__name__
         if not callable(export):
             fix = "return the model, or a function that takes and returns what forward does."
             raise NotLoadedError(unverified("load_fn", f"load_fn returned a {name}, which cannot be called", fix))
-        original, error = self._original(), None
+        original = self._original()
         if not original.live.batches:
             return original, self._check_export(original, original, [])
-        first, children = original.run(), dict(original.module.named_children())
-        weighted = [path for path, child in children.items() if list(child.parameters())]
-        for path in ("", *(weighted if len(weighted) == 1 else ())):
-            put_export(host := self._original().module, path, export)
-            replay = (target := self._target(host, self._loader)).run()
-            if answers_the_step(replay, first, path):
+        errors = []
+        for scope, path in ways_to_try(original.module):
+            host = self._original().module
+            put_export(host, path, export)
+            target = self._target(host, self._loader)
+            replay = target.plain((), scope)
+            if answers_the_step(replay, original.plain((), scope), path):
                 return target, self._check_export(target, original, [path])
-            error = error or replay.error
-        raise NotLoadedError(no_place_for(name, step, error))
-
-
-def _was_merged_in_place(target: CheckpointTarget) -> bool:
-    """Whether loading has rewritten tensors, each of which changes the results if it gets the file's values back."""
-    own = modules.stored_tensors(target.module)
-    if not target.live.batches or not target.saved.keys() <= own.keys():
-        return False
-    rewritten = [key for key, saved in target.saved.items() if not torch.equal(saved.to(own[key].dtype), own[key])]
-    plain = target.run()
-    restored = ([Override(StateKey("weight", "", key), target.saved[key].clone)] for key in rewritten[:_MOST_TRIED])
-    return bool(rewritten) and all(changes(plain, target.run(override)) for override in restored)
+            errors += [replay.error] if replay.error and scope.rows is None else []
+        raise NotLoadedError(no_place_for(name, self._reference.step_name, errors[0] if errors else None))
 
 
 def check_file(request: CheckRequest, sandbox: Sandbox) -> CheckResult:

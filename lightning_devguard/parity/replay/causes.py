@@ -1,37 +1,60 @@
 """Say why a value was lost in the reload, and how to keep it."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding, format_error, format_names
+from lightning_devguard.parity.checks.gaps import step_at
 from lightning_devguard.parity.record.eval_record import OutputKey
-from lightning_devguard.parity.replay.overrides import Cause
+from lightning_devguard.parity.replay.bisection import Cause
 from lightning_devguard.parity.replay.state_fixes import how_to_register, how_to_save
 from lightning_devguard.parity.replay.target import Override, Target
 from lightning_devguard.state import modules, tree
 from lightning_devguard.state.equality import same
 from lightning_devguard.state.unsaved import MISSING, SHARED_PLACES, StateKey, unsaved_state
 
+_COLLECTIONS = (dict, list, tuple, set, frozenset)
 
-def _show(value: Any) -> str:
+
+class _Reason(NamedTuple):
+    """Why a value was lost. `path` and `fix` are empty unless they are not the value's own path, and saving it."""
+
+    kind: str
+    why: str
+    path: str = ""
+    fix: str = ""
+
+
+def _show_array(array: Tensor | np.ndarray) -> str:
+    if math.prod(array.shape) == 1:
+        return f"{array.item():.4g}"
+    return f"{'a tensor' if isinstance(array, Tensor) else 'an array'} of shape {tuple(array.shape)}"
+
+
+def show(value: Any) -> str:
+    """A value in a few words."""
     if value is MISSING:
         return "missing"
     if isinstance(value, (Tensor, np.ndarray)):
-        kind = "a tensor" if isinstance(value, Tensor) else "an array"
-        return f"{kind} of shape {tuple(value.shape)}" if np.prod(value.shape) != 1 else f"{value.item():.4g}"
+        return _show_array(value)
     if isinstance(value, float):
         return f"{value:.6g}"
-    text = type(value).__name__ if isinstance(value, nn.Module) else getattr(value, "__name__", None) or repr(value)
-    return text if len(text) <= 50 and "\n" not in text and " at 0x" not in text else f"a {type(value).__name__}"
+    if isinstance(value, nn.Module):
+        return type(value).__name__
+    text = getattr(value, "__name__", None) or repr(value)
+    is_readable = len(text) <= 50 and "\n" not in text and " at 0x" not in text
+    return text if is_readable else f"a {type(value).__name__}"
 
 
 def _values(live: Any, reloaded: Any) -> str:
-    a, b = _show(live), _show(reloaded)
-    return f"({a}) has other values after a reload" if a == b else f"is {a} live and {b} after a reload"
+    if show(live) == show(reloaded):
+        return f"({show(live)}) has other values after a reload"
+    return f"is {show(live)} live and {show(reloaded)} after a reload"
 
 
 def _effect(cause: Cause) -> str:
@@ -39,27 +62,30 @@ def _effect(cause: Cause) -> str:
         return f"Without its live value the reloaded model raises {format_error(cause.without.error)}."
     if not cause.override.exact:
         return "The output depends on it."
-    if errors := [gap.relative for place, gap in cause.effect.items() if isinstance(place.key, OutputKey)]:
-        return "That changes the output" + (
-            f" by {max(errors):.2g} (relative)." if max(errors) < np.inf else "'s shape."
-        )
-    loader, batch, name = list(cause.effect)[-1]
-    live, reloaded = (
-        run.record.steps[loader][batch].metrics[str(name)].value for run in (cause.with_all, cause.without)
-    )
-    return f"That changes {name} from {live:.4g} to {reloaded:.4g}."
+    errors = [gap.relative for place, gap in cause.effect.items() if isinstance(place.key, OutputKey)]
+    if math.inf in errors:
+        return "That changes the output's shape."
+    if errors:
+        return f"That changes the output by {max(errors):.2g} (relative)."
+    place = list(cause.effect)[-1]
+    live = step_at(cause.with_all.record, place).metrics[str(place.key)]
+    reloaded = step_at(cause.without.record, place).metrics[str(place.key)]
+    return f"That changes {place.key} from {live.value:.4g} to {reloaded.value:.4g}."
 
 
 def _is_reordering(a: Any, b: Any) -> bool:
-    collections = (dict, list, tuple, set, frozenset)
-    if not (isinstance(a, collections) and isinstance(b, collections)):
+    """Whether two collections hold the same members, among which are some whose hash differs between processes."""
+    if not (isinstance(a, _COLLECTIONS) and isinstance(b, _COLLECTIONS)):
         return False
-    views = [(a, b), (a.values(), b.values())] if isinstance(a, dict) and isinstance(b, dict) else [(a, b)]
-    same_members = all(sorted(map(repr, x)) == sorted(map(repr, y)) for x, y in views)
-    return same_members and any(isinstance(item, (str, tuple)) for x, _ in views for item in x)
+    views: list[tuple[Any, Any]] = [(a, b)]
+    if isinstance(a, dict) and isinstance(b, dict):
+        views.append((a.values(), b.values()))
+    same_members = all(sorted(map(repr, ours)) == sorted(map(repr, theirs)) for ours, theirs in views)
+    return same_members and any(isinstance(item, (str, tuple)) for ours, _ in views for item in ours)
 
 
 def stray_layers(value: Any, model: nn.Module) -> list[nn.Module]:
+    """The layers with weights in `value` that are not in the model's module tree."""
     own = set(model.modules())
     found = [leaf for _, leaf in tree.walk(value, "").leaves if isinstance(leaf, nn.Module) and leaf not in own]
     return [layer for layer in found if modules.saved_tensors(layer)]
@@ -67,12 +93,13 @@ def stray_layers(value: Any, model: nn.Module) -> list[nn.Module]:
 
 def unregistered_layer(key: StateKey, value: Any, effect: str) -> Finding:
     message = f"{key.path} holds layers outside the module tree, so their weights are neither trained nor saved."
-    return Finding("error", "unregistered-layer", key.path, f"{message} {effect}".strip(), how_to_register(key, value))
+    return Finding("error", "unregistered-layer", key.path, f"{message} {effect}", how_to_register(key, value))
 
 
 def _mode(key: StateKey, training: bool, effect: str, model: nn.Module) -> Finding:
-    live, after = ("train", "eval") if training else ("eval", "train")
-    message = f"{key.path} was validated in {live} mode, but is in {after} mode when the reloaded model is. {effect}"
+    live = "train" if training else "eval"
+    reloaded = "eval" if training else "train"
+    message = f"{key.path} was validated in {live} mode, but the reloaded model has it in {reloaded} mode. {effect}"
     fix = f"remove the call of .{live}() on it from the callback or hook that makes it."
     inside = (layer for path, layer in modules.layers(model).items() if modules.is_under(path, key.owner))
     # A norm layer that is validated in train mode is a fault wherever the mode is set.
@@ -81,45 +108,16 @@ def _mode(key: StateKey, training: bool, effect: str, model: nn.Module) -> Findi
     return Finding("error", "mode-differs", key.path, message, fix)
 
 
+def _forward_hook(key: StateKey, live: Any, effect: str) -> Finding:
+    message = f"{key.path} has forward hooks that differ after a reload; no checkpoint holds them. {effect}"
+    fix = "register the hook in the model's __init__, and nowhere else."
+    if live is MISSING:
+        fix = "the live model no longer has the hook: keep it there, or do not register it in __init__."
+    return Finding("error", "forward-hook", key.path, message, fix)
+
+
 def _value_in(model: nn.Module, key: StateKey) -> Any:
     return unsaved_state(model).get(key, MISSING)
-
-
-def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target, keep: str) -> tuple[str, str, str, str]:
-    """The finding's kind and path, the reason and the fix. `keep` is the fix that saves the value itself."""
-    buffer = "non-persistent-buffer" if key.place == "buffer" else None
-    again = None if key.place == "layer" else target.reloaded_again()
-    if again is not None and not same(_value_in(again, key), reloaded):
-        why = "it is drawn at random whenever the model is built, and is not saved"
-        return buffer or "random-state", key.path, why, keep
-    if _is_reordering(live, reloaded) or key.path.partition(".")[0] in target.constructor.from_sets:
-        why = "it follows the order of a set, which is different in each process"
-        return "set-order", key.path, why, "iterate over sorted(...) instead of the set."
-    if key.place in SHARED_PLACES:
-        why = f"it is a {key.place} variable of {key.owner}, which is not saved"
-        return "global-state", key.path, why, keep
-    if (untrained := target.untrained()) is None or not _unchanged(key, _value_in(untrained, key), live):
-        why = "it was set or changed after the model was built, and is not saved"
-        return buffer or "changed-by-training", key.path, why, keep
-    if blamed := _blame_an_argument(key, target, untrained):
-        return blamed
-    why = "it had its live value before training began, but the constructor does not give it that value"
-    fix = keep if key.place == "layer" else f"pass it through a saved constructor argument, or {keep}"
-    return buffer or "unsaved-state", key.path, why, fix
-
-
-def _blame_an_argument(key: StateKey, target: Target, untrained: nn.Module) -> tuple[str, str, str, str] | None:
-    if arguments := target.constructor.arguments_for(key.path):
-        names = " or ".join(f"`{name}`" for name in arguments)
-        why = f"the constructor argument {names} is not in the checkpoint, so the reload used its default"
-        path = arguments[0] if len(arguments) == 1 else key.path
-        return "unsaved-argument", path, why, "call self.save_hyperparameters() in __init__."
-    first, saved = getattr(untrained, "hparams_initial", {}), getattr(target.module, "hparams", {})
-    if edited := [name for name, value in first.items() if name in saved and not same(saved[name], value)]:
-        name = key.name if key.name in edited else edited[0]
-        why = f"hparams.{name} was changed after the model was built, and the reload builds it with the new value"
-        return "edited-argument", f"hparams.{name}", why, "pass the final value to the constructor."
-    return None
 
 
 def _unchanged(key: StateKey, untrained: Any, live: Any) -> bool:
@@ -128,24 +126,71 @@ def _unchanged(key: StateKey, untrained: Any, live: Any) -> bool:
     return same(untrained, live, torch.finfo(torch.bfloat16).eps if isinstance(live, Tensor) else 0.0)
 
 
+def _blame_an_argument(key: StateKey, target: Target, untrained: nn.Module) -> _Reason | None:
+    if arguments := target.constructor.arguments_for(key.path):
+        names = " or ".join(f"`{name}`" for name in arguments)
+        why = f"the constructor argument {names} is not in the checkpoint, so the reload used its default"
+        path = arguments[0] if len(arguments) == 1 else ""
+        return _Reason("unsaved-argument", why, path, "call self.save_hyperparameters() in __init__.")
+    first = getattr(untrained, "hparams_initial", {})
+    saved = getattr(target.module, "hparams", {})
+    if edited := [name for name, value in first.items() if name in saved and not same(saved[name], value)]:
+        name = key.name if key.name in edited else edited[0]
+        why = f"hparams.{name} was changed after the model was built, and the reload builds it with the new value"
+        return _Reason("edited-argument", why, f"hparams.{name}", "pass the final value to the constructor.")
+    return None
+
+
+def _built_otherwise(key: StateKey, live: Any, reloaded: Any, target: Target) -> _Reason | None:
+    """Why the constructor gives another value in each process, if it does."""
+    again = None if key.place == "layer" else target.reloaded_again()
+    if again is not None and not same(_value_in(again, key), reloaded):
+        return _Reason("random-state", "it is drawn at random whenever the model is built, and is not saved")
+    if _is_reordering(live, reloaded) or key.path.partition(".")[0] in target.constructor.from_sets:
+        why = "it follows the order of a set, which is different in each process"
+        return _Reason("set-order", why, fix="iterate over sorted(...) instead of the set.")
+    return None
+
+
+def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target) -> _Reason:
+    if reason := _built_otherwise(key, live, reloaded, target):
+        return reason
+    if key.place in SHARED_PLACES:
+        return _Reason("global-state", f"it is a {key.place} variable of {key.owner}, which is not saved")
+    untrained = target.untrained()
+    if untrained is None or not _unchanged(key, _value_in(untrained, key), live):
+        return _Reason("changed-by-training", "it was set or changed after the model was built, and is not saved")
+    why = (
+        "either the script set it between building the model and training it, or the constructor's code has changed "
+        "since. No checkpoint holds it"
+    )
+    return _blame_an_argument(key, target, untrained) or _Reason("unsaved-state", why)
+
+
 def explain_loss(override: Override, target: Target, effect: str) -> Finding:
     """The error for one value that the reload lost. `effect` is a sentence on what that does."""
-    key, reloaded = override.key, _value_in(target.module, override.key)
+    key = override.key
+    reloaded = _value_in(target.module, key)
     live = override.value() if override.exact else reloaded  # of one that was too large, only the shape is known
     if key.place == "mode":
         return _mode(key, live, effect, target.module)
     if key.place == "hook":
-        message = f"{key.path} has forward hooks that differ after a reload; no checkpoint holds them. {effect}"
-        fix = "register the hook in the model's __init__, and nowhere else."
-        if live is MISSING:
-            fix = "the live model no longer has the hook: keep it there, or do not register it in __init__."
-        return Finding("error", "forward-hook", key.path, message, fix)
+        return _forward_hook(key, live, effect)
     if key.place != "layer" and stray_layers(live, target.module):
         return unregistered_layer(key, live, effect)
-    keep = how_to_save(key, live, reloaded, target.module)
-    kind, path, why, fix = _why_lost(key, live if override.exact else MISSING, reloaded, target, keep)
-    fix = fix if override.exact else keep
-    return Finding("error", kind, path, f"{key.path} {_values(live, reloaded)}: {why}. {effect}", fix)
+    reason = _why_lost(key, live if override.exact else MISSING, reloaded, target)
+    message = f"{key.path} {_values(live, reloaded)}: {reason.why}. {effect}"
+    if reason.fix:
+        return Finding("error", reason.kind, reason.path or key.path, message, reason.fix)
+    kind = "non-persistent-buffer" if key.place == "buffer" else reason.kind
+    return Finding("error", kind, key.path, message, _fix_by_saving(key, reason, live, reloaded, target.module))
+
+
+def _fix_by_saving(key: StateKey, reason: _Reason, live: Any, reloaded: Any, model: nn.Module) -> str:
+    fix = how_to_save(key, live, reloaded, model)
+    if reason.kind == "unsaved-state" and key.place != "layer":
+        return f"pass it through a saved constructor argument, or {fix}"
+    return fix
 
 
 def explain_causes(causes: Iterable[Cause], target: Target) -> list[Finding]:

@@ -1,9 +1,10 @@
 """Build the DataModule anew, and name the batch field that comes out differently."""
 
+import functools
 import itertools
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
@@ -20,10 +21,19 @@ from lightning_devguard.state.rng import seed_host
 
 _BATCHES = 4
 _SAVE_IN_DATAMODULE = "return them from the DataModule's state_dict and apply them in its load_state_dict"
-Fields = dict[tuple[int, str], list[Any]]
+# A batch field by its dataloader's index and its path, and its value in each batch.
+Field = tuple[int, str]
+Fields = dict[Field, list[Any]]
 
 
-def _rank_zero_share(loader: Any, world_size: int) -> Any:
+class _Rebuilt(NamedTuple):
+    fields: Fields
+    shuffles: bool
+
+
+def _as_on_rank_zero(loader: Any, world_size: int) -> Any:
+    if isinstance(loader, DataLoader):
+        loader.num_workers = 0  # a check cannot write the shared memory through which workers send their batches
     if world_size == 1 or type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
         return loader
     sampler: Any = DistributedSampler(loader.dataset, world_size, rank=0, shuffle=False)
@@ -39,84 +49,106 @@ def _fields(batches: list[list[Any]]) -> Fields:
     return fields
 
 
-def _rebuild(build: Callable[[], Any], model: Any, counts: list[int], reference: Reference) -> tuple[Fields, bool]:
-    """The leading validation batches of a new DataModule as a step would get them, and whether a loader shuffles."""
-    assert reference.run is not None
-    lightning, world_size = lightning_package(model), reference.run.world_size
-    seed_host(secrets.randbits(32))
-    datamodule = build()
+def _new_datamodule(loader: ModelLoader, target: CheckpointTarget, reference: Reference) -> Any:
+    cls = loader.code.data_class
+    assert loader.spec.data_arguments is not None
+    datamodule = cls(**loader.spec.data_arguments.load(loader.resolve))
+    datamodule.trainer = target.module.trainer = target.trainer()
+    datamodule.prepare_data()
+    if reference.stage == "test":
+        datamodule.setup("test")
+    else:
+        datamodule.setup("validate" if reference.weights.from_file else "fit")
+    if (saved_state := loader.checkpoint.get(cls.__qualname__)) is not None:
+        datamodule.load_state_dict(saved_state)
     setattr(datamodule.trainer, "testing" if reference.stage == "test" else "validating", True)
-    loaders = lightning.utilities.CombinedLoader(
-        getattr(datamodule, reference.dataloader_name)(), "sequential"
-    ).flattened
+    return datamodule
+
+
+def _after_transfer_hooks(batch: Any, dataloader_idx: int, datamodule: Any, model: Any) -> Any:
+    """As in Lightning, the DataModule's hook takes the place of the model's."""
+    base = lightning_package(model).LightningDataModule
+    for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
+        owner = model if getattr(type(datamodule), name) is getattr(base, name) else datamodule
+        batch = getattr(owner, name)(batch, dataloader_idx)
+    return batch
+
+
+def _rebuild(loader: ModelLoader, target: CheckpointTarget, reference: Reference, counts: Sequence[int]) -> _Rebuilt:
+    """The leading validation batches of a new DataModule, as a step would get them."""
+    assert reference.run is not None
+    model = target.module
+    seed_host(secrets.randbits(32))
+    datamodule = _new_datamodule(loader, target, reference)
+    combine = lightning_package(model).utilities.CombinedLoader
+    dataloaders = combine(getattr(datamodule, reference.dataloader_name)(), "sequential").flattened
     batches = []
-    for index, (loader, count) in enumerate(zip(loaders, counts, strict=False)):
-        kept = list(itertools.islice(_rank_zero_share(loader, world_size), count))
-        for name in ("on_before_batch_transfer", "on_after_batch_transfer"):
-            own = getattr(type(datamodule), name) is not getattr(lightning.LightningDataModule, name)
-            kept = [getattr(datamodule if own else model, name)(batch, index) for batch in kept]
-        for position, batch in enumerate(kept):  # batches are recorded as this hook leaves them
-            getattr(model, f"on_{reference.stage}_batch_start")(batch, position, *[index] * (len(loaders) > 1))
-        batches.append(kept)
-    return _fields(batches), any(isinstance(getattr(loader, "sampler", None), RandomSampler) for loader in loaders)
+    for index, (dataloader, count) in enumerate(zip(dataloaders, counts, strict=False)):
+        leading = itertools.islice(_as_on_rank_zero(dataloader, reference.run.world_size), count)
+        batches.append([_after_transfer_hooks(batch, index, datamodule, model) for batch in leading])
+        index_if_several = [index] if len(dataloaders) > 1 else []
+        for position, batch in enumerate(batches[-1]):  # batches are recorded as this hook leaves them
+            getattr(model, f"on_{reference.stage}_batch_start")(batch, position, *index_if_several)
+    shuffles = any(isinstance(getattr(dataloader, "sampler", None), RandomSampler) for dataloader in dataloaders)
+    return _Rebuilt(_fields(batches), shuffles)
 
 
 def _is_discrete(values: list[Any]) -> bool:
-    return not any(isinstance(v, float) or "float" in str(getattr(v, "dtype", "")) for v in values)
+    return not any(isinstance(value, float) or "float" in str(getattr(value, "dtype", "")) for value in values)
+
+
+def _not_rebuilt(error: Exception) -> Finding:
+    fix = "let its __init__, prepare_data and setup run in a new process, or leave out rebuild_data=True."
+    if isinstance(error, TypeError) and "__init__()" in str(error):
+        fix = "call self.save_hyperparameters() in the DataModule's __init__."
+    return unverified("rebuild_data", f"the DataModule could not be rebuilt ({format_error(error)})", fix)
+
+
+def _subject(fields: list[Field], hook: str) -> str:
+    paths = format_names(dict.fromkeys(path for _, path in fields))
+    return f"{paths} from {hook} {fields[0][0]} differs when the DataModule is rebuilt in a new process"
+
+
+def _steady_difference(live: Fields, fields: list[Field], hook: str) -> Finding:
+    """For fields that are the same in each rebuild, but not the live ones."""
+    fix = (
+        f"if it is scaled with fitted statistics, {_SAVE_IN_DATAMODULE}. If it depends on the DataModule's "
+        "arguments, call self.save_hyperparameters() in its __init__."
+    )
+    if _is_discrete(live.get(fields[0], [])):
+        fix = f"if these ids come from iterating over a set, iterate over sorted(...); else {_SAVE_IN_DATAMODULE}."
+    return Finding("error", "data-differs", fields[0][1], f"{_subject(fields, hook)}.", fix)
+
+
+def _random_difference(live: Fields, fields: list[Field], hook: str, shuffles: bool) -> Finding:
+    """For fields that differ between two rebuilds as well."""
+    path = fields[0][1]
+    if shuffles or not any(_is_discrete(live.get(field, [])) for field in fields):
+        reason = f"{_subject(fields, hook)}, and again with each seed, as shuffled or randomly augmented data does"
+        return unverified(path, reason, "make the validation loader deterministic.")
+    message = f"{_subject(fields, hook)}: it depends on the global random seed."
+    fix = f"draw the indices or ids from a fixed generator of their own, or {_SAVE_IN_DATAMODULE}."
+    return Finding("error", "data-differs", path, message, fix)
+
+
+def _differing(a: Fields, b: Fields, ignore: Sequence[str], dtype: torch.dtype) -> list[Field]:
+    fields = [field for field in {**a, **b} if not tree.is_ignored(field[1], ignore)]
+    return [field for field in fields if not same(a.get(field), b.get(field), torch.finfo(dtype).eps)]
 
 
 def check_data(loader: ModelLoader, target: CheckpointTarget, reference: Reference) -> list[Finding]:
     """Compare the leading batches of a DataModule that is built anew with the recorded ones."""
-    cls, arguments, run = loader.code.data_class, loader.spec.data_arguments, reference.run
-    model: Any = target.module
-    assert arguments is not None
-    assert run is not None
-
-    def build() -> Any:
-        datamodule = cls(**arguments.load(loader.resolve))
-        datamodule.trainer = model.trainer = target.trainer()
-        datamodule.prepare_data()
-        datamodule.setup("test" if reference.stage == "test" else "validate" if reference.weights.from_file else "fit")
-        if (saved_state := loader.checkpoint.get(cls.__qualname__)) is not None:
-            datamodule.load_state_dict(saved_state)
-        return datamodule
-
-    def differing(a: Fields, b: Fields) -> list[tuple[int, str]]:
-        keys = [key for key in {**a, **b} if not tree.is_ignored(key[1], loader.spec.ignore)]
-        return [key for key in keys if not same(a.get(key), b.get(key), torch.finfo(reference.dtype).eps)]
-
+    differing = functools.partial(_differing, ignore=loader.spec.ignore, dtype=reference.dtype)
     counts = [min(_BATCHES, len(steps)) for steps in target.live.steps]
     live = _fields([[target.batch(i, j, as_recorded=True) for j in range(count)] for i, count in enumerate(counts)])
     try:
-        rebuilt, shuffles = _rebuild(build, model, counts, reference)
-        wrong = differing(live, rebuilt)
-        unsteady = differing(rebuilt, _rebuild(build, model, counts, reference)[0]) if wrong else []
+        rebuilt = _rebuild(loader, target, reference, counts)
+        wrong = differing(live, rebuilt.fields)
+        if not wrong:
+            return []
+        unsteady = differing(rebuilt.fields, _rebuild(loader, target, reference, counts).fields)
     except Exception as error:
-        fix = "let its __init__, prepare_data and setup run in a new process, or leave out rebuild_data=True."
-        if isinstance(error, TypeError) and "__init__()" in str(error):
-            fix = "call self.save_hyperparameters() in the DataModule's __init__."
-        return [unverified("rebuild_data", f"the DataModule could not be rebuilt ({format_error(error)})", fix)]
-    return _explain(live, wrong, unsteady, shuffles, reference.dataloader_name) if wrong else []
-
-
-def _explain(
-    live: Fields, wrong: list[tuple[int, str]], unsteady: list[tuple[int, str]], shuffles: bool, hook: str
-) -> list[Finding]:
-    """The `wrong` fields differ from the live ones, and the `unsteady` ones also between two rebuilds."""
-    steady = [key for key in wrong if key not in unsteady]
-    loader, path = (steady or wrong)[0]
-    paths = format_names(dict.fromkeys(path for _, path in steady or wrong))
-    subject = f"{paths} from {hook} {loader} differs when the DataModule is rebuilt in a new process"
-    if steady:
-        fix = (
-            f"if it is scaled with fitted statistics, {_SAVE_IN_DATAMODULE}. If it depends on the DataModule's "
-            "arguments, call self.save_hyperparameters() in its __init__."
-        )
-        if _is_discrete(live.get((loader, path), [])):
-            fix = f"if these ids come from iterating over a set, iterate over sorted(...); else {_SAVE_IN_DATAMODULE}."
-        return [Finding("error", "data-differs", path, f"{subject}.", fix)]
-    if shuffles or not any(_is_discrete(live.get(key, [])) for key in wrong):
-        reason = f"{subject}, and again with each seed, as shuffled or randomly augmented data does"
-        return [unverified(path, reason, "make the validation loader deterministic.")]
-    fix = f"draw the indices or ids from a fixed generator of their own, or {_SAVE_IN_DATAMODULE}."
-    return [Finding("error", "data-differs", path, f"{subject}: it depends on the global random seed.", fix)]
+        return [_not_rebuilt(error)]
+    if steady := [field for field in wrong if field not in unsteady]:
+        return [_steady_difference(live, steady, reference.dataloader_name)]
+    return [_random_difference(live, wrong, reference.dataloader_name, rebuilt.shuffles)]

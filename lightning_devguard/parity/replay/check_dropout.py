@@ -13,8 +13,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lightning_devguard.findings import Finding
-from lightning_devguard.parity.replay.target import Target
+from lightning_devguard.parity.replay.target import Scope, Target
 from lightning_devguard.state import modules
+from lightning_devguard.state.ownership import is_users_frame
 
 _NAMES = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout", "feature_dropout")
 _DROPOUTS = {getattr(home, name) for home in (torch, functional) for name in _NAMES if hasattr(home, name)}
@@ -32,10 +33,6 @@ def _drops(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     )
 
 
-def _is_torchs(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith(("torch.", "lightning_devguard."))
-
-
 class _DropoutCalls(TorchFunctionMode):
     """Collects a finding for each line that drops activations on behalf of a layer in eval mode."""
 
@@ -51,29 +48,37 @@ class _DropoutCalls(TorchFunctionMode):
 
     def _note(self, func: Any, frames: list[FrameType]) -> None:
         callers = [one for one in (frame.f_locals.get("self") for frame in frames) if isinstance(one, nn.Module)]
-        if (owner := next((one for one in callers if id(one) in self._paths), None)) is None or owner.training:
+        owner = next((one for one in callers if id(one) in self._paths), None)
+        if owner is None or owner.training:
             return  # a layer that a hook keeps in train mode has a finding of its own
-        frame = next(frame for frame in frames if not _is_torchs(frame))
-        file, line, path = frame.f_code.co_filename, frame.f_lineno, self._paths[id(owner)] or "forward"
-        what, fix = f"{func.__name__} does not look at the layer's mode", "pass it training=self.training."
-        if func is functional.scaled_dot_product_attention:
-            fix = "pass it dropout_p=p if self.training else 0.0."
-        elif callers[0] is not owner and callers[0].training:
-            what = f"the {type(callers[0]).__name__} layer there is outside the module tree, where eval() misses it"
-            fix = "create that layer in __init__, as an attribute or in an nn.ModuleList."
-        message = (
-            f"Dropout stays on in eval mode in {path} ({os.path.basename(file)}, line {line}): {what}. "
-            "So the model gives one input another answer each time."
-        )
-        if "training=True" in linecache.getline(file, line).replace(" ", ""):
-            fix = "nothing, if that is Monte Carlo dropout; else pass training=self.training."
-            self.findings.setdefault((file, line), Finding("note", "dropout-in-eval", path, message, fix))
-        else:
-            self.findings.setdefault((file, line), Finding("warning", "dropout-in-eval", path, message, fix))
+        frame = next(filter(is_users_frame, frames))
+        stray = callers[0] if callers[0] is not owner and callers[0].training else None
+        finding = _finding(func, stray, self._paths[id(owner)] or "forward", frame)
+        self.findings.setdefault((frame.f_code.co_filename, frame.f_lineno), finding)
 
 
-def check_dropout(target: Target) -> list[Finding]:
-    """Replay one batch of each dataloader, and name each line where dropout is on."""
+def _finding(func: Any, stray: nn.Module | None, path: str, frame: FrameType) -> Finding:
+    """`stray` is the dropout layer that made the call, if that is not one of the model's."""
+    what = f"{func.__name__} does not look at the layer's mode"
+    fix = "pass it training=self.training."
+    if func is functional.scaled_dot_product_attention:
+        fix = "pass it dropout_p=p if self.training else 0.0."
+    elif stray is not None:
+        what = f"the {type(stray).__name__} layer there is outside the module tree, where eval() misses it"
+        fix = "create that layer in __init__, as an attribute or in an nn.ModuleList."
+    file = frame.f_code.co_filename
+    message = (
+        f"Dropout stays on in eval mode in {path} ({os.path.basename(file)}, line {frame.f_lineno}): {what}. "
+        "So the model gives one input another answer each time."
+    )
+    if "training=True" in linecache.getline(file, frame.f_lineno).replace(" ", ""):
+        message += " That is right for Monte Carlo dropout; otherwise pass training=self.training."
+        return Finding("note", "dropout-in-eval", path, message)
+    return Finding("warning", "dropout-in-eval", path, message, fix)
+
+
+def check_dropout(target: Target, scope: Scope) -> list[Finding]:
+    """Replay, and name each line where dropout is on."""
     with _DropoutCalls(target.module) as calls:
-        target.run()
+        target.run((), scope)
     return list(calls.findings.values())

@@ -2,25 +2,26 @@
 
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
 from lightning_devguard.findings import Finding, format_names
-from lightning_devguard.parity.record.eval_record import RETURNED, EvalRecord, OutputKey
+from lightning_devguard.parity.checks.gaps import gaps, on_rows
+from lightning_devguard.parity.record.eval_record import EvalRecord
 from lightning_devguard.parity.record.reference import Reference
-from lightning_devguard.parity.replay.attribute_usage import read_elsewhere
+from lightning_devguard.parity.replay.bisection import Cause, Experiment, bisect_overrides
 from lightning_devguard.parity.replay.causes import explain_causes
+from lightning_devguard.parity.replay.influence import LOSS_NAME, is_prediction
 from lightning_devguard.parity.replay.noise import results_of_the_model
-from lightning_devguard.parity.replay.overrides import Cause, Experiment, bisect_overrides, find_differences
-from lightning_devguard.parity.replay.target import Override, Place, Replay, Target
+from lightning_devguard.parity.replay.state_differences import StateDiff, find_differences
+from lightning_devguard.parity.replay.state_readers import Readers, certainly_lost, read_elsewhere
+from lightning_devguard.parity.replay.target import START_HOOKS_ONLY, Override, Replay, Scope, Target, weight_override
 from lightning_devguard.state import modules, tree
+from lightning_devguard.state.attribute_usage import attribute_uses
 from lightning_devguard.state.equality import same
 from lightning_devguard.state.unsaved import MISSING, StateKey, unsaved_state
-
-_LOSS = re.compile(r"loss|elbo|nll|objective|penalty|(?<![a-z])(kld?|reg)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,161 +31,262 @@ class StateResult:
     Attributes:
         as_loaded: The replay that a user would get. Only ignored values, and those without which the step's own
             accounting raises, were overridden.
-        with_live_state: The replay with the `as_validated` overrides.
+        as_validated: The overrides that give the reloaded model the live one's state for a replay.
         harmless: Those of them that no finding blames.
-        as_saved: The overrides that give the model the state that it had when the file was taken.
+        as_saved: The overrides that give it the state that the live one had when its layers were recorded.
+        lost: The keys that had other values when the file was taken than they have after a reload.
         left_out: The state that may differ, but that was too large to be overridden with its live value.
         is_stateful: Tells whether the steps change any state, which later steps may then depend on.
     """
 
     findings: list[Finding]
     as_loaded: Replay
-    with_live_state: Replay
     as_validated: list[Override]
     harmless: list[Override]
     as_saved: list[Override]
+    lost: list[StateKey]
     left_out: list[str]
     is_stateful: Callable[[], bool]
 
 
-def _is_prediction(place: Place, replay: Replay, model: nn.Module) -> bool:
-    if not isinstance(key := place.key, OutputKey):
-        return False
-    sketch = replay.record.steps[place.dataloader_idx][place.batch].outputs[key]
-    is_loss = type(modules.layers(model).get(key.layer)).__name__.endswith("Loss")
-    return bool(sketch.shape) and not is_loss and not (key.layer == RETURNED and _LOSS.search(key.path))
+def starting_weights(reference: Reference, validated: bool) -> list[Override]:
+    """The saved tensors that the validation steps change, as the first live step found them."""
+    weights = reference.weights.at_start if validated else {}
+    return [weight_override(key, tensor) for key, tensor in weights.items() if tensor is not None]
 
 
-def _train_mode(model: nn.Module, live: dict[str, bool], here: dict[str, bool]) -> list[Finding]:
+def _train_mode(model: nn.Module, live: Mapping[str, bool], here: Mapping[str, bool]) -> list[Finding]:
     """Layers that the model's own hooks keep in train mode agree here, but not for whoever calls `.eval()`."""
-    layers = modules.layers(model)
-    training = [path for path, on in live.items() if on and here.get(path) and path in layers]
-    if norms := [path for path in training if getattr(layers[path], "track_running_stats", False)]:
+    training = {path: layer for path, layer in modules.layers(model).items() if live.get(path) and here.get(path)}
+    if norms := [path for path, layer in training.items() if getattr(layer, "track_running_stats", False)]:
         message = (
-            f"{format_names(norms)} is validated in train mode, so it normalises with each validation batch's own "
+            f"Validation runs {format_names(norms)} in train mode, which normalises with each validation batch's own "
             "statistics and saves them. After a reload and .eval() the model computes something else."
         )
         return [Finding("error", "mode-differs", norms[0], message, "leave it in eval mode during validation.")]
-    if leaves := [path for path in training if path and not list(layers[path].children())]:
-        message = f"{format_names(leaves)} is validated in train mode; a plain .eval() after loading changes that."
+    if leaves := [path for path, layer in training.items() if path and not list(layer.children())]:
+        message = f"Validation runs {format_names(leaves)} in train mode; a plain .eval() after loading changes that."
         return [Finding("note", "mode-differs", leaves[0], message, "call on_validation_model_eval() after loading.")]
     return []
 
 
+def _bookkeeping_note(causes: Mapping[StateKey, Cause]) -> list[Finding]:
+    if not causes:
+        return []
+    paths = [key.path for key in causes]
+    metrics = [place.key for cause in causes.values() for place in cause.effect if isinstance(place.key, str)]
+    message = f"{format_names(paths)} is not saved. The step uses it for its own accounting, not for the model's output"
+    if not metrics:
+        return [Finding("note", "unsaved-bookkeeping", paths[0], f"{message}.")]
+    message += f", so the live and reloaded curves of {format_names(dict.fromkeys(metrics))} differ."
+    fix = "keep it in a buffer, if those curves should agree."
+    return [Finding("note", "unsaved-bookkeeping", paths[0], message, fix)]
+
+
+def _not_ignored(diff: StateDiff, reference: Reference, ignore: Sequence[str]) -> StateDiff:
+    """Without what the user has asked to ignore, and what had another value only for the length of the validation."""
+    lost = [one for one in diff.candidates if one.key not in reference.state.toggled]
+    return StateDiff(
+        candidates=[one for one in lost if not tree.is_ignored(one.key.path, ignore)],
+        unknown=[key for key in diff.unknown if not tree.is_ignored(key.path, ignore)],
+    )
+
+
 class _StateCheck:
-    """`fixed` overrides are in every run: the weights as the first step found them, and the ignored values."""
+    """`fixed` overrides are in every run. The ignored values are added to them."""
 
     def __init__(
-        self, reference: Reference, target: Target, batches: int, validated: bool, ignore: Sequence[str]
+        self,
+        reference: Reference,
+        target: Target,
+        scope: Scope,
+        fixed: Sequence[Override],
+        validated: bool,
+        ignore: Sequence[str],
     ) -> None:
-        self._reference, self._target, self._batches = reference, target, batches
-        self._validated, self._ignore = validated, ignore
-        weights = reference.weights.at_start if validated else {}
-        self._left_out = [key for key, tensor in weights.items() if tensor is None]
-        self._fixed = [Override(StateKey("weight", "", k), t.clone) for k, t in weights.items() if t is not None]
-        self._base = target.run(self._fixed, batches)
-        self._own, self._rebuilt = unsaved_state(target.module), self._base.state
+        assert isinstance(reference.record, EvalRecord)
+        self._reference = reference
+        self._live = reference.record
+        self._target = target
+        self._scope = scope
+        self._validated = validated
+        self._ignore = ignore
+        self._base = target.plain(fixed, scope)
+        self._own = unsaved_state(target.module)
         self._is_working = functools.cache(self._steps_change)
+        self._at_start = find_differences(reference.state.at_start, reference, target, self._base.state)
+        self._at_save = find_differences(reference.state.at_save, reference, target, self._base.state)
+        self._differing = self._differing_at_first_step()
+        self._fixed = [*fixed, *(one for one in self._differing if one.exact and self._is_ignored(one.key))]
 
     def _steps_change(self, key: StateKey) -> bool:
         """Whether validation itself sets this value, as it does a cache, a running total or a carried state."""
-        return key.place == "mode" or not same(self._rebuilt.get(key, MISSING), self._own.get(key, MISSING))
+        return key.place == "mode" or not same(self._base.state.get(key, MISSING), self._own.get(key, MISSING))
 
     def _is_ignored(self, key: StateKey) -> bool:
         return tree.is_ignored(key.path, self._ignore)
 
-    def _try_as_validated(self, modes: dict[str, bool]) -> tuple[Experiment, list[Override]]:
-        """The experiment with the state that the first live step found, and the candidates for it."""
-        target = self._target
-        diff = find_differences(self._reference.state.at_start, self._reference, target, self._rebuilt)
-        prepared = target.run(batches=0).state if diff.candidates else {}  # as the start hooks leave it
-        found = [
-            one for one in diff.candidates if not (one.exact and same(one.value(), prepared.get(one.key, MISSING)))
-        ]
-        other_mode = [path for path, on in modes.items() if self._base.record.modes.get(path, False) != on]
-        found += [
-            Override(StateKey("mode", path, "training"), functools.partial(bool, modes[path])) for path in other_mode
-        ]
-        self._left_out += [key.path for key in (*diff.unknown, *(one.key for one in found if not one.exact))]
-        if ignored := [one for one in found if one.exact and self._is_ignored(one.key)]:
-            self._fixed += ignored
-            self._base = target.run(self._fixed, self._batches)
-        # With other weights, the values of that validation are out of date, but for those that each one starts from.
-        found = [
-            one for one in found if not self._is_ignored(one.key) and (self._validated or self._is_working(one.key))
-        ]
-        # What the hooks compute from another candidate is taken away first, which leaves that other one as the cause.
-        found.sort(key=lambda one: one.key.place != "layer" and not self._is_working(one.key))
-        return bisect_overrides(target, self._fixed, self._base, found, self._batches), found
+    def _differing_at_first_step(self) -> list[Override]:
+        """The values and modes that the first live step found, and that the start hooks do not give the replay."""
+        candidates = self._at_start.candidates
+        prepared = self._target.plain((), START_HOOKS_ONLY).state if candidates else {}
+        found = [one for one in candidates if not (one.exact and same(one.value(), prepared.get(one.key, MISSING)))]
+        for path, training in self._live.modes.items():
+            if self._base.record.modes.get(path, False) != training:
+                found.append(Override(StateKey("mode", path, "training"), functools.partial(bool, training)))
+        return found
 
-    def _try_as_saved(self, candidates: Sequence[Override], first: Experiment) -> Experiment:
+    def _candidates_as_validated(self) -> list[Override]:
+        found = [one for one in self._differing if not self._is_ignored(one.key)]
+        if not self._validated:  # the values of an earlier validation are stale, but for those that each starts from
+            found = [one for one in found if self._is_working(one.key)]
+        # What the hooks compute from another candidate is taken away first, which leaves that other one as the cause.
+        return sorted(found, key=lambda one: one.key.place != "layer" and not self._is_working(one.key))
+
+    def _is_contradicted(self, cause: Cause) -> bool:
+        """Whether the live results are met better without the live value. Newer code may read it in another way."""
+        if not self._validated or cause.without.error is not None:
+            return False
+
+        def distance_from_live(replay: Replay) -> float:
+            live = on_rows(self._live, self._scope.rows, replay.record)
+            found = gaps(live, replay.record, same_calls=False)
+            return max((gap.relative for place, gap in found.items() if place in cause.effect), default=0.0)
+
+        return 10 * distance_from_live(cause.without) < distance_from_live(cause.with_all)
+
+    def _try_as_validated(self, candidates: list[Override]) -> Experiment:
+        """The experiment with the state that the first live step found."""
+        experiment = bisect_overrides(self._target, self._fixed, candidates, self._scope)
+        contradicted = [cause.override for cause in experiment.causes if self._is_contradicted(cause)]
+        if contradicted:
+            return self._try_as_validated([one for one in experiment.applied if one not in contradicted])
+        return experiment
+
+    def _try_as_saved(self, lost: Sequence[Override], first: Experiment) -> Experiment:
         """The experiment with what the end hooks have set since, or training after the validation."""
         earlier = {one.key: one for one in first.applied}
-        later = {
-            one.key: dataclasses.replace(one, after_hooks=True)
-            for one in candidates
-            if not self._is_working(one.key)
-            if one.key not in earlier or (one.exact and not same(one.value(), earlier[one.key].value()))
-        }
-        fixed = [*self._fixed, *(one for one in first.applied if one.key not in later)]
-        base = self._target.run(fixed, self._batches) if later.keys() & earlier.keys() else first.with_all
-        return bisect_overrides(self._target, fixed, base, list(later.values()), self._batches)
 
-    def run(self, modes: dict[str, bool]) -> StateResult:
-        reference, target = self._reference, self._target
-        first, tried = self._try_as_validated(modes)
-        at_save = find_differences(reference.state.at_save, reference, target, self._rebuilt)
-        skipped = reference.state.toggled | {one.key for one in tried if one not in first.applied}  # these break a run
-        lost = [one for one in at_save.candidates if one.key not in skipped and not self._is_ignored(one.key)]
-        second = self._try_as_saved(lost, first)
-        causes = [(cause, self._is_bookkeeping(cause, each)) for each in (first, second) for cause in each.causes]
-        faults = {cause.override.key: cause for cause, is_bookkeeping in causes if not is_bookkeeping}
-        bookkeeping = {cause.override.key: cause for cause, _ in causes if cause.override.key not in faults}
-        findings = explain_causes(faults.values(), target) + _train_mode(target.module, modes, self._base.record.modes)
-        if paths := [key.path for key in bookkeeping]:
-            message = f"{format_names(paths)} is not saved. It enters the step's own accounting, not the model's output"
-            parting = [place.key for one in bookkeeping.values() for place in one.effect if isinstance(place.key, str)]
-            message += f", so the curves of {format_names(dict.fromkeys(parting))} part." if parting else "."
-            fix = "keep it in a buffer, if those curves should meet." if parting else ""
-            findings.append(Finding("note", "unsaved-bookkeeping", paths[0], message, fix))
-        if not faults:
-            unknown = [key for key in at_save.unknown if not self._is_ignored(key)]
-            findings += read_elsewhere(lost, unknown, target, self._is_working, bookkeeping)
-        lent = [cause.override for cause in bookkeeping.values() if cause.without.error is not None]
-        # A start hook may change a live value once more, so those that matter are set again after the hooks.
-        needed = [cause.override for cause in first.causes]
-        live = [*self._fixed, *(dataclasses.replace(one, after_hooks=one in needed) for one in first.applied)]
-        with_live_state = first.with_all if self._validated else second.with_all
-        at_layers = at_save
-        if reference.state.at_layers is not None:
-            at_layers = find_differences(reference.state.at_layers, reference, target, self._rebuilt)
-        return StateResult(
-            findings=findings,
-            as_loaded=target.run([*self._fixed, *lent], self._batches) if lent else self._base,
-            with_live_state=target.run(live, self._batches) if needed and self._validated else with_live_state,
-            as_validated=live,
-            harmless=[one for one in live if one.key not in faults and one.exact],
-            as_saved=[one for one in (*at_layers.candidates, *at_layers.rounded) if one.exact],
-            left_out=self._left_out,
-            is_stateful=lambda: bool(reference.weights.at_start) or any(map(self._is_working, self._rebuilt)),
-        )
+        def is_new(one: Override) -> bool:
+            return one.key not in earlier or (one.exact and not same(one.value(), earlier[one.key].value()))
+
+        later = [one for one in lost if not self._is_working(one.key) and is_new(one)]
+        keys = {one.key for one in later}
+        fixed = [*self._fixed, *(one for one in first.applied if one.key not in keys)]
+        candidates = [dataclasses.replace(one, after_hooks=True) for one in later]
+        return bisect_overrides(self._target, fixed, candidates, self._scope)
 
     def _is_bookkeeping(self, cause: Cause, experiment: Experiment) -> bool:
         """Whether only the step's own accounting needs the value, and not what the model predicts."""
         if cause.without.error is not None:
             return not cause.without.error_in_layer
-        if any(_is_prediction(place, cause.with_all, self._target.module) for place in cause.effect):
+        if any(is_prediction(place, cause.with_all, self._target.module) for place in cause.effect):
             return False
-        scores = {place.key for place in cause.effect if isinstance(place.key, str) and not _LOSS.search(place.key)}
+        scores = {place.key for place in cause.effect if isinstance(place.key, str) and not LOSS_NAME.search(place.key)}
         if not scores or self._is_working(cause.override.key):  # such as a running total that validation keeps
             return True
-        overrides = [*experiment.fixed, *experiment.applied]
-        return not scores & results_of_the_model(self._target, overrides, cause.with_all.record.batches)
+        scope = self._scope.at_most(cause.with_all.record.batches)
+        return not scores & results_of_the_model(self._target, experiment.overrides, scope)
+
+    def _sort_causes(self, experiments: Iterable[Experiment]) -> tuple[dict[StateKey, Cause], dict[StateKey, Cause]]:
+        """The causes that are faults, and those that are bookkeeping."""
+        faults = {}
+        bookkeeping = {}
+        for experiment in experiments:
+            for cause in experiment.causes:
+                if self._is_bookkeeping(cause, experiment):
+                    bookkeeping[cause.override.key] = cause
+                else:
+                    faults[cause.override.key] = cause
+        return faults, {key: cause for key, cause in bookkeeping.items() if key not in faults}
+
+    def _read_elsewhere(self, lost: StateDiff, bookkeeping: Mapping[StateKey, Cause]) -> list[Finding]:
+        values = certainly_lost(lost.candidates, self._target.module)
+        if not values and not lost.unknown:
+            return []
+        readers = Readers(self._target.module, self._is_working, bookkeeping)
+        why_unseen = "although it changes no output in validation"
+        return read_elsewhere(values, lost.unknown, self._target, readers, why_unseen)
+
+    def _as_validated(self, first: Experiment, second: Experiment) -> list[Override]:
+        if not self._validated:
+            return second.overrides
+        # A start hook may change a live value once more, so those that matter are set again after the hooks.
+        needed = [cause.override for cause in first.causes]
+        return [dataclasses.replace(one, after_hooks=True) if one in needed else one for one in first.overrides]
+
+    def _as_saved(self) -> list[Override]:
+        diff = self._at_save
+        if self._reference.state.at_layers is not None:
+            diff = find_differences(self._reference.state.at_layers, self._reference, self._target, self._base.state)
+        return [one for one in (*diff.candidates, *diff.rounded) if one.exact]
+
+    def _left_out(self) -> list[str]:
+        weights = self._reference.weights.at_start if self._validated else {}
+        return [
+            *(key for key, tensor in weights.items() if tensor is None),
+            *(key.path for key in self._at_start.unknown),
+            *(one.key.path for one in self._differing if not one.exact),
+        ]
+
+    def _is_stateful(self) -> bool:
+        return bool(self._reference.weights.at_start) or any(map(self._is_working, self._base.state))
+
+    def run(self) -> StateResult:
+        as_loaded = self._target.plain(self._fixed, self._scope)
+        candidates = self._candidates_as_validated()
+        first = self._try_as_validated(candidates)
+        harmful = {one.key for one in candidates if one not in first.applied}
+        lost = _not_ignored(self._at_save, self._reference, self._ignore)
+        lost = dataclasses.replace(lost, candidates=[one for one in lost.candidates if one.key not in harmful])
+        second = self._try_as_saved(lost.candidates, first)
+        faults, bookkeeping = self._sort_causes([first, second])
+        findings = explain_causes(faults.values(), self._target)
+        findings += _train_mode(self._target.module, self._live.modes, as_loaded.record.modes)
+        findings += _bookkeeping_note(bookkeeping)
+        if not faults:
+            findings += self._read_elsewhere(lost, bookkeeping)
+        if lent := _needed_to_run(bookkeeping.values()):
+            as_loaded = self._target.plain([*self._fixed, *lent], self._scope)
+        as_validated = self._as_validated(first, second)
+        return StateResult(
+            findings=findings,
+            as_loaded=as_loaded,
+            as_validated=as_validated,
+            harmless=_blameless(as_validated, faults),
+            as_saved=self._as_saved(),
+            lost=[one.key for one in lost.candidates],
+            left_out=self._left_out(),
+            is_stateful=self._is_stateful,
+        )
+
+
+def _needed_to_run(causes: Iterable[Cause]) -> list[Override]:
+    return [cause.override for cause in causes if cause.without.error is not None]
+
+
+def _blameless(overrides: Iterable[Override], faults: Mapping[StateKey, Cause]) -> list[Override]:
+    return [one for one in overrides if one.exact and one.key not in faults]
 
 
 def check_unsaved_state(
-    reference: Reference, target: Target, batches: int, validated: bool, ignore: Sequence[str] = ()
+    reference: Reference,
+    target: Target,
+    scope: Scope,
+    fixed: Sequence[Override],
+    validated: bool,
+    ignore: Sequence[str],
 ) -> StateResult:
-    """Try the state as the validation found it, then what has changed since, on `batches` of each dataloader."""
-    assert isinstance(reference.record, EvalRecord)
-    return _StateCheck(reference, target, batches, validated, ignore).run(reference.record.modes)
+    """Try the state as the validation found it, then what has changed since. `fixed` are the `starting_weights`."""
+    return _StateCheck(reference, target, scope, fixed, validated, ignore).run()
+
+
+def check_state_alone(reference: Reference, target: Target, ignore: Sequence[str]) -> list[Finding]:
+    """Without a replay, name the lost values that the model's code reads. Those that validation sets are not lost."""
+    model = target.module
+    lost = _not_ignored(find_differences(reference.state.at_save, reference, target, {}), reference, ignore)
+    hooks = (f"on_{reference.stage}_{hook}" for hook in ("start", "epoch_start", "batch_start"))
+    working = attribute_uses(model, [reference.step_name, *hooks]).writes
+    readers = Readers(model, lambda key: (key.owner, key.name) in working, ())
+    why_unseen = "so the reloaded model may compute something else"
+    return read_elsewhere(certainly_lost(lost.candidates, model), [], target, readers, why_unseen)

@@ -1,12 +1,12 @@
 """Run the reloaded model's validation start hooks and steps on the recorded batches."""
 
 import contextlib
+import copy
 import functools
-import importlib
 import math
-import time
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +15,19 @@ from torch import Tensor, nn
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.patching import patched, wrap_method
 from lightning_devguard.compat.torch import CALL_WITH_HOOKS, holds_no_values
+from lightning_devguard.parity.checks.gaps import DIRECT_FORWARD
 from lightning_devguard.parity.record.eval_record import EvalRecord, StepCollector
 from lightning_devguard.parity.record.intercept import CallWatcher, OutputHook, every_output
 from lightning_devguard.parity.record.metric_values import MetricCopier, computed_values, logged_values
 from lightning_devguard.parity.record.pickling import resolver
 from lightning_devguard.parity.record.precision import EPS
 from lightning_devguard.parity.record.reference import Reference, read_entry
+from lightning_devguard.parity.record.rows import row_count
+from lightning_devguard.parity.replay.cost import CostMeter
 from lightning_devguard.parity.replay.loading import ModelLoader
-from lightning_devguard.parity.replay.target import Override, Replay, overridden
+from lightning_devguard.parity.replay.rows import take_rows
+from lightning_devguard.parity.replay.stand_in_trainer import noting_questions, stand_in_trainer
+from lightning_devguard.parity.replay.target import FIRST_BATCH, Override, ReadBatch, Replay, Scope, Target, overridden
 from lightning_devguard.state import modules
 from lightning_devguard.state.checksums import WeightSnapshot
 from lightning_devguard.state.rng import seed_host, set_rng_state
@@ -30,9 +35,8 @@ from lightning_devguard.state.unsaved import unsaved_state
 
 # The batches were recorded after the transfer hooks, and the rest would build data or publish results.
 _DATA_HOOKS = ("prepare_data", "setup", "teardown", "on_before_batch_transfer")
-_END_HOOKS = [
-    f"on_{stage}_{end}" for stage in ("validation", "test") for end in ("batch_end", "epoch_end", "end", "model_train")
-]
+_BATCH_END_HOOKS = ("on_validation_batch_end", "on_test_batch_end")
+_END_HOOKS = [f"on_{stage}_{end}" for stage in ("validation", "test") for end in ("epoch_end", "end", "model_train")]
 _MODEL_HOOKS = (*_DATA_HOOKS, *_END_HOOKS, "configure_model", "configure_callbacks")
 _VALIDATION_START_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_batch_start")
 
@@ -46,17 +50,27 @@ class _StartHooksDone(Exception):
     pass
 
 
+@dataclass(frozen=True)
 class _Batches:
     """A dataloader of the first `count` recorded batches. It has the live one's length, which a step may ask for."""
 
-    def __init__(self, read: Callable[[int], Any], count: int, length: float) -> None:
-        self._read, self._count, self._length = read, count, int(length) if math.isfinite(length) else count
+    read: Callable[[int], Any]
+    count: int
+    live_length: float
 
     def __len__(self) -> int:
-        return self._length
+        return max(self.count, int(self.live_length)) if math.isfinite(self.live_length) else self.count
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._read, range(self._count))
+        return map(self.read, range(self.count))
+
+
+@dataclass(frozen=True)
+class _Options:
+    scope: Scope
+    read: ReadBatch
+    resample: bool
+    hook: OutputHook | None
 
 
 def _with_default_hooks(stack: contextlib.ExitStack, owner: Any, base: type, names: Iterable[str]) -> None:
@@ -64,35 +78,47 @@ def _with_default_hooks(stack: contextlib.ExitStack, owner: Any, base: type, nam
         stack.enter_context(patched(owner, name, types.MethodType(getattr(base, name), owner)))
 
 
-def _noting_autocast(replay: Replay) -> contextlib.AbstractContextManager[None]:
-    """A region for a GPU does nothing here, and the live run's hooks miss one in which no layer is called."""
-    real = torch.autocast.__init__
-
-    def init(region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any) -> None:
-        if enabled:
-            replay.asks_for_eps = max(replay.asks_for_eps, EPS.get(dtype or torch.get_autocast_dtype(device_type), 0))
-        real(region, device_type, dtype, enabled, *rest, **more)
-
-    return patched(torch.autocast, "__init__", init)
-
-
 class _Steps:
-    """Runs and records the steps of one replay, as the training process's `Recording` did the live ones."""
+    """Runs and records the steps of one replay."""
 
-    def __init__(self, target: "CheckpointTarget", trainer: Any, replay: Replay, batches: int, resample: bool) -> None:
-        self.after_hooks: Callable[[], None] = lambda: None
-        self.hook: OutputHook | None = None
-        self.only: Callable[[Any], Any] | None = None
-        self._target, self._trainer, self._replay = target, trainer, replay
-        self._batches, self._resample = batches, resample
+    def __init__(
+        self, target: "CheckpointTarget", trainer: Any, options: _Options, after_hooks: Callable[[], None]
+    ) -> None:
+        self._target = target
+        self._trainer = trainer
+        self._options = options
+        self._after_hooks = after_hooks
+        self._record = EvalRecord()
+        self._meter = CostMeter()
         self._watcher: CallWatcher | None = None
+        self._weights: WeightSnapshot | None = None
+        self._asks_for_eps = 0.0
+        self._in_layer = False
+
+    def replay(self, error: Exception | None) -> Replay:
+        state = unsaved_state(self._target.module)
+        return Replay(self._record, state, self._weights, self._asks_for_eps, self._meter.cost, error, self._in_layer)
+
+    def noting_autocast(self) -> contextlib.AbstractContextManager[None]:
+        """A region for a GPU does nothing here, and the live run's hooks miss one in which no layer is called."""
+        real = torch.autocast.__init__
+
+        def init(
+            region: Any, device_type: str, dtype: Any = None, enabled: bool = True, *rest: Any, **more: Any
+        ) -> None:
+            if enabled:
+                eps = EPS.get(dtype or torch.get_autocast_dtype(device_type), 0)
+                self._asks_for_eps = max(self._asks_for_eps, eps)
+            real(region, device_type, dtype, enabled, *rest, **more)
+
+        return patched(torch.autocast, "__init__", init)
 
     def _begin(self) -> CallWatcher:
         model = self._target.module
-        self.after_hooks()
-        self._replay.record.modes = modules.modes(model)
-        if not self._batches:
-            self._replay.weights = WeightSnapshot(modules.saved_tensors(model))
+        self._after_hooks()
+        self._record.modes = modules.modes(model)
+        if not self._options.scope.batches:
+            self._weights = WeightSnapshot(modules.saved_tensors(model))
             raise _StartHooksDone
         self._metrics = MetricCopier(self._trainer, self._target.definitions)
         return CallWatcher(model, torch.device("cpu"))
@@ -101,146 +127,156 @@ class _Steps:
         """Global hooks see neither a direct call of `forward`, nor the output of a layer's own forward hooks."""
 
         def watch(name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            self._replay.error_in_layer = True
+            self._in_layer = True
             output = call(*args, **kwargs)
-            self._replay.error_in_layer = False
+            self._in_layer = False
             if not holds_no_values():
                 collector.outputs.add(name, output)
             return output
 
         layers = modules.layers(self._target.module)
-        stack.enter_context(wrap_method(layers[""], "forward", functools.partial(watch, "<forward>")))
+        stack.enter_context(wrap_method(layers[""], "forward", functools.partial(watch, DIRECT_FORWARD)))
         for path in self._target.hooked_layers & layers.keys():
             stack.enter_context(wrap_method(layers[path], CALL_WITH_HOOKS, functools.partial(watch, f"<{path} hooks>")))
 
-    def __call__(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
-        watcher = self._watcher = self._watcher or self._begin()
-        target, record, loader = self._target, self._replay.record, internals.dataloader_index(self._trainer)
-        index = len(record.steps[loader]) if loader < len(record.steps) else 0
-        batch = target.batch(loader, index)  # it was recorded after the module's own hook had changed it
-        batch = self.only(batch) if self.only else batch
-        if (rng := target.live.steps[loader][index].rng) and not self._resample:
-            set_rng_state(rng[0])
-        collector, began = StepCollector(), time.monotonic()
+    def _run(self, step: Callable[[], Any], collector: StepCollector, watcher: CallWatcher, is_first: bool) -> Any:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(every_output(self.hook) if self.hook else contextlib.nullcontext())
+            if self._options.hook:
+                stack.enter_context(every_output(self._options.hook))
             self._watch_what_hooks_miss(stack, collector)
-            stack.enter_context(watcher.watching(collector.add_call, repeats=collector.outputs.repeats))
+            stack.enter_context(collector.watching(watcher))
+            if is_first:
+                stack.enter_context(self._meter.watching_memory())
+            stack.enter_context(self._meter.timing())
             try:
-                returned = step(batch, *args)
+                return step()
             except Exception:
-                self._replay.error_in_layer |= watcher.raised is not None
+                self._in_layer |= watcher.raised is not None
                 raise
-        self._replay.seconds += time.monotonic() - began
-        record.add(loader, recorded := collector.finish(returned))
+
+    def __call__(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        self._watcher = self._watcher or self._begin()
+        loader = internals.dataloader_index(self._trainer)
+        index = len(self._record.steps[loader]) if loader < len(self._record.steps) else 0
+        live = self._target.live.steps[loader][index]
+        batch = self._options.read(loader, index)  # it was recorded after the module's own hook had changed it
+        if live.rng and not self._options.resample:
+            set_rng_state(live.rng[0])
+        collector = StepCollector(batch if index == 0 else None)
+        returned = self._run(functools.partial(step, batch, *args), collector, self._watcher, index == 0)
+        recorded = collector.finish(returned)
         recorded.metrics = logged_values(self._trainer)
-        if target.live.steps[loader][index].torchmetrics is not None:
-            recorded.metrics = computed_values(self._metrics.copy(math.inf), target.resolve) | recorded.metrics
+        if live.torchmetrics is not None:
+            recorded.metrics = computed_values(self._metrics.copy(math.inf), self._target.resolve) | recorded.metrics
+        self._record.add(loader, recorded)
         return returned
 
 
-class CheckpointTarget:
+class CheckpointTarget(Target):
     """A checkpoint, loaded as its owner will load it, under a Trainer that has the live run's epoch and step.
 
     Attributes:
-        runs_batch_end: Whether replays also run the module's hook at a batch's end. By default they run no end hook.
+        live: The recorded steps.
+        hooked_layers: The paths of the layers that have forward hooks of the user's, live or reloaded.
     """
 
     def __init__(self, module: nn.Module, loader: ModelLoader, reference: Reference, sidecar: str) -> None:
-        assert reference.run is not None
-        self.module, self.runs_batch_end = module, False
-        self.saved, self.scrambled = loader.file_tensors, list(loader.scrambled)
-        self.constructor, self.definitions = loader.spec.constructor, loader.definitions
-        self.reloaded_again, self.untrained = functools.cache(loader.load_again), functools.cache(loader.untrained)
-        self.resolve = resolver(self.module, self.definitions)
+        super().__init__()
+        self.module = module
+        self.saved = loader.file_tensors
+        self.scrambled = list(loader.scrambled)
+        self.constructor = loader.spec.constructor
+        self.definitions = loader.definitions
+        self.reloaded_again = functools.cache(loader.load_again)
+        self.untrained = functools.cache(loader.untrained)
+        self.resolve = resolver(module, self.definitions)
         self.live = reference.record if isinstance(reference.record, EvalRecord) else EvalRecord()
-        keys = [*reference.state.at_start, *reference.state.at_save, *unsaved_state(self.module)]
+        keys = [*reference.state.at_start, *reference.state.at_save, *unsaved_state(module)]
         self.hooked_layers = {key.owner for key in keys if key.place == "hook"}
-        self._reference, self._run, self._sidecar = reference, reference.run, sidecar
-        self._datamodule, self._lightning = loader.detached_datamodule(), internals.lightning_package(self.module)
+        self._reference = reference
+        self._sidecar = sidecar
+        self._datamodule = loader.detached_datamodule()
+        self._lightning = internals.lightning_package(module)
+        self._silenced_hooks: tuple[str, ...] = (*_MODEL_HOOKS, *_BATCH_END_HOOKS)
         for step in self.live.by_position().values():
             step.metrics = computed_values(step.torchmetrics or (), self.resolve) | step.metrics
+
+    def with_batch_end_hook(self) -> "CheckpointTarget":
+        """The same target, whose replays also run the module's hook at a batch's end. This one runs no end hook."""
+        other = copy.copy(self)
+        Target.__init__(other)
+        other._silenced_hooks = _MODEL_HOOKS
+        return other
 
     def _to_own_dtype(self, tensor: Tensor) -> Tensor:
         was_cast = tensor.dtype in (*modules.HALF, self._reference.dtype)
         return tensor.to(modules.float_dtype(self.module)) if was_cast else tensor
 
-    def batch(self, dataloader_idx: int, index: int, *, as_recorded: bool = False) -> Any:
+    def batch(self, dataloader_idx: int, index: int, rows: int | None = None, *, as_recorded: bool = False) -> Any:
         """Unless `as_recorded`, the Trainer's cast is undone: the reloaded model runs in its own dtype."""
         pickled = self._reference.batches[dataloader_idx][index]
-        loaded = read_entry(self._sidecar, pickled) if isinstance(pickled, str) else pickled
-        return loaded.load(self.resolve, None if as_recorded else self._to_own_dtype)
+        if isinstance(pickled, str):
+            pickled = read_entry(self._sidecar, pickled)
+        batch = pickled.load(self.resolve, None if as_recorded else self._to_own_dtype)
+        if rows is None or rows >= row_count(batch):
+            return batch
+        return take_rows(batch, row_count(batch), list(range(rows)))
 
     def trainer(self) -> Any:
-        run, lightning = self._run, self._lightning
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=1,
-            precision="64-true" if modules.float_dtype(self.module) == torch.float64 else "32-true",
-            max_epochs=run.max_epochs,
-            max_steps=run.max_steps,
-            logger=lightning.loggers.logger.DummyLogger(),
-            plugins=[importlib.import_module(f"{lightning.__name__}.plugins.environments").LightningEnvironment()],
-            inference_mode=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-        trainer.callbacks.clear()  # those that installed packages add to every Trainer
-        trainer.enable_autolog_hparams = False  # older releases have no such argument
-        internals.set_progress(trainer, run.epoch, run.step)
-        # A step may log the learning rate, from an optimizer or from its scheduler.
-        groups = ([{"params": [torch.zeros(1)], "lr": rate} for rate in rates] for rates in run.learning_rates)
-        trainer.optimizers = optimizers = [torch.optim.SGD(group) for group in groups]
-        schedulers = (torch.optim.lr_scheduler.ConstantLR(optimizers[index], 1.0) for index in run.scheduled)
-        trainer.strategy.lr_scheduler_configs = [lightning.utilities.types.LRSchedulerConfig(one) for one in schedulers]
-        return trainer
+        assert self._reference.run is not None
+        return stand_in_trainer(self._lightning, self._reference.run, modules.float_dtype(self.module))
 
-    def _dataloaders(self, batches: int, *, first_only: bool) -> list[_Batches]:
-        counts, lengths = [len(steps) for steps in self.live.steps], self._reference.lengths
-        counts += [0 for length in lengths[len(counts) :] if not length]  # an empty one still decides metrics' names
-        counts[1:] = [0 if first_only else count for count in counts[1:]]
-        return [
-            _Batches(functools.partial(self.batch, index), min(max(batches, 1), count), max(count, length))
-            for index, (count, length) in enumerate(zip(counts, lengths, strict=False))
-        ]
+    def _dataloaders(self, read: ReadBatch, batches: int, dataloaders: int | None) -> list[_Batches]:
+        loaders = []
+        for index, length in enumerate(self._reference.lengths):
+            if index >= len(self.live.steps) and length:
+                break  # it was not recorded. An empty one stays, since the number of loaders decides metrics' names
+            is_replayed = index < len(self.live.steps[:dataloaders])
+            count = min(max(batches, 1), len(self.live.steps[index])) if is_replayed else 0
+            loaders.append(_Batches(functools.partial(read, index), count, length))
+        return loaders
 
     def run(
         self,
         overrides: Sequence[Override] = (),
-        batches: int = 1,
+        scope: Scope = FIRST_BATCH,
         *,
         seed: int = 1,
         resample: bool = False,
         hook: OutputHook | None = None,
-        only: Callable[[Any], Any] | None = None,
+        read: ReadBatch | None = None,
+        dataloaders: int | None = None,
     ) -> Replay:
-        """As `Target.run`. With `only`, which edits each batch, no dataloader but the first is replayed."""
-        replay, trainer = Replay(), self.trainer()
-        steps = _Steps(self, trainer, replay, batches, resample)
+        """As `Target.run`. With `dataloaders`, only that many are replayed."""
+        options = _Options(scope, read or functools.partial(self.batch, rows=scope.rows), resample, hook)
+        trainer = self.trainer()
+        evaluate = trainer.test if self._reference.stage == "test" else trainer.validate
         with overridden(self.module, overrides, seed) as after_hooks:
-            steps.after_hooks, steps.hook, steps.only = after_hooks, hook, only
+            steps = _Steps(self, trainer, options, after_hooks)
             try:
                 with (
                     self._silenced(trainer),
-                    internals.around_steps(trainer, self._reference.stage, steps),
-                    _noting_autocast(replay),
+                    wrap_method(trainer.strategy, f"{self._reference.stage}_step", steps),
+                    steps.noting_autocast(),
                 ):
                     seed_host(seed)
-                    evaluate = trainer.test if self._reference.stage == "test" else trainer.validate
-                    evaluate(self.module, self._dataloaders(batches, first_only=only is not None), verbose=False)
-            except MemoryError:
-                raise
+                    evaluate(self.module, self._dataloaders(options.read, scope.batches, dataloaders), verbose=False)
+            except _StartHooksDone:
+                pass
             except Exception as error:
-                replay.error = None if isinstance(error, _StartHooksDone) else error
-            replay.state = unsaved_state(self.module)
-        return replay
+                return steps.replay(error.with_traceback(None))  # its frames would keep the step's tensors alive
+            return steps.replay(None)
+
+    def asked_of_the_run(self, overrides: Sequence[Override], scope: Scope) -> list[str]:
+        with noting_questions(self._lightning.Trainer) as names:
+            self.run(overrides, scope)
+        return [f"trainer.{name}" for name in names]
 
     def _silenced(self, trainer: Any) -> contextlib.ExitStack:
-        stack, model = contextlib.ExitStack(), self.module
+        stack = contextlib.ExitStack()
+        model = self.module
         internals.forget_run(model)
-        silenced = [name for name in _MODEL_HOOKS if not (self.runs_batch_end and name.endswith("_batch_end"))]
-        _with_default_hooks(stack, model, self._lightning.LightningModule, silenced)
+        _with_default_hooks(stack, model, self._lightning.LightningModule, self._silenced_hooks)
         if self._reference.is_example:
             stack.enter_context(patched(model, "validation_step", types.MethodType(_call_forward, model)))
             _with_default_hooks(stack, model, self._lightning.LightningModule, _VALIDATION_START_HOOKS)
@@ -248,8 +284,8 @@ class CheckpointTarget:
         stack.enter_context(patched(trainer.precision_plugin, "convert_input", lambda batch: batch))
         stack.enter_context(patched(trainer.precision_plugin, "convert_module", lambda module: module))
         if self._datamodule is not None:
-            _with_default_hooks(
-                stack, self._datamodule, self._lightning.LightningDataModule, (*_DATA_HOOKS, "on_exception")
-            )
-            trainer.datamodule, self._datamodule.trainer = self._datamodule, trainer
+            hooks = (*_DATA_HOOKS, "on_exception")
+            _with_default_hooks(stack, self._datamodule, self._lightning.LightningDataModule, hooks)
+            trainer.datamodule = self._datamodule
+            self._datamodule.trainer = trainer
         return stack

@@ -18,7 +18,7 @@ from lightning_devguard.parity.record.eval_record import INPUTS
 from lightning_devguard.parity.record.precision import strict_precision
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
-from lightning_devguard.parity.replay.rows import take_rows
+from lightning_devguard.parity.replay.target import Scope
 from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.state import modules, tree
 from lightning_devguard.state.unsaved import unsaved_state
@@ -133,10 +133,10 @@ def _watch_a_step(target: CheckpointTarget) -> CallCollector:
     values_per_row = sum(tensor.numel() for tensor in tensors) / size
     rows = _ROWS_IF_CHEAP if count_parameters(target.module) * values_per_row <= _CHEAP else 1
     keep_text = not any(isinstance(leaf, str) for leaf in leaves)
-    for only in (lambda whole: take_rows(whole, size, list(range(min(rows, size)))), lambda whole: whole):
+    for scope in (Scope(rows=rows), Scope()):
         collector = CallCollector(target.module, keep_text=keep_text)
         with collector.watching():
-            error = target.run(only=only).error
+            error = target.run(scope=scope, dataloaders=1).error
         if error is None:
             return collector
     raise error

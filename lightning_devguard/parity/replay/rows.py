@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import MutableMapping
+from collections.abc import MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,29 +10,40 @@ from torch import Tensor
 
 from lightning_devguard.state.tree import stored_attributes
 
+_PLAIN = (str, int, float)
+
 
 class NotStackedError(Exception):
     """A part of the batch does not have one row for each sample, as the edges of a graph do not."""
 
 
+def _take_from_sequence(batch: Sequence[Any], size: int, rows: list[int]) -> Any:
+    cls: Any = type(batch)
+    if len(batch) == size and all(isinstance(item, _PLAIN) for item in batch):
+        items = [batch[row] for row in rows]
+    else:
+        items = [take_rows(item, size, rows) for item in batch]
+    return cls(*items) if hasattr(batch, "_fields") else cls(items)
+
+
+def _take_from_record(batch: Any, size: int, rows: list[int]) -> Any:
+    part = copy.copy(batch)
+    if isinstance(batch, MutableMapping):
+        part.update({key: take_rows(value, size, rows) for key, value in batch.items()})
+    else:
+        for name, value in stored_attributes(batch).items():
+            object.__setattr__(part, name, take_rows(value, size, rows))  # it may be frozen
+    return part
+
+
 def take_rows(batch: Any, size: int, rows: list[int]) -> Any:
     """A batch of these `rows` of one that has `size` samples. Raises NotStackedError."""
-    if batch is None or isinstance(batch, (int, float, str)) or getattr(batch, "ndim", None) == 0:
+    if batch is None or isinstance(batch, _PLAIN) or getattr(batch, "ndim", None) == 0:
         return batch
     if isinstance(batch, (Tensor, np.ndarray)) and len(batch) == size:
         return batch[rows]
     if isinstance(batch, (list, tuple)):
-        if len(batch) == size and all(isinstance(item, (str, int, float)) for item in batch):
-            items = [batch[row] for row in rows]
-        else:
-            items = [take_rows(item, size, rows) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if isinstance(batch, MutableMapping):
-        (part := copy.copy(batch)).update({key: take_rows(value, size, rows) for key, value in batch.items()})
-        return part
-    if dataclasses.is_dataclass(batch):
-        boxed = copy.copy(batch)
-        for name, value in stored_attributes(batch).items():
-            object.__setattr__(boxed, name, take_rows(value, size, rows))  # it may be frozen
-        return boxed
+        return _take_from_sequence(batch, size, rows)
+    if isinstance(batch, MutableMapping) or dataclasses.is_dataclass(batch):
+        return _take_from_record(batch, size, rows)
     raise NotStackedError

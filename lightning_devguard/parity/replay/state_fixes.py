@@ -1,5 +1,6 @@
 """The code that makes a checkpoint hold a value, written for a class that the user can edit."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from lightning_devguard.state import modules
+from lightning_devguard.state.attribute_usage import assignments
+from lightning_devguard.state.ownership import installed_package, is_users
 from lightning_devguard.state.unsaved import MISSING, SHARED_PLACES, StateKey
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None))
@@ -17,21 +20,22 @@ def _class_of(layer: nn.Module) -> type:
     return type_before_parametrizations(layer)
 
 
-def _mentions(cls: type, name: str) -> bool:
-    code = getattr(vars(cls).get("__init__"), "__code__", None)
-    return code is not None and (name in code.co_names or name in code.co_consts)
+def _is_editable(cls: type) -> bool:
+    return is_users(cls) and installed_package(cls.__module__) is None
 
 
 def _maker(layer: nn.Module, name: str) -> type:
     """The class whose constructor makes this attribute, or else the layer's own."""
-    return next((base for base in _class_of(layer).__mro__ if _mentions(base, name)), _class_of(layer))
+    return next((one.cls for one in assignments(_class_of(layer), name)), _class_of(layer))
 
 
 def _expression(holder: nn.Module, path: str) -> str:
     """How a method of `holder` refers to its layer at `path`."""
-    code, layer = "self", holder
+    code = "self"
+    layer = holder
     for name in filter(None, path.split(".")):
-        parent, layer = layer, layer.get_submodule(name)
+        parent = layer
+        layer = parent.get_submodule(name)
         if name.isidentifier():
             code += f".{name}"
         elif isinstance(parent, (nn.Sequential, nn.ModuleList)) and name.isdigit():
@@ -43,15 +47,16 @@ def _expression(holder: nn.Module, path: str) -> str:
 
 def _nearest_editable(model: nn.Module, path: str) -> tuple[type, str]:
     """The innermost class of the user's around the layer at `path`, else the model's, and its name for that layer."""
-    layers, parts = modules.layers(model), path.split(".") if path else []
-    depths = (n for n in range(len(parts), 0, -1) if modules.is_user_class(_class_of(layers[".".join(parts[:n])])))
+    layers = modules.layers(model)
+    parts = path.split(".") if path else []
+    depths = (n for n in range(len(parts), 0, -1) if _is_editable(_class_of(layers[".".join(parts[:n])])))
     depth = next(depths, 0)
     holder = layers[".".join(parts[:depth])]
     return _class_of(holder), _expression(holder, ".".join(parts[depth:]))
 
 
 def _editable_name(cls: type) -> str:
-    return cls.__name__ if modules.is_user_class(cls) else f"a subclass of {cls.__name__}"
+    return cls.__name__ if _is_editable(cls) else f"a subclass of {cls.__name__}"
 
 
 def _is_plain(value: Any) -> bool:
@@ -63,16 +68,22 @@ def _is_plain(value: Any) -> bool:
     return type(value) in _SCALARS or type(value) is Tensor
 
 
+def _save_and_restore_array(code: str, live: np.ndarray | np.generic) -> tuple[str, str] | None:
+    if isinstance(live, np.ndarray) and live.dtype.kind in "biufc":
+        return f"torch.tensor({code})", f"{code} = state.cpu().numpy()"
+    if not _is_plain(live.tolist()):
+        return None
+    # The constructor may start a NumPy scalar as a Python number, which has no `tolist`.
+    restored = "np.array(state)" if isinstance(live, np.ndarray) else f"np.{type(live).__name__}(state)"
+    return f"np.asarray({code}).tolist()", f"{code} = {restored}"
+
+
 def _save_and_restore(code: str, live: Any, reloaded: Any) -> tuple[str, str] | None:
     """An expression for the value at `code` as plain data, and a statement that restores it from `state`."""
     if _is_plain(live):
         return code, f"{code} = state"
-    if isinstance(live, np.ndarray) and live.dtype.kind in "biufc":
-        return f"torch.tensor({code})", f"{code} = state.cpu().numpy()"
-    if isinstance(live, (np.ndarray, np.generic)) and _is_plain(live.tolist()):
-        # The constructor may start a NumPy scalar as a Python number, which has no `tolist`.
-        restored = "np.array(state)" if isinstance(live, np.ndarray) else f"np.{type(live).__name__}(state)"
-        return f"np.asarray({code}).tolist()", f"{code} = {restored}"
+    if isinstance(live, (np.ndarray, np.generic)):
+        return _save_and_restore_array(code, live)
     if type(live) is not type(reloaded):
         return None
     if hasattr(live, "state_dict") and hasattr(live, "load_state_dict"):
@@ -83,7 +94,8 @@ def _save_and_restore(code: str, live: Any, reloaded: Any) -> tuple[str, str] | 
 
 
 def _as_extra_state(cls: type, code: str, live: Any, reloaded: Any) -> str:
-    owner, lines = _editable_name(cls), _save_and_restore(code, live, reloaded)
+    owner = _editable_name(cls)
+    lines = _save_and_restore(code, live, reloaded)
     if lines is None:
         return (
             f"give {owner} a get_extra_state that returns the contents of {code} as tensors, numbers, lists and dicts, "
@@ -102,19 +114,25 @@ def _zeros(like: Tensor) -> str:
     return f"torch.zeros({tuple(like.shape)}{dtype})"
 
 
+def _as_persistent(key: StateKey, maker: type, model: nn.Module) -> str:
+    register = f'register_buffer("{key.name}"'
+    if _is_editable(maker):
+        return f"drop persistent=False from {register}, ...)."
+    cls, code = _nearest_editable(model, key.owner)
+    where = f"at the end of __init__ of {_editable_name(cls)}"
+    return f"{where}, make the buffer persistent: `{code}.{register}, {code}.{key.name})`."
+
+
 def _as_buffer(key: StateKey, live: Tensor, reloaded: Any, model: nn.Module) -> str | None:
     """None where a buffer would not load: the constructor must give it the shape and dtype that the file has."""
     layer = modules.layers(model)[key.owner]
-    maker, register = _maker(layer, key.name), f'register_buffer("{key.name}"'
+    maker = _maker(layer, key.name)
+    register = f'register_buffer("{key.name}"'
     fits = isinstance(reloaded, Tensor) and (reloaded.shape, reloaded.dtype) == (live.shape, live.dtype)
-    if key.place == "buffer" and fits:
-        if modules.is_user_class(maker):
-            return f"drop persistent=False from {register}, ...)."
-        cls, code = _nearest_editable(model, key.owner)
-        where = f"at the end of __init__ of {_editable_name(cls)}"
-        return f"{where}, make the buffer persistent: `{code}.{register}, {code}.{key.name})`."
+    if key.place == "buffer":
+        return _as_persistent(key, maker, model) if fits else None
     # `register_buffer` refuses a name that the class or an earlier assignment has taken.
-    if key.place == "buffer" or not modules.is_user_class(maker) or hasattr(type(layer), key.name):
+    if not _is_editable(maker) or hasattr(type(layer), key.name):
         return None
     if fits:
         return f"in {maker.__name__}.__init__, replace the assignment to self.{key.name} by `self.{register}, ...)`."
@@ -128,7 +146,8 @@ def how_to_save(key: StateKey, live: Any, reloaded: Any, model: nn.Module) -> st
     if key.place == "layer":
         return "build it in __init__, from arguments that are saved."
     if key.place in SHARED_PLACES:
-        move = f"use an attribute self.{(name := key.name.lower())} in place of the {key.place} variable"
+        name = key.name.lower()
+        move = f"use an attribute self.{name} in place of the {key.place} variable"
         if isinstance(live, Tensor) and isinstance(reloaded, Tensor) and live.shape == reloaded.shape:
             return f'{move}, and make it in __init__ with `self.register_buffer("{name}", ...)`.'
         return f"{move}, and {_as_extra_state(_class_of(model), f'self.{name}', live, reloaded)}"
@@ -140,14 +159,19 @@ def how_to_save(key: StateKey, live: Any, reloaded: Any, model: nn.Module) -> st
     return _as_extra_state(cls, f"{code}.{key.path.rpartition('.')[2]}", live, reloaded)
 
 
+def _are_layers(items: Iterable[Any]) -> bool:
+    return all(isinstance(item, nn.Module) for item in items)
+
+
+def _can_name_a_layer(name: Any) -> bool:
+    return isinstance(name, str) and bool(name) and "." not in name
+
+
 def how_to_register(key: StateKey, value: Any) -> str:
     """The fix for a `value` that holds layers outside the module tree. Torch's containers take nothing but layers."""
     if key.place not in SHARED_PLACES:
-        if isinstance(value, (list, tuple)) and all(isinstance(item, nn.Module) for item in value):
+        if isinstance(value, (list, tuple)) and _are_layers(value):
             return "make it an nn.ModuleList."
-        if isinstance(value, dict) and all(
-            isinstance(name, str) and name and "." not in name and isinstance(item, nn.Module)
-            for name, item in value.items()
-        ):
+        if isinstance(value, dict) and _are_layers(value.values()) and all(map(_can_name_a_layer, value)):
             return "make it an nn.ModuleDict."
     return "in __init__, also assign each of those layers to an attribute of the model, which registers it."
