@@ -1,10 +1,12 @@
 """`verify(model, path)`: does this loaded model, as it is, compute what the file's model did in training?"""
 
+import copy
 import os
 
 import torch
 from torch import nn
 
+from lightning_devguard.compat.writes import ReadOnly
 from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.parity.record.clone import restore_module_on_exit
 from lightning_devguard.parity.record.precision import strict_precision
@@ -83,7 +85,19 @@ def hold_against_record(model: nn.Module, path: str, record: StoredReport | None
 
 def _hold_without_a_trace(model: nn.Module, vector: TestVector) -> Outcome:
     """The model works on a copy of its state. Large weights are copied only if it turns out to write into them."""
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
+        model = copy.deepcopy(model)  # a scripted layer's state lies in C++, where it cannot be swapped for a copy
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     dtype = modules.strict_dtype(modules.float_dtype(model))
-    with fork_rng(device), strict_precision(device, dtype), restore_module_on_exit(model):
-        return hold(model, vector)
+    read_only = ReadOnly(one for one in model.parameters() if not nn.parameter.is_lazy(one))
+    with fork_rng(device), strict_precision(device, dtype):
+        try:
+            with restore_module_on_exit(model, share_above=_MOST_COPIED_ELEMENTS), read_only:
+                outcome = hold(model, vector)
+            if not read_only.was_hit:
+                return outcome
+        except RuntimeError:
+            if not read_only.was_hit:
+                raise
+        with restore_module_on_exit(model):
+            return hold(model, vector)

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_devguard.findings import Finding, format_error
 from lightning_devguard.parity import data_summary
 from lightning_devguard.parity.evidence import Evidence
-from lightning_devguard.parity.protocol import CheckRequest, CheckResult
+from lightning_devguard.parity.protocol import CheckRequest, CheckResult, Depth
 from lightning_devguard.parity.record.eval_record import INPUTS
 from lightning_devguard.parity.record.precision import strict_precision
 from lightning_devguard.parity.record.reference import Reference
@@ -58,7 +58,7 @@ def with_evidence(
     elif ParityReport.of(result.findings).verdict == "pass" and result.batches and request.project is None:
         with _optional():
             started = time.process_time()
-            vector = to_plain(_make(target, ignore))
+            vector = to_plain(_make(target, ignore, result.depth))
             evidence = dataclasses.replace(evidence, test_vector=vector, vector_seconds=time.process_time() - started)
     return dataclasses.replace(result, findings=[*findings, *result.findings], evidence=evidence.to_plain())
 
@@ -114,18 +114,20 @@ def _hold(model: nn.Module, plain_vector: dict[str, Any]) -> tuple[list[Finding]
     return [finding for finding in outcome.findings if finding.kind == "versions-changed"], "pass"
 
 
-def _make(target: CheckpointTarget, ignore: Sequence[str]) -> TestVector:
+def _make(target: CheckpointTarget, ignore: Sequence[str], depth: Depth) -> TestVector:
     model = target.module
     lent = [key.path for key in unsaved_state(model) if tree.is_ignored(key.path, ignore)] if ignore else []
     if lent:
         return without_probes(model, f"the file lacks {lent[0]}, which the guard was told to ignore")
-    collector = _watch_a_step(target)
+    collector = _watch_a_step(target, depth)
+    if collector is None:
+        return without_probes(model, "the step does not run on a few rows, and a whole batch is too much")
     with _in_float32(model):
         return make_test_vector(model, collector)
 
 
-def _watch_a_step(target: CheckpointTarget) -> CallCollector:
-    """Replay the first few rows, or the whole first batch if the step does not run on a part of it."""
+def _watch_a_step(target: CheckpointTarget, depth: Depth) -> CallCollector | None:
+    """Replay the first few rows, or the whole first batch if the step needs that and the check could afford it."""
     batch = target.batch(0, 0)
     leaves = [leaf for _, leaf in tree.walk(batch, "").leaves]
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim() and leaf.numel()]
@@ -133,10 +135,11 @@ def _watch_a_step(target: CheckpointTarget) -> CallCollector:
     values_per_row = sum(tensor.numel() for tensor in tensors) / size
     rows = _ROWS_IF_CHEAP if count_parameters(target.module) * values_per_row <= _CHEAP else 1
     keep_text = not any(isinstance(leaf, str) for leaf in leaves)
-    for scope in (Scope(rows=rows), Scope()):
+    scopes = [Scope(rows=rows), Scope()] if depth == "batches" else [Scope(rows=1)]
+    for scope in scopes:
         collector = CallCollector(target.module, keep_text=keep_text)
         with collector.watching():
             error = target.run(scope=scope, dataloaders=1).error
         if error is None:
             return collector
-    raise error
+    return None
