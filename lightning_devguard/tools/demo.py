@@ -1,55 +1,29 @@
 """`lightning-devguard demo`: one healthy classifier, and one that reloads wrong without any error."""
 
+import importlib
 import logging
 import shlex
+import sys
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_devguard.callback import DeviceGuard
 from lightning_devguard.findings import echo
 from lightning_devguard.parity.report import ParityReport
 
-_FEATURES, _CLASSES, _EPOCHS = 32, 10, 8
-
-
-class Healthy(pl.LightningModule):
-    """A random projection and a small head. The projection is a buffer, so checkpoints hold it."""
-
-    projection: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("projection", torch.randn(_FEATURES, 64) / _FEATURES**0.5)
-        self.head = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, _CLASSES))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.head(x @ self.projection.to(x.device))
-
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
-
-    def validation_step(self, batch: list[Tensor]) -> None:
-        self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
-
-    def configure_optimizers(self) -> Any:
-        return torch.optim.Adam(self.parameters(), lr=4e-4)
-
-
-class Faulty(Healthy):
-    """The planted fault: as a plain attribute, the projection is drawn anew by every load."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        projection = self.projection
-        del self.projection  # otherwise the assignment would fill the buffer
-        self.projection = projection
+# The guard never blames its own package, so the models must be imported from outside it.
+sys.path.append(str(Path(__file__).with_name("demo_project")))
+_project = importlib.import_module("devguard_demo")
+Healthy = _project.Healthy
+Faulty = _project.Faulty
+_EPOCHS = 8
 
 
 @dataclass(frozen=True)
@@ -71,13 +45,16 @@ class DemoResult:
 
 
 def _loaders() -> tuple[DataLoader[Any], DataLoader[Any]]:
-    labels = torch.arange(2560) % _CLASSES
-    points = torch.randn(_CLASSES, _FEATURES)[labels] + 1.3 * torch.randn(len(labels), _FEATURES)
-    train, val = TensorDataset(points[:2048], labels[:2048]), TensorDataset(points[2048:], labels[2048:])
+    labels = torch.arange(2560) % _project.CLASSES
+    points = torch.randn(_project.CLASSES, _project.FEATURES)[labels] + 1.3 * torch.randn(
+        len(labels), _project.FEATURES
+    )
+    train = TensorDataset(points[:2048], labels[:2048])
+    val = TensorDataset(points[2048:], labels[2048:])
     return DataLoader(train, 128, shuffle=True), DataLoader(val, 128)
 
 
-def _train(model_class: type[Healthy], folder: str, seed: int) -> ParityReport:
+def _train(model_class: type[pl.LightningModule], folder: str, seed: int) -> ParityReport:
     name = model_class.__name__.lower()
     torch.manual_seed(seed)
     guard = DeviceGuard()
