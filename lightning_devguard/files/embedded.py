@@ -46,6 +46,12 @@ def embedded_text(path: str, name: str) -> bytes | None:
     return text
 
 
+def replaced_objects(path: str) -> str:
+    """The objects that `convert` replaced when it wrote this file, in words. Empty if there were none."""
+    text = embedded_text(path, REPLACED) or b""
+    return text[:500].decode(errors="replace")
+
+
 def _from_archive(stream: IO[bytes], path: str, name: str) -> bytes | None:
     with limits.open_zip(stream, path) as archive:
         for record in archive.infolist():

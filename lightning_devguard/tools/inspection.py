@@ -1,14 +1,18 @@
 """What `inspect` found in a checkpoint, and its text, which fits on one screen."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from tqdm import tqdm
 
 from lightning_devguard.files.formats import Format
+from lightning_devguard.files.placeholders import is_plain_type
 from lightning_devguard.findings import Finding, format_count, format_names, printable
+from lightning_devguard.parity.report import ParityReport
 
-_ROW_WIDTH, _MOST_CLASSES, _SCREEN_LINES = 108, 3, 24
+_ROW_WIDTH = 108
+_CLASS_LINES = 6
+_FIRST_FINDING_LINES = 5
+_SCREEN_LINES = 24
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,7 @@ class Inspection:
 
     `bytes_in` divides `size_bytes` among "weights", "optimizer" and "rest". `largest_other` is the entry that makes up
     most of the rest, if one does. `report` is the stored report on the file's reload check, if one was found.
+    `recorded` says which of a verdict, input statistics and a test vector there are for the file.
     """
 
     path: str
@@ -37,25 +42,37 @@ class Inspection:
     bytes_in: dict[str, int] = field(default_factory=dict)
     largest_other: str | None = None
     files: list[str] = field(default_factory=list)
-    report: Any = None
+    report: ParityReport | None = None
+    recorded: list[str] = field(default_factory=list)
 
     @property
     def loads_anywhere(self) -> bool:
         return not any(finding.severity == "error" for finding in self.findings)
 
+    @property
+    def has_failed(self) -> bool:
+        return self.report is not None and self.report.verdict == "fail"
+
     def __str__(self) -> str:
-        rows = [(label, printable(str(value))) for label, value in self._rows() if value not in (None, "")]
-        lines = [printable(self.path), *(f"  {label:<10}{_shortened(value)}" for label, value in rows), ""]
-        for finding in self.findings:
-            lines += [f"{finding.severity}: {printable(finding.message)}", f"  Fix: {printable(finding.fix)}"]
-        ending = [self._how_to_open()] if self.loads_anywhere else []
+        ending = self._ending()
+        # The classes get the lines that are left once the first stored finding has its place.
+        reserved = len(self._description(1)) + len(self._stored_findings(_FIRST_FINDING_LINES)) + len(ending)
+        lines = self._description(min(_CLASS_LINES, max(1, 1 + _SCREEN_LINES - reserved)))
         return "\n".join([*lines, *self._stored_findings(_SCREEN_LINES - len(lines) - len(ending)), *ending])
 
-    def _rows(self) -> list[tuple[str, object]]:
+    def _description(self, class_lines: int) -> list[str]:
+        lines = [printable(self.path)]
+        for label, value in self._rows(class_lines):
+            if value not in (None, ""):
+                lines.append(f"  {label:<10}{_shortened(printable(str(value)))}")
+        lines.append("")
+        for finding in self.findings:
+            lines += [f"{finding.severity}: {printable(finding.message)}", f"  Fix: {printable(finding.fix)}"]
+        return lines
+
+    def _rows(self, class_lines: int) -> list[tuple[str, object]]:
         counts = f"{format_count(self.tensors, 'tensor')}, {format_count(self.values, 'value')}"
-        classes = self.classes[:_MOST_CLASSES] or ["none"]
-        if more := len(self.classes[_MOST_CLASSES:]):
-            classes[-1] += f" and {more} more"
+        first_classes, *more_classes = self._class_lines(class_lines)
         files = f" in {format_names(self.files, most=1)}" if self.files else ""
         return [
             ("Kind", self.kind),
@@ -67,13 +84,32 @@ class Inspection:
             ("Weights", f"{counts}, in {format_names(self.weights_at)}" if self.weights_at else None),
             ("Dtypes", ", ".join(f"{dtype} ({count})" for dtype, count in self.dtypes.items())),
             ("Prefixes", format_names(self.prefixes) or "none"),
-            *zip(("Classes", "", ""), classes, strict=False),
+            ("Classes", first_classes),
+            *(("", line) for line in more_classes),
             (
                 "Damage",
                 "none: all checksums match" if self.checksums_verified else "none seen, but it has no checksums",
             ),
             ("Verdict", self.report and f"{self.report.headline()}, as stored when the file was checked"),
+            ("Recorded", ", ".join(self.recorded)),
         ]
+
+    def _class_lines(self, most: int) -> list[str]:
+        """The classes that say whose code the file needs. Built-in types are only counted beside those."""
+        telling = [name for name in self.classes if not is_plain_type(name)] or self.classes
+        lines = [""]
+        shown = 0
+        for name in telling:
+            if lines[-1] and len(lines[-1]) + len(name) > _ROW_WIDTH:
+                if len(lines) == most:
+                    break
+                lines.append("")
+            lines[-1] += f"{name}, "
+            shown += 1
+        lines[-1] = lines[-1].removesuffix(", ") or "none"
+        if shown < len(self.classes):
+            lines[-1] += f" and {len(self.classes) - shown} more"
+        return [line.rstrip() for line in lines]
 
     def _bytes(self) -> str:
         names = {"rest": "the rest"}
@@ -82,7 +118,8 @@ class Inspection:
 
     def _stored_findings(self, room: int) -> list[str]:
         """As many as fit in `room` lines, errors first."""
-        stored = [f for f in getattr(self.report, "findings", ()) if f.severity != "note" or f.kind == "unverified"]
+        findings = self.report.findings if self.report else []
+        stored = [finding for finding in findings if finding.severity != "note" or finding.kind == "unverified"]
         stored.sort(key=lambda finding: finding.severity != "error")
         lines: list[str] = []
         for shown, finding in enumerate(stored):
@@ -91,6 +128,11 @@ class Inspection:
                 return [*lines, f"--json shows {format_count(len(stored) - shown, 'more stored finding')}."]
             lines += text
         return lines
+
+    def _ending(self) -> list[str]:
+        if self.has_failed:
+            return ["It failed its check: once reloaded, it was not the model that training had validated."]
+        return [self._how_to_open()] if self.loads_anywhere else []
 
     def _how_to_open(self) -> str:
         if self.format == Format.PRE_ZIP.value:

@@ -15,7 +15,8 @@ def divide_bytes(content: Any, chosen: list[Weights], total: int) -> tuple[dict[
     counted: set[int] = set()
     weights = _new_bytes([each.state for each in chosen], counted)
     optimizer = _new_bytes(_optimizers(content, depth=3), counted)
-    if weights + optimizer > total:  # the file is compressed, or has tensors without data
+    # Tensors can add up to more than a file that is compressed, or that has tensors without data.
+    if not chosen or weights + optimizer > total:
         return {}, None
     rest = total - weights - optimizer
     others = {key: _new_bytes(value, counted) for key, value in content.items()} if isinstance(content, Mapping) else {}

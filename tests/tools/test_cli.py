@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -65,6 +66,12 @@ def test_code_in_a_file_runs_only_on_trust(capsys):
     assert not Path("marker").exists()
     assert main(["convert", path, "trusted.pt", "--trust"]) == 0
     assert Path("marker").exists()
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"lightning-devguard {importlib.metadata.version('lightning-devguard')}\n"
 
 
 def test_verify_says_that_it_runs_code(capsys):

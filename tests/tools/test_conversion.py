@@ -15,11 +15,12 @@ from torch import nn
 
 from lightning_devguard import load_model
 from lightning_devguard.files.manifest import CheckpointError
+from lightning_devguard.tools.cli import main
 from lightning_devguard.tools.convert import convert
 from tests.data.gpu.digits_model import DigitsModel, make_net
 from tests.files.samples import GPU_FILES, assert_same_state, lightning, saved
 from tests.tools.test_load import Config, Configured, Tied
-from tests.toys import loader, make_trainer
+from tests.toys import Classifier, loader, make_trainer
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -109,6 +110,66 @@ def test_lightning_takes_back_the_file_that_it_refused(extra):
     resumed = make_trainer(max_epochs=2)
     resumed.fit(model, loader(), ckpt_path="out.ckpt")
     assert resumed.global_step == 8
+
+
+class Specified(Classifier):
+    """Keeps an object of its own in the checkpoint, as pyannote's models do."""
+
+    def on_load_checkpoint(self, checkpoint):
+        self.width = checkpoint["library"]["specifications"].width
+
+
+def test_an_object_that_the_models_hook_needs_is_a_fault_and_is_named_on_loading(capsys):
+    source = saved(lightning(Classifier().state_dict(), library={"specifications": Config(3)}))
+    assert main(["convert", source, "out.ckpt"]) == 1
+    assert 'library["specifications"] (tests.tools.test_load.Config)' in capsys.readouterr().out
+    assert torch.load("out.ckpt")["library"] == {"specifications": {"width": 3}}
+    with pytest.raises(CheckpointError, match=r'was converted.*library\["specifications"\].*\n.*weights_only=False'):
+        load_model(Specified, "out.ckpt")
+    assert load_model(Specified, source, weights_only=False).width == 3
+    assert main(["convert", source, "out.safetensors"]) == 0
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize(
+    ("value", "severities"),
+    [(Activation.RELU, ["error"]), (Point(1, 2), ["error"]), (argparse.Namespace(a=1), ["warning"]), (Path("a"), [])],
+    ids=["enum", "named tuple", "settings", "path"],
+)
+def test_which_entries_of_the_models_own_are_reported(value, severities, trusted):
+    source = saved(lightning({"w": torch.ones(1)}, mine=value, callbacks={Config: {}}))
+    findings = convert(source, "out.ckpt", weights_only=not trusted).findings
+    assert [finding.severity for finding in findings if finding.kind == "replaced-objects"] == severities
+
+
+def test_a_hyperparameter_that_was_an_object_is_a_warning(capsys):
+    class Wide(Classifier):
+        def __init__(self, config):
+            super().__init__()
+            self.width = config.width
+
+    source = saved(lightning(Classifier().state_dict(), hyper_parameters={"config": Config(3), "root": Path("a")}))
+    assert main(["convert", source, "out.ckpt"]) == 0
+    assert "now plain data: config (tests.tools.test_load.Config). " in capsys.readouterr().out
+    with pytest.raises(CheckpointError, match="was converted, and has plain data in place of config"):
+        load_model(Wide, "out.ckpt")
+
+
+def test_a_trusted_sequence_of_any_class_becomes_a_list():
+    convert(saved({"value": collections.UserList([1, 2])}), "out.pt", weights_only=False)
+    assert torch.load("out.pt") == {"value": [1, 2]}
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_omegaconf(trusted, monkeypatch):
+    omegaconf = pytest.importorskip("omegaconf")
+    monkeypatch.setenv("TOKEN", "secret")
+    written = {"width": 3, "sizes": [1, [2], {"a": "???"}], "same": "${width}", "token": "${oc.env:TOKEN}", "no": None}
+    config = omegaconf.OmegaConf.create(written)
+    result = convert(saved({"config": config, "sizes": config.sizes}), "out.pt", weights_only=not trusted)
+    expected = written | {"same": 3} if trusted else written
+    assert torch.load("out.pt") == {"config": expected, "sizes": written["sizes"]}
+    assert ("--trust fills in references" in str(result)) == (not trusted)
 
 
 def test_prefixes_go_from_every_set_of_weights_and_ties_stay():

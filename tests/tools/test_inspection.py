@@ -73,9 +73,27 @@ def test_where_the_bytes_are():
 
 def test_the_text_fits_on_one_screen():
     state = {f"net{number}.module.weight": torch.ones(1) for number in range(50)}
-    layers = [torch.nn.ReLU, torch.nn.Tanh, torch.nn.GELU, torch.nn.SiLU, torch.nn.ELU]
+    layers = [getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__]
     found = inspect_file(saved(portable(1) | {"state_dict": state, "layers": layers}))
     stored = [Finding("error", "kind", f"path{number}", "A message\n  on two lines.", "A fix.") for number in range(9)]
     lines = str(dataclasses.replace(found, report=ParityReport.of(stored))).splitlines()
     assert len(lines) <= 24
-    assert all(part in "\n".join(lines) for part in ("and 47 more", "and 2 more", "A fix.", "more stored findings"))
+    text = "\n".join(lines)
+    assert all(part in text for part in ("and 47 more", "A fix.", "more stored findings"))
+    rows = text[text.index("Classes") : text.index("Damage")]
+    assert f"and {len(layers) - rows.count('torch.nn.')} more" in rows
+
+
+def test_the_classes_that_matter_are_listed_before_built_in_types():
+    layers = [getattr(torch.nn, name) for name in torch.nn.modules.activation.__all__[:11]]
+    text = str(inspect_file(saved({"w": torch.ones(1), "types": [dict, int, list], "layers": layers})))
+    assert all(f"{layer.__module__}.{layer.__name__}" in text for layer in layers)
+    assert "builtins" not in text
+
+
+def test_a_hyperparameter_that_names_an_absent_file():
+    values = {"warm_start": "/authors/disk/a.pt", "here": os.getcwd(), "name": "org/model", "url": "s3://b/a.pt"}
+    found = inspect_file(saved(lightning({"w": torch.ones(1)}, hyper_parameters=values)))
+    (finding,) = found.findings
+    assert finding.message.endswith(": warm_start is '/authors/disk/a.pt'.")
+    assert found.loads_anywhere

@@ -9,19 +9,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_devguard.files.find_weights import all_weights, best_candidates
 from lightning_devguard.files.formats import identify
 from lightning_devguard.files.read import manifest_of, read_metadata
 from lightning_devguard.findings import Finding
 from lightning_devguard.state import tree
-from lightning_devguard.state.input_statistics import fields_of, is_measurable
+from lightning_devguard.state.input_statistics import Field, fields_of, is_measurable
+from lightning_devguard.tools.file_record import FileRecord, find_record
 from lightning_devguard.tools.inputs.matching import compare_inputs
 
 
 def check_inputs(path: str | os.PathLike[str], inputs: Any) -> list[Finding]:
-    """Compare inputs with the statistics of the validation data that a portable checkpoint holds.
+    """Compare inputs with the statistics of the validation data that a checkpoint was checked on.
 
     Args:
-        path: A checkpoint that `DeviceGuard` wrote. Nothing in it is run.
+        path: A portable checkpoint, a file of yours that a guard has checked and whose guard's folder is nearby, or
+            what `convert` made of either. Nothing in it is run.
         inputs: A tensor, an array or an image, or a container shaped like the batch or like the arguments of
             `forward`. One sample, with or without the batch axis, or a batch. Labels are optional.
 
@@ -40,17 +43,39 @@ def check_inputs(path: str | os.PathLike[str], inputs: Any) -> list[Finding]:
             "tensor, an array or an image that is not empty, or a tuple, list, dict or object that holds some."
         )
     path = os.fspath(path)
-    checkpoint = read_metadata(path, identify(path)).content
-    manifest = manifest_of(checkpoint, path)
-    fields = fields_of(manifest.inputs) if manifest else []
+    content = read_metadata(path, identify(path)).content
+    record = find_record(path, content)
+    fields = _fields(record.inputs)
     if not fields:
-        reason = "no validation batch with a tensor came before it" if manifest else "DeviceGuard did not write it"
-        message = f"The inputs were not checked: {path} holds no input statistics, because {reason}."
-        fix = 'fit with DeviceGuard() and a validation loader, and pass a file from its "portable" folder.'
-        return [Finding("warning", "inputs-unchecked", "inputs", message, fix)]
+        return [_unchecked(path, record, is_portable=manifest_of(content, path) is not None)]
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
-    table_rows = _table_rows(checkpoint.get("state_dict", {}))
+    table_rows = [rows for weights in best_candidates(all_weights(content)) for rows in _table_rows(weights.state)]
     return compare_inputs(tensors, list(leaves), fields, table_rows)
+
+
+def _fields(statistics: Mapping[str, Any]) -> list[Field]:
+    try:
+        return fields_of(statistics)
+    except (AttributeError, TypeError):  # they are not of the form that the guard writes
+        return []
+
+
+def _unchecked(path: str, record: FileRecord, *, is_portable: bool) -> Finding:
+    fix = "fit with DeviceGuard() and a validation loader, and pass a file of that run."
+    if record.inputs or (record.stored and not record.stored.is_readable):
+        reason = "the guard's record of it is damaged, or is of another file"
+    elif is_portable:
+        reason = "no validation batch with a tensor came before it"
+    elif record.stored:
+        reason = "the guard's report on it has none"
+    else:
+        reason = "DeviceGuard did not write it, and no guard's report on it lies nearby"
+        fix = (
+            "run `lightning-devguard convert` on it with the guard's folder as --dir, and pass the result. "
+            f"If no guard has checked it, {fix}"
+        )
+    message = f"The inputs were not checked: there are no input statistics for {path}, because {reason}."
+    return Finding("warning", "inputs-unchecked", "inputs", message, fix)
 
 
 def _table_rows(state: Mapping[str, Any]) -> list[int]:

@@ -17,6 +17,7 @@ from lightning_devguard.files.placeholders import contents, refused_entries
 from lightning_devguard.findings import format_error
 from lightning_devguard.state import tree
 from lightning_devguard.tools.loading import pretrained
+from lightning_devguard.tools.loading.hooks import raise_if_converted
 from lightning_devguard.tools.loading.hyperparameters import (
     ARGUMENT_KEYS,
     AbsentPath,
@@ -88,6 +89,7 @@ def _explaining_failure(cls: Any, arguments: Mapping[str, Any], path: str, sourc
                 f"build the model with another value for {absent.name}, and pass the instance: "
                 f"load_model({name}(...), path). If that file only gave the initial weights, it is not needed.",
             ) from error
+        raise_if_converted(error, f"The constructor of {name}", path)
         source = source or f"the saved hyperparameters ({', '.join(arguments)})"
         given = source if arguments else "no arguments, as none were saved"
         raise CheckpointError(

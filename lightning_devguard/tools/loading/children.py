@@ -13,7 +13,7 @@ from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.findings import echo, format_names, printable
 from lightning_devguard.tools.loading import pretrained
 from lightning_devguard.tools.loading.load_weights import Allowance, LoadPlan, load_weights, plan_load
-from lightning_devguard.tools.loading.mismatch import MismatchError, shape_fits
+from lightning_devguard.tools.loading.mismatch import MismatchError
 
 _DEEPEST_CHILD = 8
 
@@ -33,18 +33,6 @@ def load_whole_or_child(model: nn.Module, state: Mapping[str, Any], path: str, i
     if whole.mismatch and plans:
         _raise_for_closest(model, plans, path)
     _load(model, whole, path, ignore)
-
-
-def fitting_prefixes(state: Mapping[str, Any], model: nn.Module) -> list[str]:
-    """The prefixes, such as "model.", under which `state` has the keys and shapes of `model` and no others."""
-    own = model.state_dict()
-    return [prefix for prefix, child in _candidates(state, model, Allowance()).items() if _is_exact(child, own)]
-
-
-def _is_exact(state: Mapping[str, Any], own: Mapping[str, Any]) -> bool:
-    matched = match_keys(state, own)
-    has_all = len(matched) == len(state) == len(own)
-    return has_all and all(shape_fits(state[saved], own[key]) for saved, key in matched.items())
 
 
 def _candidates(state: Mapping[str, Any], model: nn.Module, allowance: Allowance) -> dict[str, Mapping[str, Any]]:

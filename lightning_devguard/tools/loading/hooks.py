@@ -49,9 +49,14 @@ def _explain(error: Exception, hook: str, withheld: Mapping[Any, RefusedEntry], 
     for key, entry in withheld.items():
         if isinstance(error, KeyError) and key in error.args:
             raise _needs_entry(hook, entry, path) from None
-    if replaced := embedded.embedded_text(path, embedded.REPLACED):
+    raise_if_converted(error, hook, path)
+
+
+def raise_if_converted(error: Exception, code: str, path: str) -> None:
+    """Blame the failure of the user's `code` on the objects that `convert` replaced in this file, if it did."""
+    if replaced := embedded.replaced_objects(path):
         raise CheckpointError(
-            f"{hook} failed on {path} ({format_error(error)}). That file was converted, and has plain data in place "
-            f"of {replaced[:500].decode(errors='replace')}.",
+            f"{code} failed on {path} ({format_error(error)}). That file was converted, and has plain data in place "
+            f"of {replaced}.",
             "load the file that it was converted from, with weights_only=False if you trust that to run code.",
         ) from error
