@@ -88,9 +88,9 @@ def test_comprehensions_and_inner_functions_keep_their_variables():
     def function(x):
         def inner():
             x = 1
-            return x
+            print(x)
 
-        print([x for x in x])
+        print([2 * x for x in x])
         return x
 
     body = body_of_code(function.__code__)
