@@ -1,14 +1,15 @@
 """What the default guard costs the training thread per epoch, beside the stock ways of saving.
 
     python -m benchmarks.save_pause
-    python -m benchmarks.save_pause --models tensors-1k gru --parity-batches 0
+    python -m benchmarks.save_pause --models large tensors-1k logits
     python -m benchmarks.save_pause --models large --accelerator cuda --millions 336
 
 The pause runs from an epoch's last training step to the next epoch's first, and holds a validation of one batch. Each
 epoch then waits, untimed, until the file is written and checked, as an epoch of ordinary length would. Each row is a
 process of its own on one thread, and a model's rows take turns epoch by epoch, so that a machine whose speed varies
 slows them alike. "Bare" is the row without saving, and extra memory is the trainer's peak less that
-row's, without the guard's worker. Linux only.
+row's, without the guard's worker. Every callback has its default arguments, but for its folder and where the row says
+"monitor". The monitored value improves in every epoch, so each epoch saves. Linux only.
 """
 
 import argparse
@@ -28,21 +29,48 @@ from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
-from benchmarks.saving import LargeTensors, ManyTensors, TokenLoop, Volume, fit
+from benchmarks.saving import LargeTensors, Logits, ManyTensors, TokenLoop, Volume, fit
 from lightning_devguard import DeviceGuard
 
-BARE, COPY, STOCK, ASYNC, GUARD = WAYS = "no saving", "bare copy", "ModelCheckpoint", "AsyncCheckpointIO", "DeviceGuard"
-# Each model with its targets: the guard's pause is so many times shorter than a stock one, or at most so many bare.
+BARE = "no saving"
+COPY = "bare copy"
+STOCK = "ModelCheckpoint"
+ASYNC = "AsyncCheckpointIO"
+GUARD = "DeviceGuard"
+BOTH = "both"
+STOCK_BEST = "ModelCheckpoint, monitor"
+GUARD_BEST = "DeviceGuard, monitor"
+QUIET_S = 0.25
+LONGEST_WAIT_S = 600
+
+
+@dataclass(frozen=True)
+class Target:
+    """The pause of `way` is at most `most` times that of `against`."""
+
+    way: str
+    against: str
+    most: float
+
+
 MODELS = {
-    "large": (lambda options: LargeTensors(max(1, round(options.millions * 1e6 / 2**20))), {STOCK: 10, ASYNC: 1.5}),
-    "tensors-1k": (lambda _: ManyTensors(1), {STOCK: 2}),
-    "tensors-5k": (lambda _: ManyTensors(5), {STOCK: 2}),
-    "tensors-20k": (lambda _: ManyTensors(20), {STOCK: 2}),
-    "volume": (lambda _: Volume(200), {BARE: 2}),
-    "volume-10x": (lambda _: Volume(431), {BARE: 2}),
-    "gru": (lambda _: TokenLoop(), {BARE: 1.5}),
+    "large": (
+        lambda options: LargeTensors(max(1, round(options.millions * 1e6 / 2**20))),
+        [
+            Target(GUARD_BEST, STOCK_BEST, 1 / 10),
+            Target(BOTH, STOCK, 1.1),
+            Target(GUARD, STOCK, 1 / 10),
+            Target(GUARD, ASYNC, 1 / 1.5),
+        ],
+    ),
+    "tensors-1k": (lambda _: ManyTensors(1), [Target(GUARD, STOCK, 1 / 2)]),
+    "tensors-5k": (lambda _: ManyTensors(5), [Target(GUARD, STOCK, 1 / 2)]),
+    "tensors-20k": (lambda _: ManyTensors(20), [Target(GUARD, STOCK, 1 / 2)]),
+    "logits": (lambda _: Logits(), [Target(GUARD, BARE, 1.5)]),
+    "volume": (lambda _: Volume(200), [Target(GUARD, BARE, 2)]),
+    "volume-10x": (lambda _: Volume(431), [Target(GUARD, BARE, 2)]),
+    "gru": (lambda _: TokenLoop(), [Target(GUARD, BARE, 1.5)]),
 }
-QUIET_S, LONGEST_WAIT_S = 0.25, 600
 
 
 @dataclass(frozen=True)
@@ -82,8 +110,12 @@ class Stopwatch(Callback):
     """Goes before the other callbacks, and `stop` after them, so that all their hooks count."""
 
     def __init__(self, folder, saves, turn, on_pause):
-        self.folder, self.saves, self.turn, self.on_pause = Path(folder), saves, turn, on_pause
-        self.pauses, self.extra_device_bytes = [], 0
+        self.folder = Path(folder)
+        self.saves = saves
+        self.turn = turn
+        self.on_pause = on_pause
+        self.pauses = []
+        self.extra_device_bytes = 0
 
     def on_train_batch_end(self, trainer, module, *_):
         if module.on_gpu:
@@ -119,54 +151,63 @@ class BareCopy(Callback):
             buffer.copy_(tensor, non_blocking=True)
 
 
+def savers(way, folder, options):
+    """The row's callbacks. The last of them to finish its file writes into `folder` itself."""
+    checking = {} if options.parity_batches is None else {"parity_batches": options.parity_batches}
+    best = {"monitor": "progress", "mode": "max"}
+    return {
+        BARE: lambda: [Callback()],
+        COPY: lambda: [BareCopy()],
+        STOCK: lambda: [ModelCheckpoint(folder)],
+        ASYNC: lambda: [ModelCheckpoint(folder, save_top_k=-1)],  # it would delete on the training thread
+        GUARD: lambda: [DeviceGuard(folder, **checking)],
+        BOTH: lambda: [DeviceGuard(folder, **checking), ModelCheckpoint(f"{folder}/stock")],
+        STOCK_BEST: lambda: [ModelCheckpoint(folder, **best)],
+        GUARD_BEST: lambda: [DeviceGuard(folder, **best, **checking)],
+    }[way]()
+
+
 def measure(name, way, options, turn, on_pause=lambda pauses, extra_device_bytes: None):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model = MODELS[name][0](options)
-    guard_options = {} if options.parity_batches is None else {"parity_batches": options.parity_batches}
     with tempfile.TemporaryDirectory() as folder:
-        callback = {
-            BARE: Callback,
-            COPY: BareCopy,
-            STOCK: lambda: ModelCheckpoint(folder),
-            ASYNC: lambda: ModelCheckpoint(folder, save_top_k=-1),  # it would delete on the training thread
-            GUARD: lambda: DeviceGuard(folder, **guard_options),
-        }[way]()
+        saving = savers(way, folder, options)
         watch = Stopwatch(folder, saves=way not in (BARE, COPY), turn=turn, on_pause=on_pause)
-        callbacks = [watch, callback, LambdaCallback(on_train_batch_start=watch.stop)]
+        callbacks = [watch, *saving, LambdaCallback(on_train_batch_start=watch.stop)]
         plugins = [AsyncCheckpointIO()] if way == ASYNC else []
         with open(f"{folder}/output", "w") as output, contextlib.redirect_stderr(output), turn:
             fit(model, callbacks, options.epochs + 2, options.accelerator, plugins=plugins, num_sanity_val_steps=0)
+    reports = getattr(saving[0], "reports", [])
     return Row(
         first_s=watch.pauses[0],
         median_s=statistics.median(watch.pauses[1:]),
         parameters=len(list(model.parameters())),
         peak_bytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         extra_device_bytes=watch.extra_device_bytes,
-        verdict=callback.reports[-1].verdict if way == GUARD and callback.reports else "none",
+        verdict=reports[-1].verdict if reports else "none",
     )
 
 
 def side_by_side(name, options):
+    compared = (way for target in MODELS[name][1] for way in (target.against, target.way))
+    ways = list(dict.fromkeys([BARE, COPY, *compared]))
     context = multiprocessing.get_context("spawn" if options.accelerator == "cuda" else "fork")
-    with context.Manager() as manager, ProcessPoolExecutor(len(WAYS), context) as pool:
+    with context.Manager() as manager, ProcessPoolExecutor(len(ways), context) as pool:
         turn = manager.Lock()
-        futures = {way: pool.submit(measure, name, way, options, turn) for way in WAYS}
+        futures = {way: pool.submit(measure, name, way, options, turn) for way in ways}
         return {way: future.result() for way, future in futures.items()}
 
 
 def against_targets(name, rows):
-    guard = rows[GUARD]
-    yield f"verdict {guard.verdict}"
-    for way, target in MODELS[name][1].items():
-        if way == BARE:
-            ratio = guard.median_s / rows[BARE].median_s
-            yield f"{ratio:.2f}x bare, at most {target}: {'met' if ratio <= target else 'MISSED'}"
-        else:
-            ratio = rows[way].median_s / guard.median_s
-            yield f"{ratio:.2f}x shorter than {way}, at least {target}: {'met' if ratio >= target else 'MISSED'}"
+    for target in MODELS[name][1]:
+        row = rows[target.way]
+        ratio = row.median_s / rows[target.against].median_s
+        outcome = "met" if ratio <= target.most else "MISSED"
+        figures = f"{ratio:.3f}, at most {target.most:.3g}: {outcome}"
+        yield f"({target.way}) / ({target.against}) = {figures}; verdict {row.verdict}"
     if name.startswith("tensors"):
-        yield f"{guard.median_s / guard.parameters * 1e6:.0f} us per parameter tensor"
+        yield f"{rows[GUARD].median_s / rows[GUARD].parameters * 1e6:.0f} us per parameter tensor"
 
 
 def main():
@@ -182,7 +223,7 @@ def main():
         parser.error("this machine has no CUDA device")
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")
     heads = ["first (s)", "median (s)", "x bare", "x guard", "extra MB", *["GPU MB"] * on_gpu]
-    print(f"{'':30}", *(f"{head:>10}" for head in heads), flush=True)
+    print(f"{'':37}", *(f"{head:>10}" for head in heads), flush=True)
     for name in options.models:
         rows = side_by_side(name, options)
         for way, row in rows.items():
@@ -190,8 +231,9 @@ def main():
             cells += [f"{row.median_s / rows[other].median_s:10.2f}" for other in (BARE, GUARD)]
             cells += [f"{(row.peak_bytes - rows[BARE].peak_bytes) / 1e6:10.0f}"]
             cells += [f"{(row.extra_device_bytes - rows[BARE].extra_device_bytes) / 1e6:10.0f}"] * on_gpu
-            print(f"{name:12} {way:17}", *cells)
-        print(f"{'':12} {'; '.join(against_targets(name, rows))}", flush=True)
+            print(f"{name:12} {way:24}", *cells)
+        for line in against_targets(name, rows):
+            print(f"{'':12} {line}", flush=True)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,10 @@ class Validated(pl.LightningModule):
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", self(batch).square().mean(), batch_size=1)
 
+    def on_validation_epoch_end(self):
+        # It improves in every epoch, so that a callback which monitors it saves in every epoch.
+        self.log("progress", float(self.current_epoch))
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 1e-5)
 
@@ -97,6 +101,23 @@ class TokenLoop(Validated):
         for token in batch:
             hidden = self.layers(token, hidden)
         self.log("val_loss", hidden.square().mean(), batch_size=1)
+
+
+class Logits(Validated):
+    """A language model's validation batch: 16 x 512 tokens over 32,000 words, which is 1 GB of logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(32_000, 16), nn.Linear(16, 32_000))
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", nn.functional.cross_entropy(self(batch).flatten(0, 1), batch.flatten()), batch_size=1)
+
+    def train_dataloader(self):
+        return DataLoader([torch.randint(32_000, (1, 8))], batch_size=None)
+
+    def val_dataloader(self):
+        return DataLoader([torch.randint(32_000, (16, 512))], batch_size=None)
 
 
 def device_options(accelerator):
