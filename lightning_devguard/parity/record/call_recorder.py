@@ -5,6 +5,7 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,13 @@ class CallRecorder:
         self._room = CALL_BYTES
         self._counts: Counter[str] = Counter()
         self._in_direct_forward = False
+        self._copied_early: Call | None = None  # the call that is under way
+
+    def before_call(self, layer: str, args: tuple[Any, ...], batch_copies: Mapping[Tensor, Tensor]) -> None:
+        """Copy arguments that the layer may edit, as one that writes its features into a dict or a graph does."""
+        self._copied_early = None
+        if self._counts[layer] < _CALLS_PER_LAYER and not all(isinstance(arg, Tensor) for arg in args):
+            self._copied_early = self._copy(layer, (args, {}), batch_copies)
 
     def add(self, layer: str, arguments: Arguments, batch_copies: Mapping[Tensor, Tensor]) -> None:
         """The batch's own tensors have been copied already, and cost nothing more."""
@@ -66,16 +74,23 @@ class CallRecorder:
             layer = ""
             arguments = direct
         self._counts[layer] += 1
-        if len(self.calls) >= _MOST_CALLS or not self._keep(layer, arguments, batch_copies):
+        call = self._copied_early
+        self._copied_early = None
+        if call is None or call.layer != layer or arguments[1]:  # keyword arguments show only after the call
+            call = self._copy(layer, arguments, batch_copies)
+        if call is None:
             self.left_out[layer] = None
+            return
+        new = set(call.inputs.tensors) - set(batch_copies.values())
+        self._room -= len(call.inputs.data) + sum(copy.numel() * copy.element_size() for copy in new)
+        self.calls.append(call)
 
-    def _keep(self, layer: str, arguments: Arguments, batch_copies: Mapping[Tensor, Tensor]) -> bool:
+    def _copy(self, layer: str, arguments: Arguments, batch_copies: Mapping[Tensor, Tensor]) -> Call | None:
+        """None if it does not fit in half of the room, the rest of which is left for later calls."""
+        if len(self.calls) >= _MOST_CALLS:
+            return None
         for inputs in _whole_then_cut(arguments):
-            copies = dict(batch_copies)
             with contextlib.suppress(TooLargeError):
-                pickled = dumps(inputs, self._references, self._room / 2, copies)  # half is left for later calls
-                new = [copy for tensor, copy in copies.items() if tensor not in batch_copies]
-                self._room -= len(pickled.data) + sum(copy.numel() * copy.element_size() for copy in new)
-                self.calls.append(Call(layer, pickled, cut=inputs is not arguments))
-                return True
-        return False
+                pickled = dumps(inputs, self._references, self._room / 2, dict(batch_copies))
+                return Call(layer, pickled, cut=inputs is not arguments)
+        return None

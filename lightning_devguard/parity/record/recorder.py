@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.findings import Finding, format_error
-from lightning_devguard.parity.checks.layers import check_layers
+from lightning_devguard.parity.layer_comparison import check_layers
 from lightning_devguard.parity.logged_findings import metrics_not_reset
 from lightning_devguard.parity.record import layer_outputs
 from lightning_devguard.parity.record.constructor import needs_unsaved_argument

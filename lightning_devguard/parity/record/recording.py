@@ -172,9 +172,9 @@ class Recording:
             self._close_loader()
         else:
             self._note_changes_by_callbacks()
-            collector = StepCollector()
+            collector = StepCollector(batch if loader.steps == 1 else None)
         if (collector or self.statistics) and not has_compiled_steps(vars(self._trainer.lightning_module)):
-            watching.enter_context(self._watch(collector, copies if loader.steps == 1 else None))
+            watching.enter_context(self._watch(batch, collector, copies if loader.steps == 1 else None))
         return collector
 
     def _current_loader(self) -> _Loader:
@@ -210,14 +210,18 @@ class Recording:
         self._record.set_by_callbacks = list(dict.fromkeys([*self._record.set_by_callbacks, *changed]))
 
     def _watch(
-        self, collector: StepCollector | None, batch_copies: Mapping[Tensor, Tensor] | None
+        self, batch: Any, collector: StepCollector | None, batch_copies: Mapping[Tensor, Tensor] | None
     ) -> contextlib.AbstractContextManager[None]:
         """With `batch_copies`, the inputs of the step's calls are kept too."""
         statistics = self.statistics  # which take the step's first call only
+        # Seeing each call begin slows down a step that loops. It is needed where a layer may edit its argument.
+        sees_inputs = statistics is not None or not (batch_copies is None or isinstance(batch, (Tensor, list, tuple)))
 
         def on_input(layer: str, args: tuple[Any, ...]) -> None:
             if statistics is not None:
                 statistics.add_call(layer, args, {})
+            if batch_copies is not None:
+                self._calls.before_call(layer, args, batch_copies)
 
         def on_output(layer: str, arguments: Arguments, output: Any) -> None:
             nonlocal statistics
@@ -231,8 +235,9 @@ class Recording:
 
         return self._watcher.watching(
             functools.partial(self._safely, on_output),
-            functools.partial(self._safely, on_input) if statistics else None,
+            functools.partial(self._safely, on_input) if sees_inputs else None,
             collector.outputs.repeats if collector else None,
+            collector.add_inner if collector else None,
         )
 
     def _keep_step(self, collector: StepCollector, returned: Any) -> None:
