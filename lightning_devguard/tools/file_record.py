@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_devguard.files import embedded
+from lightning_devguard.files.limits import LimitError
+from lightning_devguard.files.manifest import CheckpointError
 from lightning_devguard.files.read import manifest_of
 from lightning_devguard.files.safetensors_header import parse_json
 from lightning_devguard.parity.report_files import StoredReport, find_report, shipped
@@ -48,13 +50,19 @@ def _is_usable(test_vector: Any) -> bool:
 
 def find_record(path: str, content: Any, folders: Sequence[str] = ()) -> FileRecord:
     """`content` is what was read from `path`. `folders` are guards' folders to search besides those nearby."""
-    stored = find_report(path, folders)
+    try:
+        stored = find_report(path, folders)
+    except LimitError:  # only a trusted read gets through such a file
+        stored = None
     manifest = manifest_of(content, path)
     if manifest and manifest.inputs:
         return FileRecord(stored, manifest.inputs)
-    if stored and not stored.is_readable:
-        return FileRecord(stored, {})
-    if stored and stored.inputs:
-        return FileRecord(stored, stored.inputs)
-    text = embedded.embedded_text(path, embedded.INPUTS)
-    return FileRecord(stored, parse_json(text, "record of input statistics", path) if text else {})
+    return FileRecord(stored, stored.inputs if stored and stored.inputs else _embedded_inputs(path))
+
+
+def _embedded_inputs(path: str) -> dict[str, Any]:
+    """Empty if they are absent, damaged or of other weights. The weights can be used all the same."""
+    try:
+        return parse_json(embedded.embedded_text(path, embedded.INPUTS) or b"{}", "input statistics", path)
+    except CheckpointError:
+        return {}

@@ -97,19 +97,11 @@ class Inspection:
     def _class_lines(self, most: int) -> list[str]:
         """The classes that say whose code the file needs. Built-in types are only counted beside those."""
         telling = [name for name in self.classes if not is_plain_type(name)] or self.classes
-        lines = [""]
-        shown = 0
-        for name in telling:
-            if lines[-1] and len(lines[-1]) + len(name) > _ROW_WIDTH:
-                if len(lines) == most:
-                    break
-                lines.append("")
-            lines[-1] += f"{name}, "
-            shown += 1
-        lines[-1] = lines[-1].removesuffix(", ") or "none"
-        if shown < len(self.classes):
-            lines[-1] += f" and {len(self.classes) - shown} more"
-        return [line.rstrip() for line in lines]
+        lines = _wrapped(telling)[:most]
+        texts = [", ".join(line) for line in lines] or ["none"]
+        if hidden := len(self.classes) - sum(map(len, lines)):
+            texts[-1] += f" and {hidden} more"
+        return texts
 
     def _bytes(self) -> str:
         names = {"rest": "the rest"}
@@ -139,6 +131,16 @@ class Inspection:
             return "Plain torch.load opens it with this machine's torch."
         function = {Format.SAFETENSORS.value: "safetensors.torch.load_file", Format.HUB.value: "load_model"}
         return f"{function.get(self.format, 'Plain torch.load')} opens it on any machine."
+
+
+def _wrapped(names: list[str]) -> list[list[str]]:
+    """The names, in groups that each fit on a row."""
+    rows: list[list[str]] = []
+    for name in names:
+        if not rows or len(", ".join([*rows[-1], name])) > _ROW_WIDTH:
+            rows.append([])
+        rows[-1].append(name)
+    return rows
 
 
 def _size(count: int) -> str:

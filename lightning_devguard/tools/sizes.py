@@ -1,6 +1,7 @@
 """Where a checkpoint's bytes are: in the weights, in the optimizer's state, or elsewhere."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -33,22 +34,10 @@ def _optimizers(value: Any, depth: int) -> list[Any]:
     return [found for item in inner for found in _optimizers(item, depth - 1)] if depth else []
 
 
-def _tensors(root: Any) -> Iterator[torch.Tensor]:
-    """Several times faster than `tree.tensors`, which works out each tensor's path."""
-    pending = [root]
-    seen = set()
-    while pending:
-        if isinstance(value := pending.pop(), torch.Tensor):
-            yield value
-        elif not isinstance(value, (str, int, float)) and id(value) not in seen:
-            seen.add(id(value))
-            pending += value.values() if isinstance(value, dict) else (item for _, item in tree.children(value) or ())
-
-
 def _new_bytes(value: Any, counted: set[int]) -> int:
     """The bytes under `value` that were not counted yet. Tied weights and views share a storage, stored once."""
     sizes = {}
-    for tensor in _tensors(value):
+    for _, tensor in tree.tensors(value, "", budget=sys.maxsize):
         if tensor.layout is not torch.strided:
             continue
         if tensor.is_meta:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -122,6 +123,8 @@ def test_trust_lifts_a_limit_on_size_and_a_resume_has_none(limit, cause, monkeyp
     refusal(path, f"more than 100 {cause}")
     require_intact(path)
     assert torch.equal(load_model(nn.Linear(2, 2), path, weights_only=False).weight, source.weight)
+    convert(path, "trusted.safetensors", weights_only=False)
+    assert torch.equal(safetensors.torch.load_file("trusted.safetensors")["weight"], source.weight)
 
 
 def test_padding_is_refused(monkeypatch):

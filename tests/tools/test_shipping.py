@@ -56,6 +56,11 @@ def assert_record_is_found(path, capsys):
     assert verify(Classifier().eval(), path).verdict == "fail"
 
 
+def with_other_weights(source, target):
+    with safetensors.safe_open(source, "pt") as file:
+        safetensors.torch.save_file(Classifier().state_dict(), target, file.metadata())
+
+
 def test_beside_the_guards_folder(best, capsys):
     assert_record_is_found(best, capsys)
 
@@ -80,9 +85,7 @@ def test_a_file_that_was_moved_away_needs_the_folder(best, capsys):
 
 def test_the_record_does_not_vouch_for_edited_weights(best, capsys):
     convert(best, "out.safetensors")
-    with safetensors.safe_open("out.safetensors", "pt") as file:
-        metadata = file.metadata()
-    safetensors.torch.save_file(Classifier().state_dict(), "edited.safetensors", metadata)
+    with_other_weights("out.safetensors", "edited.safetensors")
     assert inspected("edited.safetensors", capsys)["report"]["verdict"] == "unverified"
     assert [finding.kind for finding in check_inputs("edited.safetensors", X)] == ["inputs-unchecked"]
     assert convert("edited.safetensors", "again.pt").carries == []
@@ -100,6 +103,8 @@ def test_the_statistics_of_an_unchecked_file_travel_too(tmp_path):
     fit(Classifier(), tmp_path, parity_batches=0)
     assert convert(latest_checkpoint(tmp_path), "out.safetensors").carries == ["input statistics"]
     assert check_inputs("out.safetensors", X) == []
+    with_other_weights("out.safetensors", "edited.safetensors")
+    assert convert("edited.safetensors", "again.pt").carries == []
 
 
 def test_a_strangers_file_gets_nothing_added():

@@ -98,7 +98,7 @@ def _section(title: str, entries: Sequence[str]) -> list[str]:
 
 def _unmatched(ours: Mapping[str, str], theirs: Mapping[str, str], parts: set[str], other_side: str) -> list[str]:
     """An entry for each key that only one side has, with the other side's likely name for it."""
-    entries = []
+    entries: list[str] = []
     for key, shape in ours.items():
         renamed = _renamed(key, ours, theirs) if len(entries) < _LISTED and key not in parts else None
         entries.append(f"{key} {shape}, likely the {other_side}'s {renamed}" if renamed else f"{key} {shape}")
