@@ -18,15 +18,45 @@ _LENGTHS = re.compile(r"(len|size)[^.\[]*$")
 
 
 @dataclass(frozen=True)
-class BatchRules:
-    """The devices and dtypes that a batch may have. `user_moves` means a custom transfer hook: any device is fine."""
+class Mismatch:
+    """A tensor of a batch that breaks the rules."""
 
+    path: str
+    tensor: Tensor
+    wrong_device: bool
+    wrong_dtype: bool
+
+
+@dataclass(frozen=True)
+class BatchRules:
+    """The devices and dtypes that a dataloader's batches may have. With `user_moves`, the user's hook picks devices."""
+
+    dataloader_name: str
     placement: ModelPlacement
     user_moves: bool
     ignore: tuple[str, ...]
 
+    def is_flat_and_right(self, batch: Any) -> bool:
+        """Whether `batch` is a plain dict, list or tuple of tensors that keep the rules, as most batches are.
+
+        This runs in every step, right after other work has emptied the processor's caches. Each call and each new
+        object then costs about a microsecond, so it does without them.
+        """
+        container = type(batch)
+        if container is dict:
+            batch = batch.values()
+        elif container is not list and container is not tuple:
+            return False
+        placement = self.placement
+        for value in batch:
+            if type(value) is not Tensor or value.device not in placement.devices:
+                return False
+            if (dtype := value.dtype) is not placement.dtype and dtype.is_floating_point:
+                return False
+        return True
+
     def fast_check(self, batch: Any) -> tuple[Any, ...] | None:
-        """The cheap check that runs on every step, without building paths.
+        """The check of any other batch, still without building paths.
 
         Returns `()` if the batch is fine, and the position and dtype of each unexpected float if only dtypes differ.
         Returns None if a tensor is on another device or the batch is too large to tell.
@@ -35,7 +65,8 @@ class BatchRules:
         if found is None:
             return None
         unexpected_dtypes: tuple[Any, ...] = ()
-        devices, dtypes = self.placement.devices, self.placement.dtypes
+        devices = self.placement.devices
+        dtypes = self.placement.dtypes
         for position, tensor in enumerate(found):
             if not (self.user_moves or tensor.device in devices):
                 return None
@@ -43,34 +74,45 @@ class BatchRules:
                 unexpected_dtypes += (position, dtype)
         return unexpected_dtypes
 
-    def full_check(self, batch: Any, dataloader_name: str) -> Iterator[Finding]:
+    def full_check(self, batch: Any) -> Iterator[Finding]:
         """The findings about a batch that `fast_check` did not pass."""
         contents = walk_batch(batch)
         if skipped := [path for path in contents.skipped if not is_ignored(path, self.ignore)]:
-            yield _skipped_note(skipped, dataloader_name)
-        for path, tensor, wrong_device, wrong_dtype in self.mismatches(contents):
-            subject = f"{path} from {dataloader_name}"
-            is_cpu_scalar = tensor.is_cpu and not tensor.dim()  # it mixes with any device
-            if wrong_device and not is_cpu_scalar:
-                message = f"{subject} is {label(tensor.device)}, but the model is {label(self.placement.device)}."
-                fix = f"{move_advice(path, contents)}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
-                yield Finding("warning", "batch-device", path, message, fix)
-            if wrong_dtype:
-                # Only a note: sample weights and targets may have another dtype, and autocast handles half precision.
-                message = f"{subject} is {label(tensor.dtype)}, but the model is {label(self.placement.dtype)}."
-                repair = f", {OR_REPAIR}" if tensor.dtype == torch.float64 else ""
-                fix = f"if a layer takes it as input, call .to({self.placement.dtype}) on it in the dataset{repair}."
-                yield Finding("note", "batch-dtype", path, message, fix)
+            yield _skipped_note(skipped, self.dataloader_name)
+        for mismatch in self.mismatches(contents):
+            is_cpu_scalar = mismatch.tensor.is_cpu and not mismatch.tensor.dim()  # it mixes with any device
+            if mismatch.wrong_device and not is_cpu_scalar:
+                yield self._device_warning(mismatch, contents)
+            if mismatch.wrong_dtype:
+                yield self._dtype_note(mismatch)
 
-    def mismatches(self, contents: Walk) -> Iterator[tuple[str, Tensor, bool, bool]]:
-        """The tensors that break the rules, as `(path, tensor, wrong_device, wrong_dtype)`."""
+    def mismatches(self, contents: Walk) -> Iterator[Mismatch]:
         for path, leaf in contents.leaves:
             if isinstance(leaf, Tensor):
-                may_stay = self.user_moves or (leaf.is_cpu and _kept_lengths(path, leaf, contents))
+                may_stay = self.user_moves or _are_kept_lengths(path, leaf, contents)
                 wrong_device = leaf.device not in self.placement.devices and not may_stay
                 wrong_dtype = leaf.is_floating_point() and leaf.dtype not in self.placement.dtypes
                 if (wrong_device or wrong_dtype) and not is_ignored(path, self.ignore):
-                    yield path, leaf, wrong_device, wrong_dtype
+                    yield Mismatch(path, leaf, wrong_device, wrong_dtype)
+
+    def subject(self, path: str) -> str:
+        """A field of the batch, as messages name it."""
+        return f"{path} from {self.dataloader_name}"
+
+    def _device_warning(self, mismatch: Mismatch, contents: Walk) -> Finding:
+        path = mismatch.path
+        found = label(mismatch.tensor.device)
+        message = f"{self.subject(path)} is {found}, but the model is {label(self.placement.device)}."
+        fix = f"{move_advice(path, contents)}, {OR_REPAIR}. If it is meant to stay, pass ignore=[{path!r}]."
+        return Finding("warning", "batch-device", path, message, fix)
+
+    def _dtype_note(self, mismatch: Mismatch) -> Finding:
+        """Only a note: sample weights and targets may have another dtype, and autocast handles half precision."""
+        found = mismatch.tensor.dtype
+        message = f"{self.subject(mismatch.path)} is {label(found)}, but the model is {label(self.placement.dtype)}."
+        repair = f", {OR_REPAIR}" if found == torch.float64 else ""
+        fix = f"if a layer takes it as input, call .to({self.placement.dtype}) on it in the dataset{repair}."
+        return Finding("note", "batch-dtype", mismatch.path, message, fix)
 
 
 def walk_batch(batch: Any) -> Walk:
@@ -89,9 +131,9 @@ def move_advice(path: str, contents: Walk) -> str:
     return move_batch_advice(path, contents.containers) or "move it in on_after_batch_transfer"
 
 
-def _kept_lengths(path: str, tensor: Tensor, contents: Walk) -> bool:
+def _are_kept_lengths(path: str, tensor: Tensor, contents: Walk) -> bool:
     """Whether these are sequence lengths that a container's own `.to` left on the CPU, where packing needs them."""
-    if tensor.dim() != 1 or tensor.is_floating_point() or not _LENGTHS.search(path):
+    if not tensor.is_cpu or tensor.dim() != 1 or tensor.is_floating_point() or not _LENGTHS.search(path):
         return False
     return any(path.startswith(prefix) and hasattr(type(node), "to") for prefix, node in contents.containers)
 
@@ -100,6 +142,6 @@ def _skipped_note(paths: list[str], dataloader_name: str) -> Finding:
     """The note for parts of a batch that were too large or too deeply nested to check."""
     path = paths[0] if len(paths[0]) <= 80 else f"{paths[0][:77]}..."
     more = f" and of {len(paths) - 1} more containers" if len(paths) > 1 else ""
-    limit = f"the limit is {BUDGET} values or {MAX_DEPTH} levels"
-    message = f"The rest of {path}{more} from {dataloader_name} was skipped: {limit}."
+    limit = f"the guard reads at most {BUDGET:,} values of a batch, and {MAX_DEPTH} levels"
+    message = f"The rest of {path}{more} from {dataloader_name} was not checked: {limit}."
     return Finding("note", "batch-skipped", path, message)

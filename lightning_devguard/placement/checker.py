@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,19 +12,14 @@ from torch import nn
 from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.lightning import is_sharded, step_that_fetches, users_transfer_hooks
 from lightning_devguard.findings import Finding, FindingError, FindingLog
+from lightning_devguard.placement.audit import audit_devices, audit_dtypes, audit_unregistered
 from lightning_devguard.placement.batch import BatchRules
-from lightning_devguard.placement.cast_loss import cast_loss_warning
+from lightning_devguard.placement.cast_loss import ruined_buffers, ruined_fields
 from lightning_devguard.placement.explain.explain import explain_error, name_dataloader
 from lightning_devguard.placement.explain.fixes import Run
-from lightning_devguard.placement.model import (
-    ModelPlacement,
-    audit_split,
-    audit_unregistered,
-    placement_of,
-    unregistered_values,
-)
-from lightning_devguard.placement.repair import cast_floats, frozen_parts, frozen_warning, repair_batch, repair_model
-from lightning_devguard.state.tree import is_ignored, tensors
+from lightning_devguard.placement.model import ModelPlacement, placement_of, unregistered_values
+from lightning_devguard.placement.repair import BatchRepair, cast_floats, frozen_parts, repair_model
+from lightning_devguard.state.tree import is_ignored
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -34,6 +29,24 @@ _TRUE_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true"
 _BATCHES_READ = 3
 
 
+@dataclass(frozen=True)
+class _Dataloader:
+    """The dataloader that is running.
+
+    Attributes:
+        hooks: The user's hooks that choose its batches' devices, by name.
+        is_checked: False if the step fetches its own batches, which no hook sees.
+        reported: The results of `fast_check` that need no full check.
+    """
+
+    stage: str
+    index: int
+    rules: BatchRules
+    hooks: dict[str, Callable[..., Any]]
+    is_checked: bool
+    reported: set[tuple[Any, ...]] = field(default_factory=lambda: {()})
+
+
 class PlacementChecker:
     """Built in `Callback.setup`. `batches_checked` counts the batches of each dataloader, by its name."""
 
@@ -41,40 +54,44 @@ class PlacementChecker:
         self, trainer: "Trainer", events: Events, log: FindingLog, on_mismatch: str, ignore: Iterable[str]
     ) -> None:
         self.batches_checked: dict[str, int] = {}
-        self._trainer, self._model, self._log = trainer, trainer.lightning_module, log
-        self._mode, self._ignore = on_mismatch, tuple(ignore)
+        self._trainer = trainer
+        self._model = trainer.lightning_module
+        self._log = log
+        self._mode = on_mismatch
+        self._ignore = tuple(ignore)
         self._true_dtype = _TRUE_DTYPES.get(str(trainer.precision))
-        self._rules: BatchRules | None = None
-        self._dataloader: tuple[str, int] | None = None
-        self._dataloader_name = ""  # empty if the step fetches its own batches, which no hook sees
-        self._hooks: dict[str, Callable[..., Any]] = {}
-        self._already_reported: set[tuple[Any, ...]] = set()  # `fast_check` results that need no full check
-        self._audited = False
+        self._repair = BatchRepair(trainer, log, self._report, cast_all=self._true_dtype is not None)
+        self._dataloader: _Dataloader | None = None  # None until the first batch, which starts the audit
         self._at_start: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # unregistered, by id
-        self._buffer_warnings: list[Finding | None] = []
-        self._last_cast: tuple[Any, Any] | None = None
+        self._ruined_buffers: list[Finding] = []
+        self._last_cast: tuple[Any, Any] | None = None  # a batch before and after a cast to half precision
         self._undo = contextlib.ExitStack()
         if self._true_dtype is not None:
             events.through(Event.MODULE_CAST, self._convert_module, "checking the cast of the model")
             events.through(Event.BATCH_CAST, self._convert_input, "checking the cast of a batch")
         if on_mismatch == "repair":
-            events.through(Event.BATCH_TRANSFER, self._batch_to_device, "repairing a batch")
+            # The repair calls the user's hooks, whose errors must reach the user. It catches its own faults itself.
+            events.through(Event.BATCH_TRANSFER, self._batch_to_device, "repairing a batch", may_raise=(Exception,))
 
     def check_batch(self, batch: Any, stage: str, dataloader_idx: int) -> None:
         """Check a batch as its step is about to get it."""
         try:  # not `with warn_on_error`, which would double the cost of a check
-            rules, name = self._rules_for(stage, dataloader_idx), self._dataloader_name
-            if name and rules is not None:
-                count = self.batches_checked[name] = self.batches_checked.get(name, 0) + 1
-                if self._last_cast is not None:
-                    self._check_cast(*self._last_cast, count)
-                if (unexpected_dtypes := rules.fast_check(batch)) not in self._already_reported:
-                    self._report(rules.full_check(batch, name), name)
-                    if unexpected_dtypes is not None:
-                        self._already_reported.add(unexpected_dtypes)
-        except Exception:
-            with self._log.warn_on_error("checking a batch"):
-                raise
+            dataloader = self._running(stage, dataloader_idx)
+            if not dataloader.is_checked:
+                return
+            rules = dataloader.rules
+            name = rules.dataloader_name
+            self.batches_checked[name] = self.batches_checked.get(name, 0) + 1
+            if self._last_cast is not None:
+                self._check_cast(*self._last_cast, name)
+            if rules.is_flat_and_right(batch):
+                return
+            if (unexpected_dtypes := rules.fast_check(batch)) not in dataloader.reported:
+                self._report(rules.full_check(batch), name)
+                if unexpected_dtypes is not None:
+                    dataloader.reported.add(unexpected_dtypes)
+        except Exception as error:
+            self._log.add_fault("checking a batch", error)
 
     def on_exception(self, exception: BaseException) -> None:
         """Explain `exception` if it is about placement."""
@@ -82,14 +99,14 @@ class PlacementChecker:
             self._stage(),
             self._trainer.strategy.root_device,
             self._true_dtype,
-            tuple(self._hooks),
+            tuple(self._dataloader.hooks if self._dataloader else ()),
             may_repair=lambda path: self._mode != "repair" and not is_ignored(path, self._ignore),
-            was_there_at_start=lambda value: id(value) in self._at_start if self._audited else None,
+            was_there_at_start=lambda value: id(value) in self._at_start if self._dataloader else None,
         )
         explain_error(exception, self._model, self._log, run)
 
     def close(self) -> None:
-        """Undo every patch and repair. Safe to call again."""
+        """Undo every repair of the model. Safe to call again."""
         self._last_cast = None
         with self._log.warn_on_error("moving repaired state back"):
             self._undo.close()
@@ -98,106 +115,87 @@ class PlacementChecker:
         stage = self._trainer.state.stage
         return (stage.dataloader_prefix if stage else None) or "train"
 
-    def _report(self, findings: Iterable[Finding | None], dataloader_name: str | None = None) -> None:
-        wanted = [finding for finding in findings if finding and not is_ignored(finding.path, self._ignore)]
+    def _report(self, findings: Iterable[Finding], dataloader_name: str | None = None) -> None:
+        wanted = [finding for finding in findings if not is_ignored(finding.path, self._ignore)]
         fatal = [finding for finding in wanted if self._mode == "raise" and finding.severity != "note"]
         for finding in wanted:
             self._log.add(finding, key=dataloader_name, quiet=bool(fatal))
         if fatal:
             raise FindingError("\n".join(["DeviceGuard stopped the run (on_mismatch='raise'):", *map(str, fatal[:10])]))
 
-    def _rules_for(self, stage: str, index: int) -> BatchRules | None:
+    def _running(self, stage: str, index: int) -> _Dataloader:
+        previous = self._dataloader
+        if previous is not None and previous.stage == stage and previous.index == index:
+            return previous
+        dataloader = self._dataloader = self._read_dataloader(stage, index)
+        if previous is None:
+            self._before_the_first_step(dataloader.rules.placement)
+        return dataloader
+
+    def _read_dataloader(self, stage: str, index: int) -> _Dataloader:
         """Read the model's placement again for each new dataloader, since hooks may have moved or cast the model."""
-        if (stage, index) == self._dataloader:
-            return self._rules
-        self._dataloader, self._dataloader_name = (stage, index), name_dataloader(stage, index)
-        self._already_reported = {()}
         if step := step_that_fetches(self._model, stage):
             message = f"{step} fetches its own batches from dataloader_iter, so they are not checked."
             self._report([Finding("note", "batch-skipped", "dataloader_iter", message)], stage)
-            self._dataloader_name = ""
         root_device = self._trainer.strategy.root_device
         placement = placement_of(self._model, root_device)
         if is_sharded(self._trainer):  # it may offload parameters to the CPU, yet it computes on the root device
             placement = replace(placement, device=root_device, devices=frozenset([root_device]))
-        self._hooks = users_transfer_hooks(self._trainer)
-        self._rules = BatchRules(placement, bool(self._hooks), self._ignore)
-        if not self._audited:
-            self._audited = True
-            if self._mode == "repair":  # only once: a tensor that a step later keeps on the CPU is meant to stay
-                self._report(repair_model(self._model, placement.device, self._ignore, self._undo))
-            with self._log.warn_on_error("auditing the model"):
-                self._report([*self._buffer_warnings, *self._audit(placement)])
-        return self._rules
+        hooks = users_transfer_hooks(self._trainer)
+        rules = BatchRules(name_dataloader(stage, index), placement, bool(hooks), self._ignore)
+        return _Dataloader(stage, index, rules, hooks, is_checked=not step)
 
-    def _audit(self, placement: ModelPlacement) -> Iterator[Finding]:
+    def _before_the_first_step(self, placement: ModelPlacement) -> None:
+        if self._mode == "repair":  # only now: a tensor that a step later keeps on the CPU is meant to stay
+            self._report(repair_model(self._model, placement.device, self._ignore, self._undo))
+        with self._log.warn_on_error("auditing the model"):
+            self._report(
+                [*self._ruined_buffers, *self._audit_unregistered(placement), *self._audit_parameters(placement)]
+            )
+
+    def _audit_unregistered(self, placement: ModelPlacement) -> Iterator[Finding]:
         values = unregistered_values(self._model)
         self._at_start.update((id(item.value), item.value) for item in values)
         values = [item for item in values if not is_ignored(item.path, self._ignore)]
-        if sharded := is_sharded(self._trainer):  # sharding leaves plain views and offloaded parameters in the model
+        if is_sharded(self._trainer):  # sharding leaves plain views of its parameters in the model
             values = [item for item in values if isinstance(item.value, nn.Module)]
-        yield from audit_unregistered(self._model, values, placement.device)
-        if not sharded:
-            groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
-            optimized = {id(parameter) for group in groups for parameter in group["params"]} or None
-            yield from audit_split(self._model, placement, optimized)
+        return audit_unregistered(self._model, values, placement.device)
 
-    def _check_cast(self, before: Any, after: Any, count: int) -> None:
-        self._last_cast, name = None, self._dataloader_name
-        if count <= _BATCHES_READ:
-            dtypes = {path: tensor.dtype for path, tensor in tensors(after, "batch")}
-            findings = [
-                cast_loss_warning(path, f"{path} from {name}", tensor, dtypes[path], by_column=True)
-                for path, tensor in tensors(before, "batch")
-                if tensor.is_cpu and dtypes.get(path, tensor.dtype) != tensor.dtype
-            ]
-            self._report(findings, name)
+    def _audit_parameters(self, placement: ModelPlacement) -> Iterator[Finding]:
+        if is_sharded(self._trainer):  # sharding may offload them
+            return
+        groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+        optimized = {id(parameter) for group in groups for parameter in group["params"]}
+        yield from audit_devices(self._model, placement, optimized)
+        yield from audit_dtypes(self._model, placement)
 
-    def _convert_module(self, convert: Callable[[nn.Module], nn.Module], module: nn.Module) -> nn.Module:
+    def _check_cast(self, before: Any, after: Any, dataloader_name: str) -> None:
+        self._last_cast = None
+        if self.batches_checked[dataloader_name] <= _BATCHES_READ:
+            self._report(ruined_fields(before, after, dataloader_name), dataloader_name)
+
+    def _convert_module(self, convert: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
         if self._true_dtype is not None and self._true_dtype != torch.float64:
-            with self._log.warn_on_error("checking the cast of the model"):
-                self._buffer_warnings = [
-                    cast_loss_warning(path, f"The buffer {path}", buffer, self._true_dtype, by_column=False)
-                    for path, buffer in self._model.named_buffers()
-                    # BatchNorm statistics always lie close together, and training estimates them again.
-                    if not path.endswith(("running_mean", "running_var"))
-                ]
-        return convert(module)
+            self._ruined_buffers = list(ruined_buffers(self._model, self._true_dtype))
+        return convert(*args, **kwargs)
 
-    def _convert_input(self, convert: Callable[[Any], Any], batch: Any) -> Any:
+    def _convert_input(self, convert: Callable[[Any], Any], data: Any) -> Any:
         assert self._true_dtype is not None
-        by_guard = self._mode == "repair" and frozen_parts(batch, moving=False)
-        converted = cast_floats(batch, self._true_dtype) if by_guard else convert(batch)
+        by_guard = self._mode == "repair" and frozen_parts(data)
+        converted = cast_floats(data, self._true_dtype) if by_guard else convert(data)
         if self._true_dtype != torch.float64:
-            self._last_cast = batch, converted
+            self._last_cast = (data, converted)
         return converted
 
     def _batch_to_device(
         self, transfer: Callable[..., Any], batch: Any, device: Any = None, dataloader_idx: int = 0
     ) -> Any:
-        stage, frozen = self._stage(), []
-        with self._log.warn_on_error("repairing a batch"):
-            self._rules_for(stage, dataloader_idx)
-            if "transfer_batch_to_device" not in self._hooks and (frozen := frozen_parts(batch, moving=True)):
-                self._report([frozen_warning(frozen[0], self._dataloader_name)], self._dataloader_name)
-        # Cast before the move, since MPS has no float64. Elsewhere a hook of the user's gets to see the digits first.
-        if "transfer_batch_to_device" not in self._hooks or self._trainer.strategy.root_device.type == "mps":
-            batch = self._repaired(batch, user_moves=True)
-        after = self._hooks.get("on_after_batch_transfer")
-        if "transfer_batch_to_device" in self._hooks or not (frozen or after):
-            return self._repaired(transfer(batch, device, dataloader_idx), user_moves=bool(self._hooks))
-        # Run the transfer and the user's hook separately, with the repair between: the hook expects a moved batch.
-        if not frozen:
-            device = device or self._trainer.strategy.root_device
-            batch = self._model.transfer_batch_to_device(batch, device, dataloader_idx)
-        batch = self._repaired(batch, user_moves=False)
-        return self._repaired(after(batch, dataloader_idx), user_moves=True) if after else batch
+        def by_lightning(batch: Any) -> Any:
+            return transfer(batch, device, dataloader_idx)
 
-    def _repaired(self, batch: Any, *, user_moves: bool) -> Any:
-        with self._log.warn_on_error("repairing a batch"):
-            assert self._rules is not None
-            rules, name = BatchRules(self._rules.placement, user_moves, self._ignore), self._dataloader_name
-            if rules.fast_check(batch) != ():
-                batch, findings = repair_batch(batch, rules, name, cast_all=self._true_dtype is not None)
-                self._report(findings, name)
-        return batch
+        try:
+            dataloader = self._running(self._stage(), dataloader_idx)
+        except Exception as error:
+            self._log.add_fault("repairing a batch", error)
+            return by_lightning(batch)
+        return self._repair.transfer(batch, dataloader.rules, dataloader.hooks, by_lightning, dataloader_idx)

@@ -1,7 +1,7 @@
-"""Where a model's parameters are, which of its values `.to()` does not move, and the findings about both."""
+"""Where a model's parameters are, and which of its values `.to()` does not move."""
 
 import logging
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +15,7 @@ from torchmetrics import Metric
 
 from lightning_devguard.compat.lightning import HPARAMS_ATTRIBUTE, RUN_ATTRIBUTES
 from lightning_devguard.compat.torch import MODULE_ATTRIBUTES, PARAMETERS
-from lightning_devguard.findings import Finding, dtype_name, format_names
-from lightning_devguard.placement.advice import keep_tensor_advice
+from lightning_devguard.findings import dtype_name
 from lightning_devguard.state.modules import join, named_layers
 from lightning_devguard.state.tree import walk
 
@@ -49,23 +48,32 @@ class UnregisteredValue:
 
 def placement_of(model: nn.Module, root_device: torch.device | None = None) -> ModelPlacement:
     """Read the placement from metadata. `root_device` is where the model is meant to be, if that is known."""
+    sizes = _sizes(model)
     devices: Counter[torch.device] = Counter()
     dtypes: Counter[torch.dtype] = Counter()
-    sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
-    for tensor in _parameters(model) or model.buffers():
-        sizes[tensor.device, tensor.dtype] += (
-            tensor.numel() if type(tensor) is nn.Parameter or not is_lazy(tensor) else 1
-        )
     for (device, dtype), size in sizes.items():
         devices[device] += size
         if dtype.is_floating_point:
             dtypes[dtype] += size
-    if root_device is None or (devices and root_device not in devices):
-        candidates = devices or [torch.device("cpu")]
-        root_device = max(candidates, key=lambda device: (device.type != "cpu", devices[device]))
+    device = _main_device(devices, root_device)
     # float64 is never the main dtype of a model that has another, however large its float64 layers are.
-    dtype = max(dtypes, key=lambda d: (d != torch.float64, dtypes[d]), default=torch.get_default_dtype())
-    return ModelPlacement(root_device, dtype, frozenset(devices or [root_device]), frozenset(dtypes or [dtype]))
+    dtype = max(dtypes, key=lambda one: (one != torch.float64, dtypes[one]), default=torch.get_default_dtype())
+    return ModelPlacement(device, dtype, frozenset(devices or [device]), frozenset(dtypes or [dtype]))
+
+
+def _sizes(model: nn.Module) -> dict[tuple[torch.device, torch.dtype], int]:
+    """The number of weights for each device and dtype. A lazy parameter has no size yet, and counts as one."""
+    sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
+    for tensor in _parameters(model) or model.buffers():
+        has_size = type(tensor) is nn.Parameter or not is_lazy(tensor)  # the first test is the faster one
+        sizes[tensor.device, tensor.dtype] += tensor.numel() if has_size else 1
+    return sizes
+
+
+def _main_device(sizes: Counter[torch.device], root_device: torch.device | None) -> torch.device:
+    if root_device is not None and (root_device in sizes or not sizes):
+        return root_device
+    return max(sizes, key=lambda device: (device.type != "cpu", sizes[device]), default=torch.device("cpu"))
 
 
 def _parameters(model: nn.Module) -> Collection[Tensor]:
@@ -124,87 +132,3 @@ def holds_only_metrics(value: Any) -> bool:
 def label(place: object) -> str:
     """Format a device or dtype to follow "is" in a message: "on cuda:0" or "float32"."""
     return f"on {place}" if isinstance(place, torch.device) else dtype_name(place)
-
-
-def audit_unregistered(model: nn.Module, values: list[UnregisteredValue], device: torch.device) -> Iterator[Finding]:
-    """Report the values that `model.to()` does not move: one finding for each attribute and kind of value."""
-    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    groups: dict[tuple[str, str], list[UnregisteredValue]] = defaultdict(list)
-    for item in values:
-        if kind := _kind(item.value, registered):
-            groups[item.attribute, kind].append(item)
-    for (attribute, kind), items in groups.items():
-        if kind == "plain-tensor":
-            yield _plain_tensor_note(attribute, items, device)
-        else:
-            yield _unregistered_finding(attribute, kind, items)
-
-
-def _kind(value: object, registered: set[int]) -> str | None:
-    if holds_only_metrics(value):
-        return "unregistered-metric"
-    if isinstance(value, nn.Module):
-        own = [tensor for tensor in (*value.parameters(), *value.buffers()) if id(tensor) not in registered]
-        if any(tensor.requires_grad for tensor in own):
-            return "unregistered-layer"
-        return "unregistered-frozen-layer" if own else None
-    if isinstance(value, nn.Parameter) and value.requires_grad:
-        return "unregistered-parameter"
-    return "plain-tensor" if isinstance(value, Tensor) else None
-
-
-def _plain_tensor_note(attribute: str, items: list[UnregisteredValue], model_device: torch.device) -> Finding:
-    device, names = items[0].value.device, format_names(item.path for item in items)
-    where = f"{label(device)} while the model is {label(model_device)}"
-    if device == model_device:
-        where = "behind when the model moves"
-    path, what = attribute, "are plain tensors: they are not saved, and stay"
-    if len(items) == 1:
-        path, what = items[0].path, "is a plain tensor: it is not saved, and stays"
-    fix = keep_tensor_advice(items[0].path, items[0].owner, items[0].name)
-    return Finding("note", "plain-tensor", path, f"{names} {what} {where}.", f"{fix}.")
-
-
-def _unregistered_finding(attribute: str, kind: str, items: list[UnregisteredValue]) -> Finding:
-    container, names = vars(items[0].owner)[items[0].name], format_names(item.path for item in items)
-    verb, them = ("is", "it is") if len(items) == 1 else ("are", "they are")
-    outside = f"{names} {verb} outside the module tree, in a plain {type(container).__name__}, so {them}"
-    holder = "Parameter" if kind == "unregistered-parameter" else "Module"
-    fix = f"make {attribute} an nn.{holder}{'Dict' if isinstance(container, dict) else 'List'}"
-    if not isinstance(container, (dict, list, tuple, set, deque)):
-        fix = (
-            f"make {type(container).__name__} an nn.Module, or also assign {items[0].path} to an attribute of the model"
-        )
-    if kind == "unregistered-frozen-layer":
-        message = f"{outside} not moved to the device and not saved."
-        return Finding("note", kind, attribute, message, f"unless that is meant, {fix}.")
-    if kind == "unregistered-metric":
-        message = f"{outside} not moved to the device, and self.log cannot find or reset such a metric."
-        return Finding("warning", kind, attribute, message, f"{fix}.")
-    message = f"{outside} not in parameters(), not moved to the device and not saved."
-    return Finding("warning", kind, attribute, message, f"{fix}.")
-
-
-def audit_split(model: nn.Module, placement: ModelPlacement, optimized: Collection[int] | None) -> Iterator[Finding]:
-    """Report parameters whose device or dtype differs from the rest of the model.
-
-    That is usually intended, so it is a note. A trainable parameter on another device and in no optimizer is a warning:
-    it was created after the Trainer set the model up. `optimized` holds the ids of the optimizers' parameters, if any.
-    """
-    outliers: dict[tuple[str, object, bool], list[str]] = defaultdict(list)
-    for path, parameter in model.named_parameters():
-        if parameter.device != placement.device:
-            late = optimized is not None and parameter.requires_grad and id(parameter) not in optimized
-            outliers["split-devices", parameter.device, late].append(path)
-        if parameter.is_floating_point() and parameter.dtype != placement.dtype:
-            outliers["split-dtypes", parameter.dtype, False].append(path)
-    for (kind, found, late), paths in outliers.items():
-        rest = label(placement.device if kind == "split-devices" else placement.dtype)
-        subject = f"{paths[0]} is" if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1} more parameter(s) are"
-        but = f"but the rest of the model is {rest}"
-        if late:
-            message = f"{subject} {label(found)} and in no optimizer, {but}."
-            yield Finding("warning", kind, paths[0], message, "create the layer in __init__ or configure_model.")
-        else:
-            fix = "if that is meant, convert the layer's inputs and outputs in forward; otherwise remove the conversion"
-            yield Finding("note", kind, paths[0], f"{subject} {label(found)}, {but}.", f"{fix}.")

@@ -1,28 +1,79 @@
 """What `on_mismatch="repair"` does to batches and to the model."""
 
+import dataclasses
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.findings import Finding
+from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.placement.advice import keep_tensor_advice
 from lightning_devguard.placement.batch import BatchRules, is_frozen, move_advice, walk_batch
-from lightning_devguard.placement.model import holds_only_metrics, label, unregistered_values
+from lightning_devguard.placement.model import UnregisteredValue, holds_only_metrics, label, unregistered_values
 from lightning_devguard.state.tree import is_ignored, replace
 
-
-def frozen_parts(batch: Any, *, moving: bool) -> list[str]:
-    """The paths of frozen dataclasses, on which Lightning raises. When `moving`, one with its own `.to` is fine."""
-    frozen = [(path, node) for path, node in walk_batch(batch).containers if is_frozen(node)]
-    return [path for path, node in frozen if not (moving and hasattr(node, "to"))]
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
-def frozen_warning(path: str, dataloader_name: str) -> Finding:
-    """The warning that the guard, not Lightning, moves this batch."""
-    what = "a frozen dataclass, which Lightning refuses; the guard moves a copy of it"
-    message = f"{path} from {dataloader_name} is {what}."
+class BatchRepair:
+    """Moves and casts a copy of each batch where Lightning does not. `report` takes the warnings about that."""
+
+    def __init__(
+        self, trainer: "Trainer", log: FindingLog, report: Callable[[Iterable[Finding], str], None], *, cast_all: bool
+    ) -> None:
+        """With `cast_all` every float is cast, as under a "-true" precision. Otherwise only float64 is."""
+        self._trainer = trainer
+        self._log = log
+        self._report = report
+        self._cast_all = cast_all
+
+    def transfer(
+        self, batch: Any, rules: BatchRules, hooks: dict[str, Any], by_lightning: Callable[[Any], Any], index: int
+    ) -> Any:
+        """Bring `batch` to the device. `hooks` are the user's transfer hooks, which `by_lightning` calls."""
+        device = self._trainer.strategy.root_device
+        if "transfer_batch_to_device" in hooks:
+            # The user's hook gets to see all digits, except on MPS, where it could not move float64.
+            given = self._repaired(batch, rules, move=False) if device.type == "mps" else batch
+            return self._repaired(by_lightning(given), rules, move=False)
+        is_refused = self._lightning_refuses(batch, rules)
+        batch = self._repaired(batch, rules, move=False)
+        after = hooks.get("on_after_batch_transfer")
+        if not (is_refused or after):
+            return self._repaired(by_lightning(batch), rules, move=True)
+        # Take Lightning's two steps one by one, so that the user's hook gets a batch that has been moved in full.
+        if not is_refused:
+            batch = self._trainer.lightning_module.transfer_batch_to_device(batch, device, index)
+        batch = self._repaired(batch, rules, move=True)
+        return self._repaired(after(batch, index), rules, move=False) if after else batch
+
+    def _lightning_refuses(self, batch: Any, rules: BatchRules) -> bool:
+        with self._log.warn_on_error("repairing a batch"):
+            for path, part in frozen_parts(batch):
+                if not hasattr(part, "to"):
+                    self._report([_frozen_warning(path, rules)], rules.dataloader_name)
+                    return True
+        return False
+
+    def _repaired(self, batch: Any, rules: BatchRules, *, move: bool) -> Any:
+        with self._log.warn_on_error("repairing a batch"):
+            rules = dataclasses.replace(rules, user_moves=not move)
+            if rules.fast_check(batch) != ():
+                batch, findings = _repair_batch(batch, rules, self._cast_all)
+                self._report(findings, rules.dataloader_name)
+        return batch
+
+
+def frozen_parts(batch: Any) -> list[tuple[str, Any]]:
+    """The frozen dataclasses in `batch`, with their paths. Lightning raises where it has to assign to their fields."""
+    return [(path, part) for path, part in walk_batch(batch).containers if is_frozen(part)]
+
+
+def _frozen_warning(path: str, rules: BatchRules) -> Finding:
+    message = f"{rules.subject(path)} is a frozen dataclass, which Lightning refuses; the guard moves a copy of it."
     return Finding("warning", "repaired-frozen", path, message, "remove frozen=True, or use a NamedTuple.")
 
 
@@ -32,27 +83,26 @@ def cast_floats(batch: Any, dtype: torch.dtype) -> Any:
     return replace(batch, [(tensor, tensor.to(dtype)) for tensor in floats])
 
 
-def repair_batch(batch: Any, rules: BatchRules, dataloader_name: str, *, cast_all: bool) -> tuple[Any, list[Finding]]:
-    """A copy of `batch` with its tensors on the model's device and float64 cast, and what was done.
-
-    With `cast_all`, other floats are cast too, as a "-true" precision does wherever Lightning reaches.
-    """
-    placement, changes, findings = rules.placement, [], []
+def _repair_batch(batch: Any, rules: BatchRules, cast_all: bool) -> tuple[Any, list[Finding]]:
+    """A copy of `batch` with its tensors moved and cast, and what was done."""
+    placement = rules.placement
     contents = walk_batch(batch)
-    for path, original, wrong_device, wrong_dtype in rules.mismatches(contents):
-        tensor = original
-        subject = f"{path} from {dataloader_name}"
-        if wrong_dtype and (cast_all or tensor.dtype == torch.float64):
-            message = f"{subject} is {label(tensor.dtype)}; the guard casts it to {label(placement.dtype)}."
+    changes = []
+    findings = []
+    for mismatch in rules.mismatches(contents):
+        path = mismatch.path
+        tensor = mismatch.tensor
+        if mismatch.wrong_dtype and (cast_all or tensor.dtype == torch.float64):
+            message = f"{rules.subject(path)} is {label(tensor.dtype)}; the guard casts it to {label(placement.dtype)}."
             fix = f"call .to({placement.dtype}) on it in the dataset, or keep its digits with ignore=[{path!r}]."
             findings.append(Finding("warning", "repaired-dtype", path, message, fix))
             tensor = tensor.to(placement.dtype)
-        if wrong_device:
-            message = f"{subject} is {label(tensor.device)}; the guard moves it to {placement.device}."
+        if mismatch.wrong_device:
+            message = f"{rules.subject(path)} is {label(tensor.device)}; the guard moves it to {placement.device}."
             findings.append(Finding("warning", "repaired-device", path, message, f"{move_advice(path, contents)}."))
             tensor = tensor.to(placement.device)
-        if tensor is not original:
-            changes.append((original, tensor))
+        if tensor is not mismatch.tensor:
+            changes.append((mismatch.tensor, tensor))
     return (replace(batch, changes) if changes else batch), findings
 
 
@@ -61,21 +111,26 @@ def repair_model(model: nn.Module, device: torch.device, ignore: tuple[str, ...]
 
     Unregistered layers and parameters stay: moving them would hide that they are never trained.
     """
-    came_from, findings = {}, []
+    came_from = {}
+    findings = []
     for item in unregistered_values(model):
         place = _movable_from(item.value)
         if device.type == "mps" and getattr(item.value, "dtype", None) == torch.float64:
             continue  # MPS cannot hold it
-        if place is not None and place != device and not is_ignored(item.path, ignore):
+        if place not in (None, device) and not is_ignored(item.path, ignore):
             came_from[item.path] = place
-            fix = "keep it in an nn.ModuleDict"
-            fix = fix if holds_only_metrics(item.value) else keep_tensor_advice(item.path, item.owner, item.name)
-            message = f"{item.path} is {label(place)}; the guard moves it to {device}."
-            findings.append(Finding("warning", "repaired-device", item.path, message, f"{fix}."))
+            findings.append(_moved_warning(item, place, device))
     if came_from:
         undo.callback(_move, model, came_from)  # Lightning also moves the rest of the model back at the end of a call
         _move(model, dict.fromkeys(came_from, device))
     return findings
+
+
+def _moved_warning(item: UnregisteredValue, place: object, device: torch.device) -> Finding:
+    is_metric = holds_only_metrics(item.value)
+    fix = "keep it in an nn.ModuleDict" if is_metric else keep_tensor_advice(item.path, item.owner, item.name)
+    message = f"{item.path} is {label(place)}; the guard moves it to {device}."
+    return Finding("warning", "repaired-device", item.path, message, f"{fix}.")
 
 
 def _movable_from(value: Any) -> torch.device | None:
@@ -85,7 +140,7 @@ def _movable_from(value: Any) -> torch.device | None:
 
 
 @torch.inference_mode(False)  # a tensor moved during validation must serve training too
-def _move(model: nn.Module, devices: dict[str, torch.device]) -> None:
+def _move(model: nn.Module, devices: dict[str, Any]) -> None:
     """Move the unregistered value at each of these paths to its device."""
     items = [item for item in unregistered_values(model) if item.path in devices]
     moved = {id(item.value): (item.value, item.value.to(devices[item.path])) for item in items}

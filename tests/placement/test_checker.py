@@ -214,8 +214,8 @@ def test_a_split_is_a_note_unless_the_layer_came_too_late(accelerator):
 
     assert summary(watch(Case("", state=state, hooks={"on_fit_start": add_layer}), accelerator).findings) == [
         ("note", "split-devices", "table.weight"),
-        ("note", "split-dtypes", "exact.weight"),
         ("warning", "split-devices", "late.weight"),
+        ("note", "split-dtypes", "exact.weight"),
     ]
 
 
@@ -321,6 +321,17 @@ def test_the_hook_after_the_transfer_runs_once_on_the_repaired_batch(container, 
     case = Case("", faults.by_attribute, container(image=X, label=Y), hooks={"on_after_batch_transfer": after})
     assert watch(case, accelerator, on_mismatch="repair").error is None
     assert seen == [device, device]
+
+
+def test_an_error_in_the_hook_after_the_transfer_is_the_users():
+    calls = []
+
+    def after(self, batch, dataloader_idx):
+        calls.append(batch)
+        raise ZeroDivisionError
+
+    result = watch(Case("", hooks={"on_after_batch_transfer": after}), CPU, on_mismatch="repair")
+    assert (type(result.error), len(calls), result.findings) == (ZeroDivisionError, 1, [])
 
 
 def test_attributes_and_metrics_are_moved_and_come_back(accelerator):

@@ -96,10 +96,17 @@ def _project_files() -> Iterator[str]:
 
 def _switch_names(files: set[str]) -> set[str]:
     """The names that are assigned from a question about CUDA, or from a name that is."""
-    trees = [executing.Source.for_filename(file).tree for file in files if "cuda" in "".join(linecache.getlines(file))]
-    statements = [node for tree in trees if tree for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    statements = [statement for file in files for statement in _statements_in(file)]
     direct = {name for statement in statements for name in _names_set_by(statement, set())}
     return {name for statement in statements for name in _names_set_by(statement, direct)}
+
+
+def _statements_in(file: str) -> list[ast.stmt]:
+    """The statements of a file that names CUDA at all."""
+    if "cuda" in "".join(linecache.getlines(file)):
+        tree = executing.Source.for_filename(file).tree
+        return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)] if tree else []
+    return []
 
 
 def _names_set_by(statement: ast.stmt, switches: set[str]) -> set[str]:
