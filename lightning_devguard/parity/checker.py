@@ -103,7 +103,8 @@ class ParityChecker:
         """The worker starts with the queue, and imports its libraries while the first epoch trains."""
         if self._queue is None:
             store = self._store()
-            reloader = Reloader(self._recorder.load_spec if self._recorder else None, self._settings.timeout_s)
+            spec = self._recorder.load_spec if self._recorder else None
+            reloader = Reloader(spec, self._settings.timeout_s, whole_batches=self._settings.parity_batches != "auto")
             self._queue = CheckQueue(CheckRunner(reloader, store, self._log, self._run_id, self._trainer.world_size))
         return self._queue
 

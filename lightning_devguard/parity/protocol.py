@@ -34,7 +34,6 @@ class CheckRequest:
 
     Attributes:
         load_spec: The whole `LoadSpec`, where the sidecar may hold only a part of it.
-        batches: How many batches an earlier check found time for.
         project: The user's folder, in a check that comes later than the run.
         passed_in: The file with the weights that were passed to the constructor, and that the checkpoint lacks.
         is_portable: Whether the checkpoint's manifest must name the sidecar's run.
@@ -45,7 +44,6 @@ class CheckRequest:
     checkpoint: str
     sidecar: str
     load_spec: str | None = None
-    batches: int | None = None
     project: str | None = None
     passed_in: str | None = None
     is_portable: bool = True

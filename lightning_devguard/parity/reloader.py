@@ -28,12 +28,13 @@ class Reloader:
         has_timed_out: Whether the latest check did.
     """
 
-    def __init__(self, load_spec: LoadSpec | None, timeout_s: float) -> None:
+    def __init__(self, load_spec: LoadSpec | None, timeout_s: float, *, whole_batches: bool = False) -> None:
+        """With `whole_batches`, the user has chosen what to replay, and a check may plan with all the spare memory."""
+        self._whole_batches = whole_batches
         self.has_timed_out = False
         self._load_spec = load_spec
         self._timeout_s = timeout_s
         self._depth: Depth = "batches"
-        self._batches: int | None = None
         self._gave_up: WorkerError | None = None
         self._worker = Worker(load_spec.libraries if load_spec else ())
 
@@ -49,7 +50,7 @@ class Reloader:
         """Never raises: what goes wrong makes the result unverified.
 
         Args:
-            request: The files. The budget, the number of batches and the load spec are filled in here.
+            request: The files. The budget and the load spec are filled in here.
             model_bytes: The model's size when it is reloaded.
             with_load_spec: False for a file of another run, which is loaded as its own sidecar says.
         """
@@ -62,13 +63,10 @@ class Reloader:
             return CheckResult([unverified("memory", reason, "run `lightning-devguard verify` on the file later.")])
         try:
             load_spec = self._written_load_spec() if with_load_spec else None
-            request = dataclasses.replace(request, load_spec=load_spec, batches=self._batches)
-            result = self._ask(request, spare_bytes=free - MODEL_COPIES * model_bytes)
+            request = dataclasses.replace(request, load_spec=load_spec)
+            return self._ask(request, spare_bytes=free - MODEL_COPIES * model_bytes)
         except Exception as error:
             return self.no_result(error)
-        if request.is_portable and result.batches and not result.whole:
-            self._batches = result.batches
-        return result
 
     def _written_load_spec(self) -> str | None:
         if self._load_spec is None:
@@ -82,9 +80,10 @@ class Reloader:
 
     def _ask(self, request: CheckRequest, spare_bytes: int) -> CheckResult:
         depth = self._depth
+        seconds = min(Budget.seconds, self._timeout_s / 3)
+        memory_bytes = spare_bytes // 2 if self._whole_batches else min(Budget.memory_bytes, spare_bytes // 2)
         while True:
-            seconds = min(Budget.seconds, self._timeout_s / 3)
-            budget = Budget(seconds, min(Budget.memory_bytes, spare_bytes // 2), depth)
+            budget = Budget(seconds, memory_bytes, depth)
             try:
                 result = self._worker.ask(dataclasses.replace(request, budget=budget), self._timeout_s)
             except WorkerError as error:

@@ -13,10 +13,9 @@ from torch.utils.data import DataLoader
 from lightning_devguard import DeviceGuard
 from lightning_devguard.parity.record import eval_record
 from lightning_devguard.parity.record import memory as room
-from lightning_devguard.tools.verify import verify
+from lightning_devguard.tools.verify import verify_file
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 BUDGET = 64_000_000
 
 
@@ -139,7 +138,7 @@ def test_data_that_a_scripts_class_names_is_checked_but_not_stored():
 
     report, size = check(Script())
     assert (report.verdict, size < 1_000_000) == ("pass", True)
-    later = verify(report.checkpoint)
+    later = verify_file(report.checkpoint)
     assert later.verdict == "unverified"
     assert "too large for the sidecar" in str(later)
 

@@ -11,8 +11,6 @@ import torch
 from lightning_devguard import DeviceGuard
 from tests.toys import Classifier, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 def assert_passes(model, *callbacks, **options):
     guard = DeviceGuard()

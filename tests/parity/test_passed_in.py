@@ -11,7 +11,6 @@ from lightning_devguard.tools import cli
 from tests.parity.test_model_checkpoints import errors
 from tests.toys import Classifier, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 BACKBONE_BYTES = 4 * 1024 * 1024
 
 

@@ -24,8 +24,6 @@ from lightning_devguard import DeviceGuard
 from lightning_devguard.parity.record.dropped_writes import redirect_writes
 from tests.toys import Classifier, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 class NeverReset(controls.Carried):
     on_validation_epoch_start = Base.on_validation_epoch_start

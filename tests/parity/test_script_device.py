@@ -36,7 +36,6 @@ def fit(monkeypatch, accelerator, device, choice, use, argument="", late=None):
     return guard
 
 
-@pytest.mark.usefixtures("_one_worker")
 @pytest.mark.parametrize(
     ("choice", "use", "more", "name"),
     [
@@ -55,7 +54,6 @@ def test_a_device_in_a_variable_passes_with_a_note(choice, use, more, name, acce
     assert [finding.path for finding in guard.findings if finding.kind == "device-variable"] == [name]
 
 
-@pytest.mark.usefixtures("_one_worker")
 @pytest.mark.parametrize(("use", "argument"), [('"GPU"', ""), ("where", ', where="GPU"')])
 def test_a_device_that_the_constructor_spells_out_fails(use, argument, accelerator, device, monkeypatch):
     guard = fit(monkeypatch, accelerator, device, "", use, argument, "self.where")

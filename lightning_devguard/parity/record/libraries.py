@@ -1,5 +1,6 @@
 """Find the installed libraries that loading a model will import, so that the server can import them while it waits."""
 
+import contextlib
 import inspect
 import sys
 import types
@@ -20,8 +21,11 @@ def _homes(value: Any) -> list[str]:
     return [str(value.__module__)] if kind is types.FunctionType else []
 
 
-def _globals_used(function: types.FunctionType) -> Iterator[Any]:
-    return (function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__)
+def _values_used(function: types.FunctionType) -> Iterator[Any]:
+    yield from (function.__globals__[name] for name in function.__code__.co_names if name in function.__globals__)
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the cell is empty
+            yield cell.cell_contents
 
 
 def libraries_in_use(code: Iterable[Any], by_value: Iterable[Any]) -> tuple[str, ...]:
@@ -30,7 +34,7 @@ def libraries_in_use(code: Iterable[Any], by_value: Iterable[Any]) -> tuple[str,
     `by_value` are the functions and classes that are sent whole. Their script never runs again, so of its imports only
     those count that they use.
     """
-    used = [value for one in by_value if inspect.isfunction(one) for value in _globals_used(one)]
+    used = [value for one in by_value if inspect.isfunction(one) for value in _values_used(one)]
     waiting = [name for value in (*code, *used) for name in _homes(value)]
     seen = {"__main__"}
     libraries = []

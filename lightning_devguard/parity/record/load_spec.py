@@ -22,8 +22,10 @@ from lightning_devguard.parity.record.pickling import (
     dumps,
     unimportable_by_value,
 )
+from lightning_devguard.parity.record.scripts import Script, scripts_of
 from lightning_devguard.settings import Settings
 from lightning_devguard.state import modules
+from lightning_devguard.state.scramble import made_up
 
 _DATA_ATTRIBUTE_BYTES = 16 << 20
 _SMALL_BYTES = 1 << 20
@@ -47,6 +49,7 @@ class LoadSpec:
         device_variables: The names of the script's globals that name the training device.
         data_state: The DataModule's attributes, without the large ones.
         libraries: The installed modules that loading the model will import.
+        scripts: Where the code that is stored by value came from.
     """
 
     code: Pickled
@@ -61,6 +64,7 @@ class LoadSpec:
     argv: list[str]
     cwd: str
     libraries: tuple[str, ...] = ()
+    scripts: tuple[Script, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -102,7 +106,7 @@ def scrambler(definitions: list[Any], made: list[Tensor]) -> Callable[[Any], Any
     def resolve(key: Any) -> Any:
         if not isinstance(key, _Scrambled):
             return definitions[key[1]]
-        tensor = (torch.rand(key.shape) * 0.1).to(key.dtype)
+        tensor = made_up(key.shape, key.dtype)
         made.append(tensor if key.requires_grad is None else nn.Parameter(tensor, key.requires_grad))
         return made[-1]
 
@@ -152,5 +156,6 @@ def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings, device
         argv=sys.argv,
         cwd=os.getcwd(),
         libraries=libraries_in_use([*classes, code.load_fn, code.data_class], definitions),
+        scripts=scripts_of(definitions),
     )
     return spec, definitions

@@ -19,6 +19,7 @@ from lightning_devguard.parity.record.reference import (
     from_bytes,
     read_entry,
 )
+from lightning_devguard.parity.replay import blame
 from lightning_devguard.parity.replay.check_checkpoint import check_checkpoint, check_copy
 from lightning_devguard.parity.replay.check_data import check_data
 from lightning_devguard.parity.replay.check_export import (
@@ -29,44 +30,56 @@ from lightning_devguard.parity.replay.check_export import (
     ways_to_try,
 )
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
-from lightning_devguard.parity.replay.cpu_only import device_note
 from lightning_devguard.parity.replay.digest import content_digest
+from lightning_devguard.parity.replay.evidence import with_evidence
 from lightning_devguard.parity.replay.exports import as_callable, put_export, replaced_layers
 from lightning_devguard.parity.replay.loading import ModelLoader, NotLoadedError, is_lightning_module
 from lightning_devguard.parity.replay.sandbox import Sandbox
-from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.report import UNVERIFIED, unverified
 from lightning_devguard.state.unsaved import StateKey
 
 
 def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
-    if (reference := read_entry(request.sidecar, REFERENCE_ENTRY)) is None:
+    try:
+        reference = read_entry(request.sidecar, REFERENCE_ENTRY)
+    except (ImportError, AttributeError):  # it names classes that this release does not have
+        reference = None
+    if reference is None:
         reason = "its sidecar was written by another release of lightning-devguard"
-        raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, "verify it with the release that wrote it."))
-    spec = from_bytes(Path(request.load_spec).read_bytes()) if request.load_spec else None
-    if (spec := spec or read_entry(request.sidecar, LOAD_SPEC_ENTRY)) is None:
+        fix = "verify it with the release that wrote it."
+        raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, fix, expected=True))
+    if request.load_spec is not None:
+        return from_bytes(Path(request.load_spec).read_bytes()), reference
+    if (spec := read_entry(request.sidecar, LOAD_SPEC_ENTRY)) is None:
         reason = "the script's classes and the data that they name were too large for the sidecar"
         raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, "define the model in a module that can be imported."))
-    if request.project is not None:
-        spec = dataclasses.replace(spec, cwd=request.project, sys_path=[request.project, *spec.sys_path])
     return spec, reference
+
+
+def _act_as_the_script(spec: LoadSpec, project: str | None, sandbox: Sandbox) -> None:
+    """Take on the folder, import path and arguments of the training script. Code in a `project` comes first."""
+    sys.path += [entry for entry in spec.sys_path if entry not in sys.path]
+    if project is not None:
+        sys.path.insert(0, project)
+    sys.argv = list(spec.argv)
+    sandbox.enter_project(project or spec.cwd)
 
 
 class _FileChecker:
     """Chooses the check that suits what loading the file gives: the model, a copy of it, or an export."""
 
     def __init__(self, request: CheckRequest, sandbox: Sandbox) -> None:
-        self._request, self._sandbox = request, sandbox
-        self._spec, self._reference = spec, reference = _read(request)
-        assert reference.run is not None
-        sys.path += [entry for entry in spec.sys_path if entry not in sys.path]
-        sys.argv = list(spec.argv)
-        torch.set_default_dtype(reference.run.default_dtype)
-        with sandbox.loading(spec.cwd):
-            self._loader = ModelLoader(spec, reference, request, sandbox)
+        self._request = request
+        self._sandbox = sandbox
+        self._is_export = False
+        self._spec, self._reference = _read(request)
+        assert self._reference.run is not None
+        _act_as_the_script(self._spec, request.project, sandbox)
+        torch.set_default_dtype(self._reference.run.default_dtype)
+        self._loader = ModelLoader(self._spec, self._reference, request, sandbox)
 
     def _target(self, module: nn.Module, loader: ModelLoader) -> CheckpointTarget:
-        with self._sandbox.loading(self._spec.cwd):
-            return CheckpointTarget(module, loader, self._reference, self._request.sidecar)
+        return self._sandbox.load(lambda: CheckpointTarget(module, loader, self._reference, self._request.sidecar))
 
     def digest(self) -> str:
         code = self._loader.code
@@ -74,26 +87,39 @@ class _FileChecker:
         return content_digest(self._loader.checkpoint, users_loading=users_loading)
 
     def check(self) -> CheckResult:
-        spec, reference, loader = self._spec, self._reference, self._loader
-        with self._sandbox.loading(spec.cwd):
-            loaded, missing_arguments = loader.load()
-        with self._sandbox.replaying(spec.cwd):
-            if not is_lightning_module(loaded):
-                target, result = self._check_bare_export(as_callable(loaded))
-            elif loader.code.load_fn is not None:
-                target, result = self._check_users_model(loaded)
-            elif missing_arguments:
-                target = self._target(loaded, loader)
-                result = check_copy(reference, target, self._request.budget, spec.ignore, missing_arguments)
-            else:
-                target = self._target(loaded, loader)
-                result = check_checkpoint(reference, target, self._request.budget, spec.ignore)
-        if loader.device_variables:
-            result.findings.append(device_note(loader.device_variables))
-        if spec.data_arguments is not None and result.batches and not reference.is_example:
-            with self._sandbox.loading(spec.cwd):
-                result.findings += check_data(loader, target, reference)
+        try:
+            result = self._load_and_compare()
+        except NotLoadedError as error:
+            result = CheckResult([error.finding, *self._loader.script_findings])
+        if stale := [one for one in self._loader.script_findings if one.kind == UNVERIFIED]:
+            return blame.doubt_errors(result, "the stored code, which may not be today's, gave this", stale[0].fix)
         return result
+
+    def _load_and_compare(self) -> CheckResult:
+        loaded, missing_arguments = self._loader.load()
+        notes = [*self._loader.script_findings, *self._loader.notes()]
+        self._sandbox.start_replay()
+        target, result = self._compare(loaded, missing_arguments)
+        result.findings += notes
+        if self._spec.data_arguments is not None and result.batches and not self._reference.is_example:
+            result.findings += self._sandbox.load(lambda: check_data(self._loader, target, self._reference))
+        if self._is_export:
+            return result
+        has_load_fn = self._loader.code.load_fn is not None
+        return with_evidence(
+            result, target, self._reference, self._request, ignore=self._spec.ignore, has_load_fn=has_load_fn
+        )
+
+    def _compare(self, loaded: Any, missing_arguments: list[str]) -> tuple[CheckpointTarget, CheckResult]:
+        if not is_lightning_module(loaded):
+            return self._check_bare_export(as_callable(loaded))
+        if self._loader.code.load_fn is not None:
+            return self._check_users_model(loaded)
+        target = self._target(loaded, self._loader)
+        budget = self._request.budget
+        if missing_arguments:
+            return target, check_copy(self._reference, target, budget, self._spec.ignore, missing_arguments)
+        return target, check_checkpoint(self._reference, target, budget, self._spec.ignore)
 
     def _original(self) -> CheckpointTarget:
         """The file as it loads without `load_fn`, or failing that, the untrained model."""
@@ -104,6 +130,7 @@ class _FileChecker:
         return self._target(model, plain)
 
     def _check_export(self, export: CheckpointTarget, original: CheckpointTarget, paths: list[str]) -> CheckResult:
+        self._is_export = True
         return check_export(self._reference, export, original, paths, self._request.budget, self._spec.ignore)
 
     def _check_users_model(self, model: nn.Module) -> tuple[CheckpointTarget, CheckResult]:
@@ -155,7 +182,4 @@ def check_file(request: CheckRequest, sandbox: Sandbox) -> CheckResult:
         return CheckResult([error.finding])
     if (digest := checker.digest()) in request.checked:
         return CheckResult(digest=digest)
-    try:
-        return dataclasses.replace(checker.check(), digest=digest)
-    except NotLoadedError as error:
-        return CheckResult([error.finding], digest=digest)
+    return dataclasses.replace(checker.check(), digest=digest)

@@ -8,12 +8,14 @@ import traceback
 import types
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
-from lightning_devguard.findings import format_error
+from lightning_devguard.findings import Finding
 from lightning_devguard.parity.environment import check_threads
 from lightning_devguard.parity.protocol import CheckRequest, CheckResult, Order, encode
-from lightning_devguard.parity.replay import kernel
+from lightning_devguard.parity.replay import blame, kernel
+from lightning_devguard.parity.replay.load_errors import IMPORT_FIX, describe
 from lightning_devguard.parity.replay.warm_up import adopt_settings, warm_up
 from lightning_devguard.parity.report import unverified
 
@@ -42,11 +44,20 @@ def _check(request: CheckRequest, scratch: str) -> CheckResult:
     torch.set_num_threads(check_threads())
     seed_host(secrets.randbits(32))  # every fork would otherwise draw the same numbers
     sys.modules["__main__"] = types.ModuleType("__main__")  # for the classes of the user's script
+    sandbox = Sandbox(scratch)
     try:
-        return check_file(request, Sandbox(scratch, scratch))
+        result = check_file(request, sandbox)
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        return CheckResult([unverified("worker", f"the checking process raised {format_error(error)}")])
+        return CheckResult([_not_finished(error, sandbox.writes.dropped)])
+    return blame.excuse_errors(result, sandbox.refused + blame.restrictions_in_log(Path(scratch, LOG_NAME)))
+
+
+def _not_finished(error: BaseException, dropped: Sequence[str]) -> Finding:
+    if restriction := blame.restriction_behind(error, dropped):
+        return unverified("worker", f"the check may not {restriction}, and it raised {describe(error)}", blame.SKIP_IT)
+    fix = IMPORT_FIX if isinstance(error, ImportError) else ""
+    return unverified("worker", f"the checking process raised {describe(error)}", fix)
 
 
 def run_check(server: Connection, first: Order, scratch: str, inherited: Sequence[int]) -> NoReturn:

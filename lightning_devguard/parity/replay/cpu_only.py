@@ -39,19 +39,54 @@ def _members(holder: Any) -> dict[Any, Any]:
     return dict(getattr(holder, "__dict__", {})) if is_plain else {}
 
 
-def _set_to_cpu(holder: Any, device: str, prefix: str, depth: int) -> Iterator[str]:
+def _assign(holder: Any, name: str, value: Any) -> None:
+    if isinstance(holder, dict):
+        holder[name] = value
+    elif isinstance(holder, type):
+        setattr(holder, name, value)
+    else:
+        object.__setattr__(holder, name, value)  # it may be a frozen dataclass
+
+
+def _set_to_cpu(holder: Any, device: str, prefix: str = "", depth: int = 1) -> Iterator[str]:
+    """Change the members of `holder` that choose the device, and yield their paths."""
     for name, value in list(_members(holder).items()):
         if not isinstance(name, str) or re.fullmatch("__.*__", name):
             continue
         if names_a_device(value, device) or is_device_switch(name, value):
-            new = False if value is True else "cpu"
-            if isinstance(holder, dict):
-                holder[name] = new
-            else:
-                (setattr if isinstance(holder, type) else object.__setattr__)(holder, name, new)
+            _assign(holder, name, False if value is True else "cpu")
             yield prefix + name
         elif depth < _DEEPEST and not isinstance(value, type):
             yield from _set_to_cpu(value, device, f"{prefix}{name}.", depth + 1)
+
+
+def _set_closure_to_cpu(function: types.FunctionType, device: str) -> Iterator[str]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            holder = {name: cell.cell_contents}
+        except ValueError:  # the cell is empty
+            continue
+        yield from _set_to_cpu(holder, device)
+        cell.cell_contents = holder[name]
+
+
+def _set_defaults_to_cpu(function: types.FunctionType, device: str) -> bool:
+    """Return whether a default argument named the device."""
+    changed = list(_set_to_cpu(function.__kwdefaults__ or {}, device, depth=_DEEPEST))
+    defaults = function.__defaults__ or ()
+    if not any(names_a_device(value, device) for value in defaults):
+        return bool(changed)
+    function.__defaults__ = tuple("cpu" if names_a_device(value, device) else value for value in defaults)
+    return True
+
+
+def _set_function_to_cpu(function: types.FunctionType, device: str, script_variables: list[str]) -> Iterator[str]:
+    yield from _set_to_cpu(function.__globals__, device)
+    yield from _set_closure_to_cpu(function, device)
+    if script_variables and _set_defaults_to_cpu(function, device):
+        yield script_variables[0]
+    # A variable that held a `torch.device` was moved to the CPU when it was pickled.
+    yield from (name for name in script_variables if name in function.__globals__)
 
 
 def move_variables_to_cpu(definitions: Iterable[Any], device: str, script_variables: list[str]) -> list[str]:
@@ -59,29 +94,20 @@ def move_variables_to_cpu(definitions: Iterable[Any], device: str, script_variab
 
     A default argument changes only if some of `script_variables` name the device; otherwise it was hard-coded.
     """
+    if device == "cpu":
+        return []
     changed: list[str] = []
-    for one in definitions if device != "cpu" else ():
+    for one in definitions:
         if isinstance(one, type):
-            changed += _set_to_cpu(one, device, f"{one.__name__}.", 1)
-            continue
-        changed += _set_to_cpu(one.__globals__, device, "", 1)
-        for name, cell in zip(one.__code__.co_freevars, one.__closure__ or (), strict=True):
-            try:
-                holder = {name: cell.cell_contents}
-            except ValueError:  # the cell is empty
-                continue
-            changed += _set_to_cpu(holder, device, "", 1)
-            cell.cell_contents = holder[name]
-        if script_variables and any(names_a_device(value, device) for value in one.__defaults__ or ()):
-            one.__defaults__ = tuple("cpu" if names_a_device(value, device) else value for value in one.__defaults__)
-            changed += script_variables[:1]
-        if script_variables and list(_set_to_cpu(one.__kwdefaults__ or {}, device, "", _DEEPEST)):
-            changed += script_variables[:1]
-        changed += [name for name in script_variables if name in one.__globals__]  # pickling maps a torch.device
+            changed += _set_to_cpu(one, device, f"{one.__name__}.")
+        else:
+            changed += _set_function_to_cpu(one, device, script_variables)
     return list(dict.fromkeys(changed))
 
 
 def device_note(variables: list[str]) -> Finding:
-    message = f"Your script chooses its device through {format_names(variables)}. The check chose the CPU there."
-    fix = "nothing, if the script asks whether there is a GPU; else use self.device."
-    return Finding("note", "device-variable", variables[0], message, fix)
+    message = (
+        f"Your script chooses its device through {format_names(variables)}, and the check set that to the CPU. "
+        "The model loads without a GPU only if the script does so too."
+    )
+    return Finding("note", "device-variable", variables[0], message)

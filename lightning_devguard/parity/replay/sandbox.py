@@ -1,79 +1,167 @@
-"""Keep the worker out of the user's world. What `redirect_writes` does not catch, an audit hook refuses."""
+"""Confine one check, which runs the user's code a second time.
+
+There are three layers. Plain Python writes are dropped, so that most code notices nothing. The kernel refuses what gets
+past that, also from native code and subprocesses. Where the kernel cannot, an audit hook refuses what Python reports.
+Whatever was refused is noted, so that the model is not blamed for it.
+"""
 
 import contextlib
 import os
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from lightning_devguard.compat.patching import patched
-from lightning_devguard.parity.record.dropped_writes import WriteRedirector, is_harmless, redirect_writes
+from lightning_devguard.findings import printable
+from lightning_devguard.parity.record.dropped_writes import WRITING_FLAGS, WriteRedirector, is_inside
+from lightning_devguard.parity.replay import kernel, sockets, stand_ins
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+T = TypeVar("T")
 # Audit events that change a file, with the positions of the paths that they change.
-_CHANGES = {"os.remove": (0,), "os.rmdir": (0,), "os.mkdir": (0,), "os.truncate": (0,), "os.rename": (0, 1)}
-_CHANGES |= {"os.link": (1,), "os.symlink": (1,), "shutil.rmtree": (0,), "sqlite3.connect": (0,)}
-_REACHING_OUT = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "socket.connect"}
+_CHANGES = {
+    **dict.fromkeys(("os.remove", "os.rmdir", "os.mkdir", "os.truncate", "shutil.rmtree"), (0,)),
+    **dict.fromkeys(("os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"), (0,)),
+    **dict.fromkeys(("os.link", "os.rename"), (0, 1)),
+    "os.symlink": (1,),
+}
+_NEW_PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.startfile"}
 
 
 class RefusedError(PermissionError):
     pass
 
 
-class Sandbox:
-    """An audit hook cannot be removed, so a process makes one Sandbox and keeps it."""
+def _changed_paths(event: str, args: tuple[Any, ...]) -> list[Any]:
+    if event == "open":
+        return [args[0]] if args[2] & WRITING_FLAGS else []
+    if event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
+        return []  # a name inside an open folder: `shutil.rmtree` at work, on a root that was checked
+    return [args[position] for position in _CHANGES.get(event, ())]
 
-    def __init__(self, scratch: str, allowed: str) -> None:
-        """Code runs in `scratch`. Anything under `allowed`, which holds it, may be changed."""
-        self._scratch, self._allowed = scratch, allowed
-        self._active = self._replaying = False
-        self._redirectors: list[WriteRedirector] = []
+
+class Sandbox:
+    """Confines this process for the rest of its life, so that it can change nothing outside `scratch`.
+
+    The user's code first loads, in the project's folder and with the network, since a constructor may read files by
+    relative paths and ask a model hub. `start_replay` then takes both away.
+
+    Attributes:
+        is_enforced: Whether the kernel protects the files.
+        refused: What the check was kept from doing, each as the end of the sentence "the check may not ...".
+        opened: The paths that Python has opened for reading.
+    """
+
+    def __init__(self, scratch: str) -> None:
+        self.refused: list[str] = []
+        self.opened: list[str] = []
+        self.writes = WriteRedirector(scratch)
+        self.is_enforced = kernel.restrict_files(scratch)
+        self._scratch = os.path.realpath(scratch)
+        self._work = self.new_folder()
+        self._project = self._work
+        self._is_replaying = False
+        self._kernel_mutes_steps = False
+        self._muted_threads: set[threading.Thread] = set()
+        self._loader: ThreadPoolExecutor | None = None
+        self._for_good = contextlib.ExitStack()
+        self._for_good.enter_context(self.writes.installed())
+        stand_ins.map_files_privately()
+        stand_ins.share_no_memory()
+        sockets.drop_sends(self._is_muted, self._refusal)
+        self._note_failed_programs()
         sys.addaudithook(self._audit)
 
+    def new_folder(self) -> str:
+        return tempfile.mkdtemp(dir=self._scratch)
+
+    def _is_muted(self) -> bool:
+        return self._is_replaying or threading.current_thread() in self._muted_threads
+
+    def _refusal(self, what: str) -> RefusedError:
+        self.refused.append(what)
+        return RefusedError(f"the check may not {what}")
+
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if not self._active:
-            return
-        if event in _REACHING_OUT and self._replaying:
-            raise RefusedError(f"a replayed step may not use {event}")
-        positions = (0,) if event == "open" and args[2] & _WRITING else _CHANGES.get(event, ())
-        if event in ("os.remove", "os.rmdir") and args[1] not in (None, -1):
-            return  # a name inside an open folder: `shutil.rmtree` at work, on a root that was checked
-        for path in (args[position] for position in positions):
-            if path != ":memory:" and not is_harmless(path, self._allowed):
-                raise RefusedError(f"the reload check may not write to {os.fsdecode(path)}")
+        if event in _NEW_PROGRAMS and not self._may_run_programs():
+            raise self._refusal("run another program on this system")
+        if event == "sqlite3.connect" and not self.is_enforced and args[0] != ":memory:":
+            event = "os.truncate"  # opening a database may create or change it
+        changed = _changed_paths(event, args)
+        for path in changed:
+            if not is_inside(path, [self._scratch]):
+                raise self._refusal(f"change {printable(os.fsdecode(path))}")
+        if event == "open" and not changed and not self._is_replaying and not isinstance(args[0], int):
+            self.opened.append(os.path.abspath(os.fsdecode(args[0])))
+
+    def _may_run_programs(self) -> bool:
+        """Only the kernel can confine another program."""
+        return self.is_enforced and (self._kernel_mutes_steps or not self._is_replaying)
+
+    def _note_failed_programs(self) -> None:
+        """The kernel does not say what it has refused to a program, so one that fails counts as having been refused."""
+        system = os.system
+        wait = subprocess.Popen.wait
+
+        def noted(command: Any, status: int) -> int:
+            if status:
+                text = " ".join(map(str, command)) if isinstance(command, (list, tuple)) else str(command)
+                self.refused.append(f"change files through a program, and `{printable(text[:100])}` failed there")
+            return status
+
+        def noting_wait(process: Any, timeout: float | None = None) -> int:
+            return noted(process.args, wait(process, timeout))
+
+        os.system = lambda command: noted(command, system(command))
+        subprocess.Popen.wait = noting_wait  # type: ignore[assignment]
+
+    def enter_project(self, project: str) -> None:
+        """Name the folder that the user's script ran in. The code that is loaded from now on runs there."""
+        self._project = project if os.path.isdir(project) else self._work
+        self._work_in_project()
+
+    def _work_in_project(self) -> None:
+        os.chdir(self._project)
+        self.writes.project = None
+
+    def _work_in_scratch(self) -> None:
+        """Here even native code can write to a relative path. Python still finds the project's files by theirs."""
+        os.chdir(self._work)
+        self.writes.project = self._project
 
     @contextlib.contextmanager
-    def _inside(self, cwd: str, project: str | None, replaying: bool) -> Iterator[None]:
-        before = os.getcwd(), self._active, self._replaying
-        os.chdir(cwd if os.path.isdir(cwd) else self._scratch)
-        self._active, self._replaying = True, replaying
+    def in_scratch(self) -> Iterator[None]:
+        """Load in the scratch folder for a while."""
+        self._work_in_scratch()
         try:
-            with redirect_writes(self._scratch, project) as redirector, contextlib.ExitStack() as stack:
-                self._redirectors.append(redirector)
-                stack.callback(self._redirectors.pop)
-                yield
+            yield
         finally:
-            cwd, self._active, self._replaying = before
-            os.chdir(cwd)
+            self._work_in_project()
 
-    def dropped_writes(self) -> list[str]:
-        """The paths whose writes the innermost `loading` or `replaying` has dropped so far."""
-        return self._redirectors[-1].dropped
+    def start_replay(self) -> None:
+        """From now on hooks and steps run, in the scratch folder and without sockets. Only `load` gets both back."""
+        self._muted_threads = set(threading.enumerate()) - {threading.current_thread()}
+        # The kernel's restriction binds this thread for good, so later loads need one that is started before it.
+        loader = ThreadPoolExecutor(1)
+        loader.submit(int).result()
+        self._kernel_mutes_steps = kernel.restrict_sockets()
+        self._loader = loader if self._kernel_mutes_steps else None
+        self._resume_replay()
 
-    @contextlib.contextmanager
-    def lifted(self) -> Iterator[str]:
-        """Let the user's code write where it asks to. Gives a new folder that goes with the worker."""
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(patched(self, "_active", False))
-            for redirector in self._redirectors:
-                stack.enter_context(patched(redirector, "thread", None))
-            yield tempfile.mkdtemp(dir=self._scratch)
+    def _resume_replay(self) -> None:
+        self._is_replaying = True
+        sockets.disconnect_all()
+        self._work_in_scratch()
 
-    def loading(self, project: str) -> contextlib.AbstractContextManager[None]:
-        """For imports and constructors, which read files by relative paths and may ask a model hub."""
-        return self._inside(project, None, replaying=False)
-
-    def replaying(self, project: str) -> contextlib.AbstractContextManager[None]:
-        """For hooks and steps. In the scratch folder, even native code's relative writes do no harm."""
-        return self._inside(self._scratch, project, replaying=True)
+    def load(self, function: Callable[[], T]) -> T:
+        """Call a function that imports or constructs, whether or not the replay has started."""
+        if not self._is_replaying:
+            return function()
+        self._is_replaying = False
+        self._work_in_project()
+        try:
+            return function() if self._loader is None else self._loader.submit(function).result()
+        finally:
+            self._resume_replay()

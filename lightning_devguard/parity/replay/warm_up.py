@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import importlib.metadata
+import inspect
 import os
 import sys
 import tempfile
@@ -12,6 +13,9 @@ from typing import Any, NoReturn
 
 from lightning_devguard.parity.environment import scratch_variables
 from lightning_devguard.parity.protocol import Order
+
+# What torch and fsspec import only when a file is first read.
+_IMPORTED_LATE = ("torch.utils.serialization", "fsspec.implementations.chained", "encodings.cp437")
 
 
 def adopt_settings(order: Order, scratch: str) -> None:
@@ -53,6 +57,9 @@ def _import_the_check() -> None:
     importlib.import_module("lightning_devguard.parity.replay.answer")
     importlib.import_module("lightning_devguard.parity.replay.cpu_only").hide_mps()
     _never_compile()
+    for name in _IMPORTED_LATE:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
 
 @functools.cache
@@ -75,4 +82,5 @@ def warm_up(order: Order, scratch: str) -> None:
     if "pytorch_lightning" in sys.modules:
         _prepare_lightning("pytorch_lightning")
     if len(sys.modules) > imported:
+        inspect.stack()  # `load_from_checkpoint` does this, and the first call looks at every module
         gc.freeze()  # a collection in a fork would otherwise touch, and so copy, every object of the libraries
