@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from torch import nn
 from torch.testing import assert_close
 
@@ -122,7 +123,6 @@ def test_strict_precision_turns_every_switch_off_and_back(setter):
     assert backends.cudnn.allow_tf32
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_a_lightning_module_after_a_fit():
     model = Classifier()
     make_trainer(DeviceGuard()).fit(model, loader(), loader())
@@ -165,3 +165,46 @@ def test_a_model_that_cannot_be_copied_is_unverified():
     x, plain = torch.randn(4, 8), nn.Sequential(nn.Linear(8, 2)).eval()
     for model in (torch.jit.freeze(torch.jit.script(plain)), torch.export.export(plain, (x,)).module()):
         assert compare(model, x).verdict == "unverified"
+
+
+class Masked(nn.Linear):
+    def forward(self, x, *, model=None, mask=None):
+        return super().forward(x) * mask
+
+
+def test_keyword_inputs():
+    model = Masked(8, 2).eval()
+    assert compare(model, x=X[0], mask=torch.ones(2), model="a name").verdict == "pass"
+    assert compare(nn.Sequential(Projects()).eval(), input=X[0]).verdict == "fail"
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
+def test_a_model_that_fabric_has_wrapped(precision):
+    fabric = Fabric(accelerator="cpu", precision=precision)
+    report = compare(fabric.setup(nn.Sequential(nn.Linear(8, 8), nn.ReLU())).eval(), X[0])
+    assert (report.verdict, problems(report.findings)) == ("pass", []), report
+    assert (report.metrics["parity/output_error"] > 1e-4) == (precision != "32-true")
+    assert [finding.path for finding in problems(compare(fabric.setup(Projects()).eval(), X[0]).findings)] == ["mix"]
+
+
+class Tempered(nn.Linear):
+    def __init__(self, inputs, outputs, gain=1.0):
+        super().__init__(inputs, outputs)
+        self.temperature = 1.0
+        self.gain = gain
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.gain * super().forward(x) / self.temperature
+
+
+def test_numbers_that_a_copy_has_inherited_are_named():
+    model = Tempered(8, 2).eval()
+    model(X[0])
+    report = compare(model, X[0])
+    assert (report.verdict, [(f.kind, f.path) for f in report.findings]) == ("pass", [("not-checked", "gain")])
+    model.temperature = 0.2
+    report = compare(model, X[0])
+    assert (report.verdict, [finding.path for finding in problems(report.findings)]) == ("unverified", ["temperature"])
+    assert "0.2 now, 1 in a new Tempered" in str(report)

@@ -6,8 +6,6 @@ from benchmarks.parity.controls import CONTROLS
 from benchmarks.parity.runner import run_case
 from tests.toys import problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 @pytest.mark.parametrize("name", CONTROLS)
 def test_healthy_model_passes(name, tmp_path, accelerator):

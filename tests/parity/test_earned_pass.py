@@ -19,8 +19,6 @@ from lightning_devguard import DeviceGuard
 from lightning_devguard.parity.record import eval_record, recording, state_copies
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 def fit(model, *callbacks, guard=None, val=None, **options):
     guard = guard or DeviceGuard()

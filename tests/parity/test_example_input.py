@@ -12,7 +12,6 @@ from tests.parity.test_model_checkpoints import errors
 from tests.toys import Classifier, X, loader, make_trainer, problems
 
 pytestmark = [
-    pytest.mark.usefixtures("_one_worker"),
     pytest.mark.filterwarnings("ignore:You defined a `validation_step`"),
 ]
 

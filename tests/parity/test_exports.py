@@ -15,8 +15,6 @@ from lightning_devguard import DeviceGuard
 from tests.parity.test_model_checkpoints import errors
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 def network():
     return nn.Sequential(

@@ -19,8 +19,6 @@ from benchmarks.parity.models import WIDTH, Base, Case, Scale, X, buffered
 from benchmarks.parity.runner import is_named, run_case
 from tests.toys import problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 def changed(case, **changes):
     return dataclasses.replace(case, **changes)

@@ -169,7 +169,6 @@ def test_the_default_seeds_draw_every_habit_and_setting():
 
 
 # One test for all seeds, so that they share one reloading process however the tests are spread over workers.
-@pytest.mark.usefixtures("_one_worker")
 def test_no_run_is_changed_and_no_verdict_is_wrong(tmp_path, monkeypatch):
     seeds, trials, complaints = chosen_seeds(), [], []
     for recipe in map(Recipe.from_seed, seeds):

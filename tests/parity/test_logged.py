@@ -6,8 +6,6 @@ from torchmetrics import Accuracy, MeanMetric
 from tests.parity.test_earned_pass import fit
 from tests.toys import Classifier
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 class WithMetric(Classifier):
     def __init__(self):

@@ -143,7 +143,6 @@ def fit(model, val=None, **options):
     return guard
 
 
-@pytest.mark.usefixtures("_one_worker")
 class TestThroughATrainer:
     @pytest.mark.parametrize(
         ("model", "path", "words"),

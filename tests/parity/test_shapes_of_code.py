@@ -14,8 +14,6 @@ from lightning_devguard import DeviceGuard
 from lightning_devguard.parity.record.pickling import dumps
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 def check(model, *callbacks, val=None, **options):
     guard = DeviceGuard()

@@ -119,11 +119,3 @@ def layer_findings(
             )
             return [unverified(path, reason, expected=True)]
     return _left_out(model, live.left_out)
-
-
-def __getattr__(name: str) -> object:
-    if name == "check_layers":
-        import importlib
-
-        return importlib.import_module("lightning_devguard.parity.layer_comparison").check_layers
-    raise AttributeError(name)

@@ -12,7 +12,6 @@ from lightning_devguard.parity.record.eval_record import EvalRecord, OutputKey
 from lightning_devguard.parity.record.predictions import Predictions, agreeing
 from lightning_devguard.state import tree
 
-_AUTO_SECONDS = 10.0
 _WORST_LAYERS = 3
 
 # Gives the replayed batch, from the index of its dataloader and its own.
@@ -23,12 +22,6 @@ PairedPredictions = dict[tuple[int, int], tuple[Predictions, Predictions]]
 class _Pair(NamedTuple):
     live: float
     reloaded: float
-
-
-def affordable_batches(recorded: int, seconds_per_round: float) -> int:
-    """All that were recorded if that is cheap, else a power of two: the live metrics were copied at those counts."""
-    affordable = _AUTO_SECONDS / max(seconds_per_round, 1e-6)
-    return recorded if affordable >= recorded else 2 ** int(math.log2(max(affordable, 1)))
 
 
 def _paired_metrics(live: EvalRecord, replayed: EvalRecord) -> dict[str, _Pair]:

@@ -219,7 +219,7 @@ def _is_over_budget(error: Exception) -> bool:
 def _too_much(rung: Rung, error: Exception, budget: Budget) -> StateAlone:
     subject = format_count(rung.scope.rows, "sample") if rung.scope.rows else "one batch"
     if isinstance(error, _OutOfTime):
-        return StateAlone(f"replaying {subject} takes the CPU over {_PATIENCE * budget.seconds:.0f} s", for_time=True)
+        return StateAlone(f"replaying {subject} takes the CPU over {_PATIENCE * budget.seconds:.2g} s", for_time=True)
     return StateAlone(f"there is not enough memory to replay {subject}")
 
 
