@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_devguard.state.tree import BUDGET, MAX_DEPTH, bare_tensors, is_ignored, replace, tensors, walk
+from lightning_devguard.state.tree import BUDGET, MAX_DEPTH, bare_tensors, is_ignored, map_plain, replace, tensors, walk
 
 Pair = namedtuple("Pair", "left right")
 
@@ -136,3 +136,16 @@ def test_sets_are_entered_and_iterators_are_not():
 )
 def test_globs_match_a_path_or_its_parents(glob, expected):
     assert is_ignored('batch["meta"].ids[0]', [glob]) is expected
+
+
+def test_a_map_keeps_what_is_shared_and_closes_a_cycle_on_the_copy():
+    tensor = torch.zeros(1)
+    row = [tensor, "text"]
+    root = {"row": row, "again": (row, tensor)}
+    root["root"] = root
+    mapped = map_plain(lambda leaf: leaf + 1, root, unchanged={str})
+    assert mapped["row"] == [1, "text"]
+    assert mapped["again"][0] is mapped["row"]
+    assert mapped["again"][1] is mapped["row"][0]
+    assert mapped["root"] is mapped
+    assert row == [0, "text"]

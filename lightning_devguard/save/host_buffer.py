@@ -21,8 +21,8 @@ _COPYING_THREADS = 2
 _SLACK = 2**20
 _PORTABLE_PINNING = 1  # cudaHostRegisterPortable
 _CPU = torch.device("cpu")
-# Torch's copy takes longer to begin than this takes to finish a small storage.
-# Unlike `ctypes.memmove` this keeps the GIL, which a busy thread would take for 5 ms at every call.
+# For small storages, where torch's own copy has too much overhead. Unlike `ctypes.memmove` it keeps the GIL: getting
+# that back from a busy thread would take 5 ms at every call.
 _memmove = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
@@ -61,6 +61,7 @@ class HostBuffer:
         self._pinned: bool | None = None  # None until it has been tried
         self._sizes: list[int] = []
         self._slices: list[UntypedStorage] = []  # of the block, with those sizes
+        self._addresses: list[int] = []  # of those slices
 
     def prepare(self, nbytes: int) -> None:
         """Allocate ahead of the first save. What training needs is unknown yet, so only if memory is plentiful."""
@@ -76,9 +77,9 @@ class HostBuffer:
         """
         self._make_slices(live.sizes)
         devices = [storage.device for storage in live.storages]
-        gpus = {device for device in set(devices) if device.type == "cuda"}
+        gpus = [device for device in set(devices) if device.type == "cuda"]
         if self._block is not None:
-            if pin and _is_mostly_on_gpus(live, devices):
+            if pin and gpus and _is_mostly_on_gpus(live, devices):
                 self._pin(self._block)
             self._copy(live, devices)
         # Without a copy this matters too: the thread that reads the live tensors has a stream of its own.
@@ -88,8 +89,7 @@ class HostBuffer:
 
     def _make_slices(self, sizes: list[int]) -> None:
         """Cut the block into these sizes. It is replaced if it is too small or large, and freed if memory is short."""
-        starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-        needed = starts.pop()
+        needed = sum(sizes) + _ALIGNMENT * len(sizes)
         capacity = 0 if self._block is None else len(self._block)
         if needed + max(needed, below_peak_bytes()) > available_bytes() + capacity:
             self.free()
@@ -97,17 +97,20 @@ class HostBuffer:
             self._allocate(needed)
         if self._block is not None and sizes != self._sizes:
             whole = self._block.untyped_storage()
+            starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)][:-1]
             self._slices = [whole[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+            self._addresses = [whole.data_ptr() + start for start in starts]
             self._sizes = sizes
 
     def _copy(self, live: Snapshot, devices: list[torch.device]) -> None:
         large = []
-        for target, storage, size, device in zip(self._slices, live.storages, live.sizes, devices, strict=True):
+        places = zip(self._slices, self._addresses, strict=True)
+        for (target, address), storage, size, device in zip(places, live.storages, live.sizes, devices, strict=True):
             if device == _CPU and (source := storage.data_ptr()):
                 if size < _SMALL:
-                    _memmove(target.data_ptr(), source, size)
+                    _memmove(address, source, size)
                 else:
-                    large.append((target.data_ptr(), source, size))
+                    large.append((address, source, size))
             elif size:
                 target.copy_(storage, non_blocking=bool(self._pinned) and device.type == "cuda")
         # One core cannot use all of the memory's bandwidth. Unlike `_memmove`, this one releases the GIL.
@@ -130,6 +133,7 @@ class HostBuffer:
         self._pinned = None
         self._sizes = []
         self._slices = []
+        self._addresses = []
         if block is not None and pinned:
             self._call_cuda(lambda runtime: runtime.cudaHostUnregister(block.data_ptr()))
 

@@ -3,6 +3,7 @@
 import io
 import itertools
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ import torch
 from lightning_devguard.compat.lightning import HYPERPARAMETER_KEYS
 from lightning_devguard.findings import Finding
 from lightning_devguard.save.snapshot import take_snapshot, write_archive
-from lightning_devguard.state.tree import children
+from lightning_devguard.state import tree
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
 _ALWAYS_ACCEPTED = {str, int, float, bool, type(None), torch.Tensor}
@@ -24,14 +25,11 @@ _MOST_NOTES = 100
 def with_plain_numbers(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Replace the NumPy scalars that a schedule such as `np.cos` leaves in schedulers and optimizers."""
     keys = ("lr_schedulers", "optimizer_states")
-    return checkpoint | {key: _plain(checkpoint[key]) for key in keys if key in checkpoint}
+    parts = {key: checkpoint[key] for key in keys if key in checkpoint}
+    return checkpoint | tree.map_plain(_plain_number, parts, unchanged=_ALWAYS_ACCEPTED)
 
 
-def _plain(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: item if type(item) in _ALWAYS_ACCEPTED else _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(item if type(item) in _ALWAYS_ACCEPTED else _plain(item) for item in value)
+def _plain_number(value: Any) -> Any:
     # Narrower floats stay: as Python numbers they would round differently from here on.
     if type(value) is np.float64 or isinstance(value, (np.integer, np.bool_)):
         return value.item()
@@ -58,21 +56,19 @@ def unpicklable_path(checkpoint: dict[str, Any]) -> str | None:
     return None
 
 
+def _contents(value: Any) -> Iterator[tuple[str, Any]] | None:
+    """What a plain container holds, with its keys. An object counts as one value, as it does to the user."""
+    if type(value) not in _CONTAINERS:
+        return None
+    keys = ((".keys()", key) for key in value if type(key) is not str) if isinstance(value, dict) else ()
+    return itertools.chain(tree.children(value) or (), keys)
+
+
 def _values(checkpoint: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """All in the plain containers that is not plain itself. An object counts as one value, as it does to the user."""
-    seen = set()
-    stack = [(str(key), value) for key, value in reversed(checkpoint.items())]
-    while stack:
-        path, value = stack.pop()
-        if type(value) not in _CONTAINERS:
-            if type(value) not in _ALWAYS_ACCEPTED:
-                yield path, value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            inner = [(path + suffix, child) for suffix, child in children(value) or ()]
-            if isinstance(value, dict):
-                inner += [(f"{path}.keys()", key) for key in value]
-            stack.extend(reversed(inner))
+    """Each value in the checkpoint that is not plain, with its path."""
+    for key, part in checkpoint.items():
+        leaves = tree.walk(part, str(key), budget=sys.maxsize, children_of=_contents).leaves
+        yield from ((path, leaf) for path, leaf in leaves if type(leaf) not in _ALWAYS_ACCEPTED)
 
 
 def _note(path: str, value: Any) -> Finding | None:

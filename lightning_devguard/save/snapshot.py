@@ -9,12 +9,14 @@ its arguments belong, and `Snapshot.pickled` fills those in later, while trainin
 
 import functools
 import io
+import operator
 import pickle
 import sys
 import threading
 import types
 import uuid
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import IO, Any
@@ -29,9 +31,12 @@ _PROTOCOL = torch.serialization.DEFAULT_PROTOCOL
 _CHUNK = 2**24
 _TOLERATED_WASTE = 2**20
 _ARGUMENTS_TO_COME = (object(),)
-# What the pickle says for them. Random, so that no data holds it. A number, since a string would be memoised.
+# It stands for them in the pickle. It is random, so that no data holds it, and a number, which is never memoised.
 _PLACEHOLDER = uuid.uuid4().int
 _NEVER_STORAGES = frozenset({str, int, tuple, dict, Tensor, types.FunctionType})  # a short cut for the commonest
+# What an ordinary dense tensor has. Torch itself pickles any other.
+_traits = operator.attrgetter("layout", "is_nested", "is_meta", "__dict__")
+_ORDINARY: tuple[Any, ...] = (torch.strided, False, False, {})
 # How a dense tensor reads its storage: dtype, offset, shape, strides and `requires_grad`.
 _Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...], bool]
 
@@ -84,52 +89,74 @@ def _opcodes(*values: Any) -> bytes:
 
 def take_snapshot(value: Any) -> Snapshot:
     """Pickle `value` for the CPU without touching it. The storages are still the live ones."""
-    pickler = _Pickler(output := io.BytesIO())
+    output = io.BytesIO()
+    pickler = _Pickler(output)
     pickler.dump(value)
-    for position, tensors in pickler.in_large_storage.items():
-        if position not in pickler.needed_whole:
-            pickler.cut_out(position, tensors)
-    imports = frozenset(pickler.imports)
-    return Snapshot(output.getvalue(), pickler.positions, pickler.layouts, pickler.storages, pickler.sizes, imports)
+    pickler.place_tensors()
+    storages = pickler.storages
+    sizes = list(map(UntypedStorage.nbytes, storages))
+    layouts = _layouts(pickler.tensors)
+    # A small view of a large storage would bring all of that into the file.
+    views: dict[int, list[int]] = defaultdict(list)
+    for index, position in enumerate(pickler.positions):
+        if sizes[position] > _TOLERATED_WASTE and position not in pickler.needed_whole:
+            views[position].append(index)
+    for position, indices in views.items():
+        if cut := _cut_out([pickler.tensors[index] for index in indices], sizes[position]):
+            storages[position], new_layouts = cut
+            sizes[position] = storages[position].nbytes()
+            for index, layout in zip(indices, new_layouts, strict=True):
+                layouts[index] = layout
+    return Snapshot(output.getvalue(), pickler.positions, layouts, storages, sizes, frozenset(pickler.imports))
+
+
+def _layouts(tensors: Sequence[Tensor]) -> list[_Layout]:
+    # Equal layouts are kept once, since thousands of new tuples would set off the garbage collector.
+    distinct: dict[Any, _Layout] = {}
+    layouts: Any = ((one.dtype, one.storage_offset(), one.shape, one.stride(), one.requires_grad) for one in tensors)
+    return [distinct.setdefault(layout, layout) for layout in layouts]
 
 
 class _Pickler(pickle.Pickler):
-    """The public accessors of TypedStorage warn, and only `_cdata` identifies a storage."""
+    """The public accessors of TypedStorage warn, so private ones are used.
+
+    Attributes:
+        tensors: The ordinary dense tensors, one for each placeholder. `positions` are those of their storages.
+        needed_whole: The positions of the storages that the pickle refers to by itself.
+    """
 
     def __init__(self, output: io.BytesIO) -> None:
         super().__init__(output, _PROTOCOL)
+        self.tensors: list[Tensor] = []
         self.positions: list[int] = []
-        self.layouts: list[_Layout] = []
         self.storages: list[UntypedStorage] = []
-        self.sizes: list[int] = []
         self.imports: set[int] = set()
-        self.in_large_storage: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by position, then by placeholder
         self.needed_whole: set[int] = set()
         self._seen: dict[torch.dtype, dict[int, int]] = defaultdict(dict)  # `torch.load` gives a storage one dtype
-        self._distinct: dict[_Layout, _Layout] = {}
         self._fixed_devices: list[torch.device] = []
+        self._reduced_tensor = (tensor_rebuilder(), _ARGUMENTS_TO_COME)
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in _NEVER_STORAGES:
             return _PLACEHOLDER if value is _ARGUMENTS_TO_COME else None
         if isinstance(value, TypedStorage):
-            storage, dtype, count = value._untyped_storage, value.dtype, value._size()
             kind = getattr(torch, value._pickle_storage_type())
-        elif isinstance(value, UntypedStorage):
-            storage, dtype, count, kind = value, torch.uint8, value.nbytes(), UntypedStorage
-        else:
-            return None
-        self.needed_whole.add(position := self._position(storage, dtype))
-        return "storage", kind, str(position), "cpu", count
+            return "storage", kind, self._key(value._untyped_storage, value.dtype), "cpu", value._size()
+        if isinstance(value, UntypedStorage):
+            return "storage", UntypedStorage, self._key(value, torch.uint8), "cpu", value.nbytes()
+        return None
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is Tensor:
-            return self._reduce_tensor(value)
+        # A Parameter is pickled by way of a tensor, and so comes here too.
+        if type(value) is Tensor and value.dtype in STORAGE_CLASSES and _traits(value) == _ORDINARY:
+            if value.is_neg() or value.is_conj():
+                return NotImplemented
+            self.tensors.append(value)
+            return self._reduced_tensor
         if isinstance(value, (type, types.FunctionType, types.BuiltinFunctionType)):
             self.imports.add(id(value))
         elif isinstance(value, torch.device):
-            if value.type not in ("cpu", "meta") and not any(value is fixed for fixed in self._fixed_devices):
-                return torch.device, ("cpu",)
+            return self._reduce_device(value)
         elif isinstance(value, torch.Generator):
             # A generator's state fits its own kind of device only.
             reduced: Any = value.__reduce__()
@@ -137,45 +164,54 @@ class _Pickler(pickle.Pickler):
             return reduced
         return NotImplemented
 
-    def _reduce_tensor(self, tensor: Tensor) -> Any:
-        """Note an ordinary dense tensor, and leave any other to torch. A Parameter is pickled by way of a tensor."""
-        dtype = tensor.dtype
-        if dtype not in STORAGE_CLASSES or tensor.layout is not torch.strided or tensor.__dict__:
-            return NotImplemented
-        if tensor.is_nested or tensor.is_meta or tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
-            return NotImplemented
-        position = self._position(tensor.untyped_storage(), dtype)
-        if self.sizes[position] > _TOLERATED_WASTE:
-            self.in_large_storage[position][len(self.layouts)] = tensor
-        layout: Any = dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.requires_grad
-        self.positions.append(position)
-        # Equal layouts are kept once, since thousands of new tuples would set off the garbage collector.
-        self.layouts.append(self._distinct.setdefault(layout, layout))
-        return tensor_rebuilder(), _ARGUMENTS_TO_COME
+    def place_tensors(self) -> None:
+        """Give a position to the storage of each tensor that has none yet. In bulk this is much faster."""
+        new = self.tensors[len(self.positions) :]
+        self.positions += self._place([tensor.untyped_storage() for tensor in new], [tensor.dtype for tensor in new])
 
-    def _position(self, storage: UntypedStorage, dtype: torch.dtype) -> int:
-        position = self._seen[dtype].setdefault(storage_identity(storage), count := len(self.storages))
-        if position == count:
-            self.storages.append(storage)
-            self.sizes.append(storage.nbytes())
-        return position
+    def _reduce_device(self, device: torch.device) -> Any:
+        if device.type in ("cpu", "meta") or any(device is fixed for fixed in self._fixed_devices):
+            return NotImplemented
+        return torch.device, ("cpu",)
 
-    def cut_out(self, position: int, tensors: dict[int, Tensor]) -> None:
-        """Swap a storage for a host copy of the part that `tensors` use, if that is less than half of it."""
-        first, stored = next(iter(tensors.values())), self.sizes[position]
-        if stored - first.nbytes < _TOLERATED_WASTE or not all(tensor.numel() for tensor in tensors.values()):
-            return
-        layouts = {self.layouts[index][1:4] for index in tensors}
-        start, end = min(offset for offset, _, _ in layouts), max(_end(*layout) for layout in layouts)
-        alone_with_gaps = len(layouts) == 1 and first.numel() < end - start
-        part = first.detach() if alone_with_gaps else first.detach().as_strided((end - start,), (1,), start)
-        if 2 * part.nbytes < min(stored, available_bytes() // 2):
-            part = part.to("cpu", copy=True)
-            self.storages[position], self.sizes[position] = part.untyped_storage(), part.nbytes
-            for index in tensors:
-                dtype, offset, shape, strides, requires_grad = self.layouts[index]
-                strides = part.stride() if alone_with_gaps else strides
-                self.layouts[index] = dtype, offset - start, shape, strides, requires_grad
+    def _key(self, storage: UntypedStorage, dtype: torch.dtype) -> str:
+        self.place_tensors()  # so that storages are numbered in the order in which they come, as torch does
+        (position,) = self._place([storage], [dtype])
+        self.needed_whole.add(position)
+        return str(position)
+
+    def _place(self, storages: list[UntypedStorage], dtypes: list[torch.dtype]) -> list[int]:
+        known = self.storages
+        seen = self._seen
+        positions = []
+        for storage, identity, dtype in zip(storages, map(storage_identity, storages), dtypes, strict=True):
+            position = seen[dtype].setdefault(identity, len(known))
+            if position == len(known):
+                known.append(storage)
+            positions.append(position)
+        return positions
+
+
+def _cut_out(views: Sequence[Tensor], stored: int) -> tuple[UntypedStorage, list[_Layout]] | None:
+    """A host copy of the part of a storage that `views` use, and their layouts in it, if that is under half of it."""
+    first = views[0].detach()
+    if stored - first.nbytes < _TOLERATED_WASTE or not all(view.numel() for view in views):
+        return None
+    layouts = _layouts(views)
+    places = {(offset, shape, strides) for _, offset, shape, strides, _ in layouts}
+    start = min(offset for offset, _, _ in places)
+    length = max(_end(*place) for place in places) - start
+    # A single view with gaps, such as a column, is copied without them.
+    closes_gaps = len(places) == 1 and first.numel() < length
+    part = first if closes_gaps else first.as_strided((length,), (1,), start)
+    if 2 * part.nbytes >= min(stored, available_bytes() // 2):
+        return None
+    part = part.to("cpu", copy=True)
+    moved = [
+        (dtype, offset - start, shape, part.stride() if closes_gaps else strides, requires_grad)
+        for dtype, offset, shape, strides, requires_grad in layouts
+    ]
+    return part.untyped_storage(), moved
 
 
 def _end(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
@@ -184,8 +220,9 @@ def _end(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 def write_archive(snapshot: Snapshot, file: IO[bytes], cancelled: threading.Event | None = None) -> None:
     """Stream `snapshot` to `file`, always with checksums. Storages on a device come to the host one at a time."""
-    sink, pickled = _Sink(file, cancelled), snapshot.pickled()
-    # Torch makes five writes a record. Gathered, they run no Python, which would take the GIL from training.
+    sink = _Sink(file, cancelled)
+    pickled = snapshot.pickled()
+    # Torch makes five writes for each record. The buffer joins them without Python, which would slow down training.
     with io.BufferedWriter(sink, 2**20) as buffered:
         archive = zip_writer(buffered)
         try:

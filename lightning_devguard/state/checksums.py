@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -87,7 +88,7 @@ def _sums_exactly(device: torch.device) -> bool:
 
 
 def _column_sums(tensor: Tensor) -> Iterator[Tensor]:
-    """Sums of the bytes as wrapping integers, which are exact. Only they need to leave a device that can add so."""
+    """Exact sums of the bytes, read as integers that wrap. A device that can add so sends the host only these."""
     on_host = not (tensor.is_cpu or _sums_exactly(tensor.device))
     for piece in pieces(tensor.detach()):
         piece = piece.cpu() if on_host else piece
@@ -102,41 +103,57 @@ def _column_sums(tensor: Tensor) -> Iterator[Tensor]:
 Kind = tuple[torch.Size, torch.dtype, torch.device, torch.layout]
 
 
+class _Transfer(NamedTuple):
+    """Tensors that come to the host in one block. In that block's bytes, tensor `n` lies from `ends[n]` to the next."""
+
+    positions: list[int]
+    ends: list[int]
+
+
 def _kinds(tensors: Iterable[Tensor]) -> tuple[Kind, ...]:
-    return tuple([(tensor.shape, tensor.dtype, tensor.device, tensor.layout) for tensor in tensors])
+    return tuple(map(operator.attrgetter("shape", "dtype", "device", "layout"), tensors))
 
 
-@functools.lru_cache(maxsize=8)
-def _transfers(kinds: tuple[Kind, ...]) -> list[tuple[list[int], list[int]]]:
-    """Group tensors by device and dtype into a few megabytes each. A group has their positions and sizes in bytes."""
-    groups: list[tuple[list[int], list[int]]] = []
-    filling: dict[object, tuple[int, int]] = {}
+def _transfers(kinds: Iterable[Kind]) -> list[_Transfer]:
+    """Group tensors by device and dtype into a few megabytes each."""
+    transfers: list[_Transfer] = []
+    filling: dict[object, _Transfer] = {}
     for position, (shape, dtype, device, _) in enumerate(kinds):
-        size = shape.numel() * dtype.itemsize
-        group, filled = filling.get((dtype, device), (0, _TRANSFER_BYTES))
-        if filled >= _TRANSFER_BYTES:
-            group, filled = len(groups), 0
-            groups.append(([], []))
-        groups[group][0].append(position)
-        groups[group][1].append(size)
-        filling[dtype, device] = group, filled + size
-    return groups
+        transfer = filling.get((dtype, device))
+        if transfer is None or transfer.ends[-1] >= _TRANSFER_BYTES:
+            transfer = filling[dtype, device] = _Transfer([], [0])
+            transfers.append(transfer)
+        transfer.positions.append(position)
+        transfer.ends.append(transfer.ends[-1] + shape.numel() * dtype.itemsize)
+    return transfers
+
+
+def _is_copied_whole(kind: Kind) -> bool:
+    """Whether it is a small, plain array of numbers."""
+    shape, dtype, device, layout = kind
+    is_plain = layout is torch.strided and device.type != "meta" and not dtype.is_complex and dtype not in _QUANTIZED
+    return is_plain and shape.numel() <= _SMALL
+
+
+class _Plan(NamedTuple):
+    """What follows from the kinds of a model's tensors. They are the same at nearly every snapshot.
+
+    Attributes:
+        special: The positions of the tensors that are not copied whole.
+        widened_bytes: The size of all the tensors in float32 at least.
+    """
+
+    kinds: tuple[Kind, ...]
+    special: list[int]
+    transfers: list[_Transfer]
+    widened_bytes: int
 
 
 @functools.lru_cache(maxsize=8)
-def _not_copied_whole(kinds: tuple[Kind, ...]) -> list[int]:
-    """The positions of the tensors that are large, or that are no plain array of numbers."""
-    return [
-        position
-        for position, (shape, dtype, device, layout) in enumerate(kinds)
-        if shape.numel() > _SMALL
-        or (layout is not torch.strided or device.type == "meta" or dtype.is_complex or dtype in _QUANTIZED)
-    ]
-
-
-@functools.lru_cache(maxsize=8)
-def _widened_bytes(kinds: tuple[Kind, ...]) -> int:
-    return sum(shape.numel() * max(4, dtype.itemsize) for shape, dtype, _, layout in kinds if layout is torch.strided)
+def _plan(kinds: tuple[Kind, ...]) -> _Plan:
+    special = [position for position, kind in enumerate(kinds) if not _is_copied_whole(kind)]
+    widened = sum(shape.numel() * max(4, dtype.itemsize) for shape, dtype, _, way in kinds if way is torch.strided)
+    return _Plan(kinds, special, _transfers(kinds), widened)
 
 
 def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
@@ -147,20 +164,20 @@ def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
 class _HostCopies:
     """Flat copies of many small tensors. They are fetched in groups, since each transfer waits for the device."""
 
-    def __init__(self, keys: list[str], tensors: list[Tensor], kinds: tuple[Kind, ...] | None = None) -> None:
-        self._keys, self._groups = keys, _transfers(kinds or _kinds(tensors))
+    def __init__(self, keys: list[str], tensors: list[Tensor], transfers: list[_Transfer] | None = None) -> None:
+        self._keys = keys
+        self._transfers = transfers or _transfers(_kinds(tensors))
         with torch.no_grad():
-            flat = (flatten_together([tensors[at] for at in positions]) for positions, _ in self._groups)
+            flat = (flatten_together([tensors[at] for at in transfer.positions]) for transfer in self._transfers)
             self._blocks = [block.cpu().view(torch.uint8).numpy() for block in flat]
 
     def __iter__(self) -> Iterator[tuple[str, np.ndarray]]:
-        for (positions, sizes), block in zip(self._groups, self._blocks, strict=True):
-            end = 0
-            for position, size in zip(positions, sizes, strict=True):
-                yield self._keys[position], block[end : (end := end + size)]
+        for transfer, block in zip(self._transfers, self._blocks, strict=True):
+            for position, (start, end) in zip(transfer.positions, itertools.pairwise(transfer.ends), strict=True):
+                yield self._keys[position], block[start:end]
 
     def same(self, other: "_HostCopies") -> bool:
-        alike = self._keys == other._keys and self._groups == other._groups
+        alike = self._keys == other._keys and self._transfers == other._transfers
         return alike and all(map(_same_bytes, self._blocks, other._blocks))
 
 
@@ -168,6 +185,18 @@ def _sums_on_host(tensors: Mapping[str, Tensor]) -> list[_HostCopies]:
     parts = ((key, part) for key, tensor in tensors.items() for part in _column_sums(tensor))
     batches = iter(lambda: list(itertools.islice(parts, _PARTS_PER_TRANSFER)), [])
     return [_HostCopies([key for key, _ in batch], [part for _, part in batch]) for batch in batches]
+
+
+def _start_sums(tensors: Mapping[str, Tensor]) -> Future[list[_HostCopies]]:
+    """Tensors on the CPU are summed by another thread. Only the calling thread may use a device."""
+    if tensors and all(tensor.is_cpu for tensor in tensors.values()):
+        thread = ThreadPoolExecutor(1, thread_name_prefix="devguard-checksums")
+        sums = thread.submit(_sums_on_host, tensors)
+        thread.shutdown(wait=False)
+    else:
+        sums = Future()
+        sums.set_result(_sums_on_host(tensors))
+    return sums
 
 
 class WeightSnapshot:
@@ -178,27 +207,26 @@ class WeightSnapshot:
     """
 
     def __init__(self, tensors: Mapping[str, Tensor], *, exact: bool = False) -> None:
-        keys, copied, large = list(tensors), list(tensors.values()), {}
-        self.keys, self._kinds = keys, _kinds(copied)
+        self.keys = list(tensors)
+        copied = list(tensors.values())
+        self._plan = _plan(_kinds(copied))
         self._sampled: dict[str, torch.dtype] = {}
-        for at in _not_copied_whole(self._kinds):
+        large = {}
+        for at in self._plan.special:
             dense = _dense(copied[at])
             if dense.numel() > _SMALL:
-                large[keys[at]], dense = dense, _sample(dense)
-            copied[at], self._sampled[keys[at]] = dense, dense.dtype
-        self._copies = _HostCopies(keys, copied, None if self._sampled else self._kinds)
-        self._sums: Future[list[_HostCopies]] = Future()
-        if exact and large and all(tensor.is_cpu for tensor in large.values()):
-            thread = ThreadPoolExecutor(1, thread_name_prefix="devguard-checksums")
-            self._sums = thread.submit(_sums_on_host, large)
-            thread.shutdown(wait=False)
-        else:
-            self._sums.set_result(_sums_on_host(large if exact else {}))
+                large[self.keys[at]] = dense
+                dense = _sample(dense)
+            copied[at] = dense
+            self._sampled[self.keys[at]] = dense.dtype
+        of_copies = _plan(_kinds(copied)) if self._sampled else self._plan
+        self._copies = _HostCopies(self.keys, copied, of_copies.transfers)
+        self._sums = _start_sums(large if exact else {})
 
     @property
     def reloaded_bytes(self) -> int:
         """The size of the tensors in float32 at least."""
-        return _widened_bytes(self._kinds)
+        return self._plan.widened_bytes
 
     def wait(self) -> None:
         self._sums.result()
@@ -208,26 +236,30 @@ class WeightSnapshot:
         crcs = dict.fromkeys(self.keys, 0)
         for key, data in itertools.chain(self._copies, *self._sums.result()):
             crcs[key] = zlib.crc32(data.data, crcs[key])
-        kinds = zip(self.keys, self._kinds, strict=True)
+        kinds = zip(self.keys, self._plan.kinds, strict=True)
         return {key: TensorChecksum(tuple(shape), dtype, crcs[key]) for key, (shape, dtype, _, _) in kinds}
 
     def changed_keys(self, other: "WeightSnapshot") -> list[str]:
         """The tensors that both snapshots have, and whose copies or samples differ."""
         if self._copies.same(other._copies):
             return []
-        ours, theirs = dict(self._copies), dict(other._copies)
+        ours = dict(self._copies)
+        theirs = dict(other._copies)
         return [key for key in self.keys if key in theirs and not np.array_equal(ours[key], theirs[key])]
 
     def values(self, keys: Collection[str], *, whole: bool = False) -> dict[str, Tensor]:
         """The flat copy or sample of each of these tensors. With `whole`, only the copies, in their own shape."""
-        copies, kinds = dict(self._copies if keys else ()), dict(zip(self.keys, self._kinds, strict=True))
-        return {
-            key: torch.tensor(copies[key])
-            .view(self._sampled.get(key, kinds[key][1]))
-            .view(kinds[key][0] if whole else -1)
-            for key in keys
-            if len(copies.get(key, ())) and not (whole and key in self._sampled)
-        }
+        if not keys:
+            return {}
+        copies = dict(self._copies)
+        kinds = dict(zip(self.keys, self._plan.kinds, strict=True))
+        found = {}
+        for key in keys:
+            if len(copies.get(key, ())) and not (whole and key in self._sampled):
+                shape, dtype, _, _ = kinds[key]
+                flat = torch.tensor(copies[key]).view(self._sampled.get(key, dtype))
+                found[key] = flat.view(shape) if whole else flat
+        return found
 
 
 def swapped_keys(before: WeightSnapshot, during: WeightSnapshot, after: WeightSnapshot) -> list[str]:
@@ -237,7 +269,8 @@ def swapped_keys(before: WeightSnapshot, during: WeightSnapshot, after: WeightSn
 
     def restored(a: Tensor, b: Tensor, c: Tensor) -> bool:
         # Swapping by interpolation, as schedule-free optimizers do, restores a tensor only up to rounding.
-        a, b, c = a.double(), b.double(), c.double()
-        return a.shape == b.shape == c.shape and bool((c - a).norm() < 0.01 * (b - a).norm())
+        if not a.shape == b.shape == c.shape:
+            return False
+        return bool(torch.dist(c.double(), a.double()) < 0.01 * torch.dist(b.double(), a.double()))
 
     return [key for key in first if key in middle and key in last and restored(first[key], middle[key], last[key])]

@@ -4,10 +4,11 @@ import copy
 import enum
 import functools
 import heapq
+import itertools
 import re
 import types
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,10 +19,13 @@ from lightning_devguard.findings import subscript
 
 BUDGET = 10_000
 MAX_DEPTH = 100
+_FAST_DEPTH = 8
 _ATOMS = (
     *(Tensor, str, bytes, int, float, complex, type(None), np.generic, enum.Enum, nn.Module, type),
     *(types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
 )
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+_IMMUTABLE = (tuple, set, frozenset, types.MappingProxyType)  # a set too is built anew, since it has no keys
 _COMMON_ATOMS = frozenset({str, int, float, bool, type(None)})
 
 
@@ -66,19 +70,29 @@ def stored_attributes(node: Any) -> dict[str, Any]:
     return found
 
 
+def _is_leaf(node: Any) -> bool:
+    return isinstance(node, _ATOMS) or (isinstance(node, np.ndarray) and node.dtype != object)
+
+
+def _elements(node: Any) -> Iterable[Any] | None:
+    """The elements of a sequence, a set or an array of objects. None for anything else."""
+    if isinstance(node, np.ndarray):
+        return node.flat
+    return node if isinstance(node, _SEQUENCES) else None
+
+
 def children(node: Any) -> Iterator[tuple[str, Any]] | None:
     """What `node` holds, as `(path suffix, child)`, or None for a leaf. Iterators are leaves: nothing is consumed."""
-    if isinstance(node, _ATOMS):
+    if _is_leaf(node):
         return None
     if isinstance(node, Mapping):
         return ((subscript(key), value) for key, value in node.items())
     if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return ((f".{name}", value) for name, value in zip(node._fields, node, strict=True))
-    if isinstance(node, (list, tuple, deque, set, frozenset)):
-        return ((f"[{index}]", value) for index, value in enumerate(node))
-    if isinstance(node, np.ndarray):
-        return ((f"[{index}]", value) for index, value in enumerate(node.flat)) if node.dtype == object else None
-    attributes = stored_attributes(node)
+        attributes = dict(zip(node._fields, node, strict=True))
+    elif (elements := _elements(node)) is not None:
+        return ((f"[{index}]", value) for index, value in enumerate(elements))
+    else:
+        attributes = stored_attributes(node)
     return ((f".{name}", value) for name, value in attributes.items()) if attributes else None
 
 
@@ -97,7 +111,8 @@ def _explore(root: Any, name: str, children_of: Callable[[Any], Any], budget: in
         if (entry := next(parent.pending, None)) is None:
             parent.pending = None
             continue
-        if (budget := budget - 1) < 0:
+        budget -= 1
+        if budget < 0:
             continue
         pending = children_of(entry[1])
         visit = _Visit(*entry, parent.depth + 1, None, None if pending is None else [])
@@ -112,9 +127,19 @@ def _explore(root: Any, name: str, children_of: Callable[[Any], Any], budget: in
         yield parent, visit
 
 
-def walk(root: Any, name: str, *, budget: int = BUDGET, opaque: tuple[type, ...] = ()) -> Walk:
-    """List what is under `root`, visiting at most `budget` values. Instances of `opaque` count as leaves."""
-    reached = list(_explore(root, name, lambda node: None if isinstance(node, opaque) else children(node), budget))
+def walk(
+    root: Any,
+    name: str,
+    *,
+    budget: int = BUDGET,
+    opaque: tuple[type, ...] = (),
+    children_of: Callable[[Any], Iterator[tuple[str, Any]] | None] = children,
+) -> Walk:
+    """List what is under `root`, visiting at most `budget` values.
+
+    Instances of `opaque` count as leaves. `children_of` takes the place of `children`, for a walk with other rules.
+    """
+    reached = list(_explore(root, name, lambda node: None if isinstance(node, opaque) else children_of(node), budget))
     result = Walk()
     stack = [(name, visit) for _, visit in reached[:1]]
     while stack:
@@ -136,27 +161,32 @@ def tensors(root: Any, name: str, *, budget: int = BUDGET) -> list[tuple[str, Te
 
 def bare_tensors(root: Any) -> list[Tensor] | None:
     """The tensors under `root` without paths, many times faster. None if too big, too deep or cyclic."""
-    found, level, budget = [], [root], BUDGET
-    for _ in range(8):
+    found = []
+    level = [root]
+    budget = BUDGET
+    for _ in range(_FAST_DEPTH):
         below: list[Any] = []
         for node in level:
-            cls = type(node)
-            if cls is dict or cls is list or cls is tuple:
-                if len(node) > budget:
-                    return None
-                below += node.values() if cls is dict else node
-            elif cls in _COMMON_ATOMS:
+            if type(node) in _COMMON_ATOMS:
                 continue
-            elif cls is Tensor or isinstance(node, Tensor):
+            if isinstance(node, Tensor):
                 found.append(node)
-            elif (inner := children(node)) is not None:
-                below += (child for _, (_, child) in zip(range(budget + 1), inner, strict=False))
+                continue
+            below += _bare_children(node, budget + 1)
             if len(below) > budget:
                 return None
         if not below:
             return found
-        level, budget = below, budget - len(below)
+        level = below
+        budget -= len(below)
     return None
+
+
+def _bare_children(node: Any, most: int) -> Iterable[Any]:
+    cls = type(node)
+    if (cls is list or cls is tuple or cls is dict) and len(node) <= most:
+        return node.values() if cls is dict else node
+    return (child for _, child in itertools.islice(children(node) or (), most))
 
 
 @dataclass(frozen=True)
@@ -166,15 +196,15 @@ class _Attribute:
 
 def _stored_items(node: Any) -> Iterator[tuple[Any, Any]] | None:
     """The items and attributes that `node` stores. A mapping that wraps a dict yields that dict, not its items."""
-    if isinstance(node, _ATOMS) or (isinstance(node, np.ndarray) and node.dtype != object):
+    if _is_leaf(node):
         return None
     items: Iterable[tuple[Any, Any]] = ()
     if isinstance(node, (dict, types.MappingProxyType)):
         items = node.items()
-    elif isinstance(node, (list, tuple, deque, set, frozenset, np.ndarray)):
-        items = enumerate(node.flat if isinstance(node, np.ndarray) else node)
+    elif (elements := _elements(node)) is not None:
+        items = enumerate(elements)
     attributes = ((_Attribute(name), value) for name, value in stored_attributes(node).items())
-    return (entry for part in (items, attributes) for entry in part)
+    return itertools.chain(items, attributes)
 
 
 def _shallow_copy(node: Any) -> Any:
@@ -217,38 +247,61 @@ def _containers_of(root: Any, leaf_ids: Iterable[int]) -> dict[int, _Visit]:
     return found
 
 
+def _rebuilt(node: Any, change: Callable[[Any], Any]) -> Any:
+    """A container that cannot be edited, built anew from its changed items."""
+    if isinstance(node, types.MappingProxyType):
+        return types.MappingProxyType({key: change(value) for key, value in node.items()})
+    build: Any = getattr(node, "_make", type(node))
+    return build([change(value) for value in node])
+
+
 def replace(root: Any, changes: Iterable[tuple[Any, Any]]) -> Any:
     """`root` with each `(old, new)` leaf swapped. Containers on the way are copied, even frozen or cyclic ones."""
     new = {id(old): value for old, value in changes}
     affected = _containers_of(root, new)
     # Mutable containers are copied before any item is set, so that a cycle can refer to the copy.
-    immutable = (tuple, set, frozenset, types.MappingProxyType)
-    copies = {
-        key: _shallow_copy(visit.value) for key, visit in affected.items() if not isinstance(visit.value, immutable)
-    }
-    new |= copies
+    mutable = {key: visit for key, visit in affected.items() if not isinstance(visit.value, _IMMUTABLE)}
+    new |= {key: _shallow_copy(visit.value) for key, visit in mutable.items()}
 
     def updated(node: Any) -> Any:
         if id(node) in affected and id(node) not in new:
-            if isinstance(node, types.MappingProxyType):
-                new[id(node)] = types.MappingProxyType({key: updated(value) for key, value in node.items()})
-            else:
-                build: Any = getattr(node, "_make", type(node))
-                new[id(node)] = build([updated(value) for value in node])
+            new[id(node)] = _rebuilt(node, updated)
         return new.get(id(node), node)
 
-    for key, clone in copies.items():
-        for child in affected[key].inner or ():
+    for key, visit in mutable.items():
+        for child in visit.inner or ():
             if (value := updated(child.value)) is not child.value:
-                _put(clone, child.key, value)
+                _put(new[key], child.key, value)
     return updated(root)
 
 
-def map_plain(change: Callable[[Any], Any], root: Any) -> Any:
-    """A copy of exact dicts, lists and tuples, with `change` applied to everything else in them."""
-    if type(root) is dict:
-        return {key: map_plain(change, item) for key, item in root.items()}
-    return type(root)(map_plain(change, item) for item in root) if type(root) in (list, tuple) else change(root)
+def map_plain(change: Callable[[Any], Any], root: Any, *, unchanged: Collection[type] = ()) -> Any:
+    """A copy of exact dicts, lists and tuples, with `change` applied to all else in them but the types `unchanged`.
+
+    Each value is mapped once, so what was shared stays shared, and a cycle closes on the copy.
+    """
+    memo: dict[int, Any] = {}
+
+    def mapped(node: Any) -> Any:
+        cls = type(node)
+        if cls in unchanged:
+            return node
+        if id(node) in memo:
+            return memo[id(node)]
+        if cls is dict:
+            memo[id(node)] = clone = {}
+            clone.update(zip(node, map(mapped, node.values()), strict=True))
+        elif cls is list:
+            memo[id(node)] = items = []
+            items.extend(map(mapped, node))
+        else:
+            memo[id(node)] = tuple(map(mapped, node)) if cls is tuple else change(node)
+        return memo[id(node)]
+
+    try:
+        return mapped(root)
+    finally:
+        memo.clear()  # `mapped` refers to itself, and that cycle would keep every result alive
 
 
 def is_ignored(path: str, globs: Iterable[str]) -> bool:
