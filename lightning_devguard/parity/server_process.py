@@ -111,7 +111,7 @@ class Server:
     def send(self, order: Order) -> "Future[Answer]":
         """Start the server if need be, and return at once. The caller must hold a folder from `new_caller`."""
         answer: Future[Answer] = Future()
-        running = self._start(order.libraries)
+        running = self._start(order)
 
         def exchange() -> None:
             with self._turn:
@@ -120,14 +120,16 @@ class Server:
         threading.Thread(target=exchange, name="devguard-server", daemon=True).start()
         return answer
 
-    def _start(self, libraries: list[str]) -> _Running:
+    def _start(self, order: Order) -> _Running:
         with self._state:
             if self._folder is None:
                 raise FileNotFoundError("the server's folder has been removed")
             running = self._running
-            if running is not None and running.is_alive() and not _changed_since(running.started, libraries):
-                return running
             if running is not None:
+                # A fit begins with an order that has no job. Its checks then keep the libraries that it trains with.
+                is_stale = order.job is None and _changed_since(running.started, order.libraries)
+                if running.is_alive() and not is_stale:
+                    return running
                 running.stop()
             self._running = _Running(self._folder)
             return self._running

@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity import runner
+from lightning_devguard.parity.record import weight_tracker
 from lightning_devguard.tools import cli
 from tests.parity.test_model_checkpoints import errors
 from tests.toys import Classifier, loader, make_trainer, problems
@@ -77,7 +77,7 @@ def test_statistics_that_changed_in_a_frozen_backbone_fail_without_a_curve():
 
 
 def test_a_backbone_beyond_the_limit_is_unverified_without_a_curve(monkeypatch):
-    monkeypatch.setattr(runner, "PASSED_IN_BYTES", 1000)
+    monkeypatch.setattr(weight_tracker, "PASSED_IN_BYTES", 1000)
     report = fit(SavedInPart(backbone())).reports[-1]
     assert (report.verdict, report.metrics) == ("unverified", {})
     assert "load_fn=lambda path" in str(report)

@@ -37,6 +37,8 @@ def restriction_behind(error: BaseException, dropped: Sequence[str]) -> str | No
     text = " ".join(map(str, _chain(error)))
     if withheld := [word for word in re.findall(r"\w+", text) if is_withheld(word)]:
         return f"see the launcher's environment variable {withheld[0]}"
+    if "CUDA" in text:  # the driver's device files are refused too, but a model must load without them
+        return None
     if _REFUSED_WRITE.search(text):
         return WRITE_FILES
     # The code looks for the effect of a change that was dropped, such as an empty folder or a file for native code.
