@@ -2,18 +2,22 @@
 
     python -m benchmarks.parity_scale
 
-Each size runs in a new process. Memory is the peak above what the process held before the model was built.
+Each size runs in a new process. The trainer's memory is its peak above what it held before the model was built.
+A check's is the peak of its whole process, sampled every 10 ms.
 """
 
 import argparse
+import contextlib
 import json
 import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 
 import lightning.pytorch as pl
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -40,12 +44,22 @@ class Net(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), 1e-5)
 
 
-def peak_mb(who):
-    return resource.getrusage(who).ru_maxrss / 1024
+def own_peak_mb():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def sample_checks(megabytes):
+    """The checks are the server's children, so this process's own accounts do not cover them."""
+    while True:
+        with contextlib.suppress(psutil.Error):
+            megabytes += [one.memory_info().rss / 2**20 for one in psutil.Process().children(recursive=True)]
+        time.sleep(0.01)
 
 
 def measure(depth, batches, epochs):
-    seconds, ask = [], worker_process.Worker.ask
+    seconds = []
+    checks_mb = []
+    ask = worker_process.Worker.ask
 
     def timed_ask(*args):
         start = time.perf_counter()
@@ -54,14 +68,16 @@ def measure(depth, batches, epochs):
         return answer
 
     worker_process.Worker.ask = timed_ask
-    batch, before = torch.randn(64, 1024), peak_mb(resource.RUSAGE_SELF)
+    threading.Thread(target=sample_checks, args=(checks_mb,), daemon=True).start()
+    batch = torch.randn(64, 1024)
+    before = own_peak_mb()
     with tempfile.TemporaryDirectory() as folder:
         guard = DeviceGuard(folder, parity_batches="all")
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         trainer = pl.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=[guard], **quiet)
         trainer.fit(Net(depth), DataLoader([batch] * 2, None), DataLoader([batch] * batches, None))
     assert guard.reports[-1].verdict == "pass", guard.reports[-1]
-    return seconds[-1], peak_mb(resource.RUSAGE_SELF) - before, peak_mb(resource.RUSAGE_CHILDREN)
+    return seconds[-1], own_peak_mb() - before, max(checks_mb)
 
 
 def main():
@@ -70,7 +86,7 @@ def main():
     if size := parser.parse_args().size:
         print(json.dumps(measure(*SIZES[size])))
         return
-    print(f"{'':16}{'last check (s)':>16}{'trainer (MB)':>14}{'worker, in all (MB)':>21}")
+    print(f"{'':16}{'last check (s)':>16}{'trainer (MB)':>14}{'check, in all (MB)':>21}")
     for size in SIZES:
         command = [sys.executable, "-m", "benchmarks.parity_scale", "--size", size]
         seconds, trainer, checker = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))

@@ -24,17 +24,19 @@ def test_a_crash_and_a_hang_are_unverified_and_the_next_check_works():
         return Classifier.load_from_checkpoint(path)
 
     def wait_for_the_last_check(trainer, model):
-        """A failure makes the queue skip to its newest file, so each check must end before the next save."""
+        """A timeout makes the queue skip to its newest file, so each check must end before the next save."""
         wait_until(
             lambda: guard.on_train_batch_start(trainer, model, None, 0) or len(guard.reports) == model.current_epoch
         )
 
-    guard, before = DeviceGuard(load_fn=load, timeout_s=20), set(psutil.Process().children(recursive=True))
+    make_trainer(DeviceGuard("first")).fit(Classifier(), loader(), loader())  # the server outlives a fit
+    before = set(psutil.Process().children(recursive=True))
+    guard = DeviceGuard(load_fn=load, timeout_s=8)
     trainer = make_trainer(guard, LambdaCallback(on_train_epoch_start=wait_for_the_last_check), max_epochs=3)
     trainer.fit(Classifier(), loader(), loader())
     assert [report.verdict for report in guard.reports] == ["unverified", "unverified", "pass"]
     assert "killed by signal 9" in str(guard.reports[0])
-    assert "timed out after 20 s" in str(guard.reports[1])
+    assert "timed out after 8 s" in str(guard.reports[1])
     assert trainer.global_step == 12
     assert set(psutil.Process().children(recursive=True)) <= before
 

@@ -156,7 +156,12 @@ def test_a_difference_after_a_refusal_is_quoted_but_does_not_fail(mine):
 
 
 @pytest.mark.parametrize(
-    "error", [RuntimeError("CUDA error: operation not permitted"), KeyError("RANKER_PATH"), FileNotFoundError(2, "No such file")]
+    "error",
+    [
+        RuntimeError("CUDA error: operation not permitted"),
+        KeyError("RANKER_PATH"),
+        FileNotFoundError(2, "No such file"),
+    ],
 )
 def test_other_errors_are_not_blamed_on_the_confinement(error):
     assert blame.restriction_behind(error, dropped=[]) is None

@@ -14,8 +14,13 @@ from typing import Any, NoReturn
 from lightning_devguard.parity.environment import scratch_variables
 from lightning_devguard.parity.protocol import Order
 
-# What torch and fsspec import only when a file is first read.
-_IMPORTED_LATE = ("torch.utils.serialization", "fsspec.implementations.chained", "encodings.cp437")
+# What the libraries import only on first use.
+_IMPORTED_LATE = (
+    "fsspec.implementations.chained",
+    "lightning.pytorch.plugins.environments",
+    "numpy.ma",
+    "torch.utils.serialization",
+)
 
 
 def adopt_settings(order: Order, scratch: str) -> None:
@@ -70,6 +75,12 @@ def _prepare_lightning(name: str) -> None:
         trainer_class(accelerator="cpu", logger=False, enable_checkpointing=False)
 
 
+def _index_source_files() -> None:
+    """`load_from_checkpoint` calls `inspect.stack`, which searches all modules for each file that it does not know."""
+    for frame in inspect.stack():
+        inspect.modulesbyfile.setdefault(frame.filename, frame.frame.f_globals["__name__"])
+
+
 def warm_up(order: Order, scratch: str) -> None:
     """Import torch, Lightning and the order's libraries. What has been done before is not repeated."""
     imported = len(sys.modules)
@@ -82,5 +93,5 @@ def warm_up(order: Order, scratch: str) -> None:
     if "pytorch_lightning" in sys.modules:
         _prepare_lightning("pytorch_lightning")
     if len(sys.modules) > imported:
-        inspect.stack()  # `load_from_checkpoint` does this, and the first call looks at every module
+        _index_source_files()
         gc.freeze()  # a collection in a fork would otherwise touch, and so copy, every object of the libraries
