@@ -90,6 +90,32 @@ def test_a_limit_that_would_excuse_another_function_earns_no_pass():
     assert "a fault of that size would be too" in str(report)
 
 
+class Detects(Classifier):
+    """Two boxes have almost one score, so that rounding decides their order."""
+
+    def __init__(self):
+        super().__init__()
+        self.tie = nn.Identity()
+
+    def validation_step(self, batch, batch_idx):
+        self(batch[0], as_records=True)
+
+    def forward(self, x, as_records=False):
+        logits = self.head(x)
+        if not as_records:
+            return logits
+        twins = self.tie(logits[:, :1].abs().expand(-1, 2) + 1).float()
+        scores, labels = (twins + torch.tensor([0, 1e-3 if in_worker() else -1e-3])).sort()
+        return [{"scores": a, "labels": b, "boxes": torch.eye(2)[b]} for a, b in zip(scores, labels, strict=True)]
+
+
+def test_detections_that_rounding_reorders_pass_and_the_note_has_the_curves_figure():
+    report = check(Detects(), loader(batch_size=4), precision="bf16-mixed", limit_val_batches=8)
+    assert (report.verdict, [finding.kind for finding in report.findings]) == ("pass", ["precision"]), report
+    assert f"up to {report.metrics['parity/output_error']:.1g} (relative)" in report.findings[0].message
+    assert "the order of two boxes" in report.findings[0].message
+
+
 class Chaos(nn.Module):
     def forward(self, x):
         return torch.sin(9 * x) if x.is_cpu else torch.cos(9 * x - torch.pi / 2)

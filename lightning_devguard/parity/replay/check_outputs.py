@@ -14,11 +14,12 @@ from lightning_devguard.parity.checks.gaps import (
     input_error,
     is_layer_output,
     on_rows,
+    output_errors,
     sketch_at,
     step_at,
 )
 from lightning_devguard.parity.checks.layers import SENSITIVE_FIX, UNEXPLAINED_FIX, non_finite_layer
-from lightning_devguard.parity.checks.limits import OUTPUT_LIMIT
+from lightning_devguard.parity.checks.limits import OUTPUT_LIMIT, WIDEST_FOR_ROUNDING, WIDEST_FOR_SAMPLING
 from lightning_devguard.parity.record.eval_record import INPUTS, RETURNED, OutputKey, StepRecord
 from lightning_devguard.parity.record.intercept import Arguments
 from lightning_devguard.parity.record.reference import Reference
@@ -270,25 +271,28 @@ def _nothing_compared(judge: Judge, comparison: Comparison, step: str) -> Findin
     return unverified(step, reason, fix, expected=True)
 
 
-def _limit_too_wide(judge: Judge, reference: Reference, layers_agree: bool) -> Finding | None:
-    """A limit that would excuse another function earns no pass."""
-    if place := judge.too_sensitive():
-        cause = judge.rounding
-        fix = SENSITIVE_FIX
-    elif not layers_agree and (place := judge.too_random()):
-        cause = "its own sampling"
-        fix = "turn sampling off in validation, or draw the noise on the CPU."
-    else:
-        return None
-    name = _name(place.key, reference)
+def _within_noise(key: OutputKey, error: float, cause: str, fix: str, reference: Reference) -> Finding:
+    name = _name(key, reference)
     reason = (
-        f"the output of {name} differs after a reload by {judge.gaps[place].relative:.2g} (relative). "
+        f"the output of {name} differs after a reload by {error:.2g} (relative). "
         f"That is within what {cause} does to it, but a fault of that size would be too"
     )
     return unverified(name, reason, fix, expected=True)
 
 
-def _why_curves_may_differ(judge: Judge, reference: Reference) -> list[Finding]:
+def _limit_too_wide(judge: Judge, reference: Reference, layers_agree: bool) -> Finding | None:
+    """A limit that would excuse another function earns no pass. Sampling may hide some outputs, but not all."""
+    errors = judge.typical_errors()
+    for key, error in errors.items():
+        if error > WIDEST_FOR_ROUNDING and key not in judge.sampled:
+            return _within_noise(key, error, judge.rounding, SENSITIVE_FIX, reference)
+    if layers_agree or min(errors.values(), default=0.0) <= WIDEST_FOR_SAMPLING:
+        return None
+    fix = "turn sampling off in validation, or draw the noise on the CPU."
+    return _within_noise(*next(iter(errors.items())), "its own sampling", fix, reference)
+
+
+def _why_curves_may_differ(judge: Judge, comparison: Comparison, reference: Reference) -> list[Finding]:
     if sampled := next((place.key for place in judge.gaps if place.key in judge.sampled), None):
         name = _name(sampled, reference)
         message = (
@@ -296,13 +300,13 @@ def _why_curves_may_differ(judge: Judge, reference: Reference) -> list[Finding]:
             "differ. If it is not meant to sample, turn that off when self.training is False."
         )
         return [Finding("note", "sampling", name, message)]
-    if (error := judge.typical_error()) > OUTPUT_LIMIT:
-        message = (
-            f"Only precision: under {judge.rounding} the outputs are {error:.1g} (relative) from the CPU's. "
-            "The live and reloaded curves may differ by as much."
-        )
-        return [Finding("note", "precision", judge.precision.name, message)]
-    return []
+    worst = max(output_errors(comparison.live, comparison.replay.record).values(), default=0.0)
+    if worst <= OUTPUT_LIMIT:
+        return []
+    message = f"Only precision: under {judge.rounding} the outputs are up to {worst:.1g} (relative) from the CPU's."
+    if worst > WIDEST_FOR_ROUNDING:
+        message += " Most agree closely, but in some samples rounding flips a choice, such as the order of two boxes."
+    return [Finding("note", "precision", judge.precision.name, message)]
 
 
 def check_outputs(
@@ -319,4 +323,6 @@ def check_outputs(
         return [*findings, _Unexplained(place, judge, comparison, reference, state).finding()]
     findings += _left_out(comparison)
     doubt = _nothing_compared(judge, comparison, reference.step_name) or _limit_too_wide(judge, reference, layers_agree)
-    return [*findings, doubt] if doubt else [*findings, *_why_curves_may_differ(judge, reference)]
+    if doubt:
+        return [*findings, doubt]
+    return [*findings, *_why_curves_may_differ(judge, comparison, reference)]

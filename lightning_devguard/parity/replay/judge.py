@@ -15,8 +15,6 @@ from lightning_devguard.parity.checks.limits import (
     METRIC_LIMIT,
     OUTPUT_LIMIT,
     UNCHANGED,
-    WIDEST_FOR_ROUNDING,
-    WIDEST_FOR_SAMPLING,
 )
 from lightning_devguard.parity.record.eval_record import EvalRecord, OutputKey
 from lightning_devguard.parity.record.noise import ROUNDING_NOISE, OtherDraws
@@ -29,7 +27,7 @@ from lightning_devguard.parity.replay.target import Override, Replay, Scope, Tar
 _NOISE_RUNS = [(sign * scale, seed) for seed, scale in enumerate((1, 2, 2, 2, 2)) for sign in (1, -1)]
 _SAMPLING_SEEDS = range(2, 10)
 # The position in a list of records, as in `[3]["boxes"]`.
-_LIST_INDEX = re.compile(r"\[\d+\](?=.)")
+_LIST_INDEX = re.compile(r'\[\d+\](?=\["|\.)')
 
 # By dataloader and result: the largest change in any batch counts for each batch.
 _Allowances = dict[tuple[int, ResultKey], float]
@@ -171,35 +169,26 @@ class Judge:
         sizes = [gap.size for at, gap in gaps(plain.record, other.record).items() if at.key == place.key]
         return other.error is None and MARGIN * max(sizes, default=0.0) >= self.open[place].size
 
-    def _typical_places(self) -> list[Place]:
-        """For each floating-point output of a layer's first call in a step, the place where its gap is the median.
+    def _error(self, place: Place, is_in_list: bool) -> float:
+        """Rounding may reorder the entries of a record, such as two boxes with almost one score. Its norm stays."""
+        if not is_in_list:
+            return self.gaps[place].relative
+        live = sketch_at(self._comparison.live, place).norm
+        replayed = sketch_at(self._comparison.replay.record, place).norm
+        return abs(live - replayed) / max(live, replayed, 1e-30)
 
-        Rounding may flip a choice in some samples, such as the order of two boxes, or a token and all that follow it.
-        Another function differs in most samples, and from the first call on.
+    def typical_errors(self) -> dict[OutputKey, float]:
+        """For each floating-point output of a layer's first call in a step, the median of its errors.
+
+        Rounding may flip a choice in some samples, such as a token and all that follow it. Another function differs in
+        most samples, and from the first call on.
         """
-        groups: dict[tuple[str, str], list[Place]] = defaultdict(list)
+        groups: dict[OutputKey, list[float]] = defaultdict(list)
         for place in self.gaps:
             key = place.key
             if isinstance(key, OutputKey) and is_layer_output(key) and key.run == 0:
                 sketch = sketch_at(self._comparison.live, place)
+                path = _LIST_INDEX.sub("[0]", key.path)
                 if sketch.is_float and sketch.shape:
-                    groups[key.layer, _LIST_INDEX.sub("", key.path)].append(place)
-        return [self._median(places) for places in groups.values()]
-
-    def _median(self, places: list[Place]) -> Place:
-        by_gap = {self.gaps[place].relative: place for place in places}
-        return by_gap[statistics.median_low(self.gaps[place].relative for place in places)]
-
-    def typical_error(self) -> float:
-        return max((self.gaps[place].relative for place in self._typical_places()), default=0.0)
-
-    def too_sensitive(self) -> Place | None:
-        """An output whose gap rounding explains, but which is as far off as another function's would be."""
-        steady = (place for place in self._typical_places() if place.key not in self.sampled)
-        return next((place for place in steady if self.gaps[place].relative > WIDEST_FOR_ROUNDING), None)
-
-    def too_random(self) -> Place | None:
-        """The first output, if sampling has moved every one as far as another function would."""
-        places = self._typical_places()
-        is_hidden = all(self.gaps[place].relative > WIDEST_FOR_SAMPLING for place in places)
-        return places[0] if places and is_hidden else None
+                    groups[key._replace(path=path)].append(self._error(place, bool(_LIST_INDEX.search(path))))
+        return {key: statistics.median_low(errors) for key, errors in groups.items()}
