@@ -14,6 +14,7 @@ from lightning_devguard.parity.layer_comparison import check_layers
 from lightning_devguard.parity.protocol import REPLAY_VARIABLE, Budget, CheckResult
 from lightning_devguard.parity.record.eval_record import EvalRecord
 from lightning_devguard.parity.record.reference import Reference
+from lightning_devguard.parity.replay import blame
 from lightning_devguard.parity.replay.check_outputs import check_outputs
 from lightning_devguard.parity.replay.check_unsaved_state import (
     StateResult,
@@ -101,10 +102,13 @@ def not_replayed(why: StateAlone, reference: Reference) -> Finding:
 
 def _crash(replay: Replay, reference: Reference) -> Finding:
     assert replay.error is not None
+    where = "forward" if replay.error_in_layer else reference.step_name
+    if restriction := blame.restriction_behind(replay.error, dropped=()):
+        reason = f"the check may not {restriction}, and {where} raised {format_error(replay.error)}"
+        return unverified(where, reason, blame.SKIP_IT, expected=True)
     fix = f"code that needs the live run can skip itself when the variable {REPLAY_VARIABLE} is set."
     if reference.device != "cpu":
         fix = f"look for a hard-coded device, such as .cuda(); other {fix}"
-    where = "forward" if replay.error_in_layer else reference.step_name
     reason = f"{where} raised {format_error(replay.error)} on the CPU, even with the live model's attributes"
     return unverified(where, reason, fix, expected=not replay.error_in_layer)
 
