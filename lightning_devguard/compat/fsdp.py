@@ -17,7 +17,9 @@ def flattened_parameters(layers: Iterable[nn.Module]) -> dict[int, set[str]]:
     """The names of the attributes that stand for parameters, by the id of their layer."""
     names: dict[int, set[str]] = {}
     for layer in layers:
-        if (flat := getattr(layer, PARAMETERS).get(_FLAT_PARAMETER)) is not None:
+        parameters = getattr(layer, PARAMETERS)  # a scripted layer's table has no `get`
+        if _FLAT_PARAMETER in parameters:
+            flat = parameters[_FLAT_PARAMETER]
             for place in (*flat._param_infos, *flat._shared_param_infos):
                 names.setdefault(id(place.module), set()).add(place.param_name)
     return names

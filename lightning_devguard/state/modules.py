@@ -1,6 +1,5 @@
 """A model's layers and saved tensors, under names that do not depend on how it was wrapped for training."""
 
-import sys
 import sysconfig
 import types
 from collections.abc import Mapping
@@ -28,15 +27,6 @@ def is_torch_code(value: Any) -> bool:
 def is_user_code(code: types.CodeType) -> bool:
     """Whether the code lies outside the standard library and the installed packages."""
     return not code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
-
-
-def is_user_class(cls: type) -> bool:
-    """Whether the class is the script's, or that of a module outside the standard library and installed packages.
-
-    The demo's models stand for a user's, wherever the demo is installed.
-    """
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    return cls.__module__ in ("__main__", "lightning_devguard.tools.demo") or not file.startswith(_LIBRARY_FOLDERS)
 
 
 def is_freed(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_devguard.state.checksums import WeightSnapshot, swapped_keys
+from lightning_devguard.state.checksums import WeightSnapshot, _column_sums, swapped_keys
 from lightning_devguard.state.sketches import PIECE, Sketcher, distance, pieces
 
 
@@ -105,3 +105,9 @@ def test_pieces_are_bounded_and_in_order():
     tensor = torch.arange(2 * 3 * 600_000).view(2, 600_000, 3).transpose(1, 2)
     assert max(map(len, pieces(tensor))) <= PIECE
     assert torch.equal(torch.cat(list(pieces(tensor))), tensor.flatten())
+
+
+def test_the_sums_of_a_channels_last_weight_keep_no_copy_of_it_alive():
+    weight = torch.randn(256, 256, 3, 3).to(memory_format=torch.channels_last)
+    held = sum(part.untyped_storage().nbytes() for part in _column_sums(weight))
+    assert held < weight.nbytes / 100
