@@ -11,8 +11,18 @@ if TYPE_CHECKING:
     from lightning_devguard.tools.compare import compare
     from lightning_devguard.tools.inputs.check import check_inputs
     from lightning_devguard.tools.loading.load_model import load_model
+    from lightning_devguard.tools.verify_model import verify
 
-__all__ = ["DeviceGuard", "check_inputs", "compare", "explain", "latest_checkpoint", "load_model", "rehearsal"]
+__all__ = [
+    "DeviceGuard",
+    "check_inputs",
+    "compare",
+    "explain",
+    "latest_checkpoint",
+    "load_model",
+    "rehearsal",
+    "verify",
+]
 
 # Each name is imported on first use, so that the command starts without waiting for Lightning.
 _HOMES = {
@@ -22,6 +32,7 @@ _HOMES = {
     "explain": "placement.explain.explain",
     "latest_checkpoint": "files.latest",
     "load_model": "tools.loading.load_model",
+    "verify": "tools.verify_model",
     "rehearsal": "simulation",
 }
 

@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_devguard.distributed import Results
-from lightning_devguard.findings import Finding
+from lightning_devguard.findings import Finding, FindingLog
 from lightning_devguard.parity.report import ParityReport
 from lightning_devguard.parity.verdicts import Verdicts
 from lightning_devguard.settings import DEFAULT_INTERVAL, Settings
 
 if TYPE_CHECKING:
     from lightning_devguard.session import Session
+
+_WITHOUT_TRAINER = (
+    "remove it from the callbacks. compare(model, inputs) checks that any model reloads on the CPU, and "
+    "`with explain(model):` explains its device errors."
+)
 
 
 class DeviceGuard(Callback):
@@ -97,6 +102,12 @@ class DeviceGuard(Callback):
         """One report for each portable file, and for each new `ckpt_path` of `validate` or `test`, oldest first."""
         return self._results.verdicts.reports
 
+    @property
+    def best_model_path(self) -> str:
+        """The best portable file by `monitor`, or "" until there is one."""
+        best = self._session.best_file if self._session else self._results.best
+        return best.path if best else ""
+
     def report_for(self, path: str | os.PathLike) -> ParityReport | None:
         """The report on a portable file or on one of yours. None if it was not checked, or has changed since."""
         return self._results.verdicts.report_for(os.fspath(path), self._settings.dirpath)
@@ -129,16 +140,12 @@ class DeviceGuard(Callback):
             self._session.on_load_checkpoint(checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session and self._session.resumer:
-            self._session.resumer.on_fit_start()
+        if self._session:
+            self._session.on_fit_start()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._session:
             self._session.on_train_start()
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._session and self._session.resumer:
-            self._session.resumer.on_train_epoch_start()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._session:
@@ -177,7 +184,7 @@ class DeviceGuard(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             if self._session:
-                self._session.placement.on_exception(exception)
+                self._session.on_exception(exception)
         finally:
             self._close()
 
@@ -185,8 +192,20 @@ class DeviceGuard(Callback):
         self._close()
         self._results.return_to_main_process(trainer)
 
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric calls this hook, and none of the others."""
+        message = "DeviceGuard needs a Lightning Trainer, and does nothing in Fabric."
+        finding = Finding("warning", "no-trainer", "callbacks", message, _WITHOUT_TRAINER)
+        FindingLog(self.findings).add(finding, quiet=finding in self.findings)
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """The Trainer of the transformers library calls this hook first."""
+        message = "DeviceGuard needs a Lightning Trainer, and does not work in that of the transformers library."
+        raise TypeError(f"{message}\n  Fix: {_WITHOUT_TRAINER}")
+
     def _close(self) -> None:
-        session, self._session = self._session, None
+        session = self._session
+        self._session = None
         if session is not None:
             session.close()
 

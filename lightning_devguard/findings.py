@@ -67,6 +67,7 @@ class FindingLog:
         self._prefix = prefix
         self._seen: set[object] = set()
         self._lock = threading.Lock()
+        self._users_error: BaseException | None = None
 
     def add(self, finding: Finding, *, key: object = None, quiet: bool = False) -> bool:
         """Record `finding` and return whether it was new.
@@ -90,9 +91,14 @@ class FindingLog:
             echo(f"{self._prefix} {finding.severity}: {finding}")
         return True
 
+    def pass_on(self, error: BaseException) -> BaseException:
+        """Mark an exception of the user's that the guard raises, so that it is not taken for a fault, and return it."""
+        self._users_error = error
+        return error
+
     def add_fault(self, activity: str, error: Exception) -> None:
-        """The one handler of the guard's own faults: each is a warning. A `FindingError` is raised again."""
-        if isinstance(error, FindingError):
+        """The one handler of the guard's own faults: each is a warning. What is raised on purpose is raised again."""
+        if isinstance(error, FindingError) or error is self._users_error:
             raise error
         message = f"The guard could not finish {activity}: {format_error(error)}. Training is not affected."
         fix = "report this to lightning-devguard, with the model that caused it."

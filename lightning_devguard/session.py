@@ -1,109 +1,236 @@
-"""One call of a Trainer, of any stage. The session owns the guard's parts, and is the only one that knows them all."""
+"""One call of a Trainer, of any stage. The session starts the guard's features, and passes the hooks on to them.
+
+A fault in a feature is a warning, and the call goes on. Only a `FindingError` stops it, and that is on purpose.
+"""
 
 import contextlib
-import functools
-import importlib.metadata
-import signal
-import time
 import uuid
 from collections.abc import Iterator
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from lightning_devguard.compat import lightning as internals
-from lightning_devguard.compat import stopping
+from lightning_devguard.checkpointer import Checkpointer, Sources
 from lightning_devguard.compat.events import Event, Events
-from lightning_devguard.compat.ranks import other_ranks_waiting, wait_for_ranks
+from lightning_devguard.compat.lightning import loads_weights_only
+from lightning_devguard.compat.ranks import other_ranks_waiting
 from lightning_devguard.compat.self_check import Feature, turned_off
 from lightning_devguard.distributed import Results, share_findings
-from lightning_devguard.files.manifest import MANIFEST_KEY, Manifest
 from lightning_devguard.findings import FindingError, FindingLog, echo
 from lightning_devguard.parity.checker import ParityChecker
 from lightning_devguard.placement.checker import PlacementChecker
+from lightning_devguard.resume.owners import Inventories
 from lightning_devguard.resume.resumer import Resumer
+from lightning_devguard.resume.tracker import RunTracker
 from lightning_devguard.resume.training_changes import TrainingChanges
-from lightning_devguard.save.capture import capture, unsupported_strategy
-from lightning_devguard.save.points import SavePoint, SavePoints
-from lightning_devguard.save.saver import Saver
-from lightning_devguard.save.schedule import Schedule
-from lightning_devguard.save.shards import too_large_to_gather
-from lightning_devguard.save.signals import HeldSignals
+from lightning_devguard.save.best import BestFile
+from lightning_devguard.save.capture import unsupported_strategy
 from lightning_devguard.settings import Settings
-from lightning_devguard.state.modules import constant_buffers
+from lightning_devguard.state.gradients import PendingGradients
 from lightning_devguard.summary import evaluation_summary, summary
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-
-def _versions(trainer: "Trainer") -> dict[str, str]:
-    versions = {"torch": str(torch.__version__), "lightning": internals.lightning_package(trainer).__version__}
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        versions["lightning-devguard"] = importlib.metadata.version("lightning-devguard")
-    return versions
+_RESUMING = "preparing the resume"
+_CHECKING = "checking the reload"
 
 
 class Session:
-    """Made in `Callback.setup`. In a fit every rank takes part in a save; rank 0 alone records, writes and checks."""
+    """Made in `Callback.setup`. A feature is None where it is turned off or has nothing to do."""
 
-    def __init__(
-        self, trainer: "Trainer", settings: Settings, results: Results, stage: str, log: FindingLog, off: set[Feature]
-    ) -> None:
-        self._trainer, self._settings, self._log, self._off = trainer, settings, log, off
-        self._run_id, self._versions = uuid.uuid4().hex, _versions(trainer) if stage == "fit" else {}
-        self._saver: Saver | None = None
+    def __init__(self, trainer: "Trainer", settings: Settings, results: Results, log: FindingLog) -> None:
+        self._trainer = trainer
+        self._settings = settings
+        self._results = results
+        self._log = log
+        self._events = Events(trainer, log)
+        self._run_id = uuid.uuid4().hex
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._events.close)
+        self.placement = PlacementChecker(trainer, self._events, log, settings.on_mismatch, settings.ignore)
+        self._cleanup.callback(self.placement.close)
+        self._resumer: Resumer | None = None
+        self._changes: TrainingChanges | None = None
         self._parity: ParityChecker | None = None
-        self._points: SavePoints | None = None
-        with contextlib.ExitStack() as cleanup:
-            events = Events(trainer, log)
-            cleanup.callback(events.close)
-            self.placement = PlacementChecker(trainer, events, self._log, settings.on_mismatch, settings.ignore)
-            cleanup.callback(self.placement.close)
-            self.resumer = None if Feature.RESUME in off else Resumer(trainer, log, settings.dirpath)
-            self._changes = TrainingChanges(trainer, log) if self.resumer and stage == "fit" else None
-            if self.resumer:
-                cleanup.callback(self.resumer.close)
-            if self._changes:
-                cleanup.enter_context(self._changes.watching())
-            if stage != "predict" and settings.saves and not trainer.fast_dev_run:  # type: ignore[attr-defined]
-                if trainer.is_global_zero:
-                    self._parity = ParityChecker(
-                        trainer, events, settings, log, results.verdicts, self._run_id, is_on=Feature.RELOAD not in off
-                    )
-                    cleanup.callback(self._parity.close)  # after the saver's, so that it finds the last file written
-                if stage == "fit" and Feature.SAVING not in off:
-                    self._prepare_to_save(cleanup)
-                elif stage != "fit" and Feature.RELOAD not in off:
-                    events.around(Event.EVALUATION, self._evaluation, "checking ckpt_path")
-            self._cleanup = cleanup.pop_all()
+        self._checkpointer: Checkpointer | None = None
 
-    def _prepare_to_save(self, cleanup: contextlib.ExitStack) -> None:
-        trainer, settings = self._trainer, self._settings
-        if unsupported := unsupported_strategy(trainer):
-            self._log.add(unsupported, quiet=not trainer.is_global_zero)
-            return
-        self._signals = HeldSignals(
-            trainer, None if Feature.PREEMPTION in self._off else stopping.requeue_signal(trainer)
+    def start(self, stage: str, off: set[Feature]) -> None:
+        trainer = self._trainer
+        checks_files = stage != "predict" and self._settings.saves and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        saves = checks_files and stage == "fit" and Feature.SAVING not in off and self._strategy_can_save()
+        # A tuner sets the callbacks aside, so that no hook tells the guard when it fails.
+        self._events.after(Event.TEARDOWN, self._close_if_interrupted, "cleaning up")
+        gradients = PendingGradients(trainer, self._events) if saves else None
+        tracker = None
+        if Feature.RESUME not in off:
+            with self._log.warn_on_error(_RESUMING):
+                tracker = self._start_resuming(stage, gradients)
+        if checks_files and trainer.is_global_zero:
+            with self._log.warn_on_error(_CHECKING):
+                self._start_checking(is_on=Feature.RELOAD not in off, saves=saves)
+        if saves:
+            with self._log.warn_on_error("preparing to save"):
+                self._start_saving(tracker, None if Feature.PREEMPTION in off else gradients)
+        elif checks_files and stage != "fit" and Feature.RELOAD not in off:
+            self._events.around(Event.EVALUATION, self._evaluation, "checking ckpt_path")
+
+    def _strategy_can_save(self) -> bool:
+        finding = unsupported_strategy(self._trainer)
+        if finding is not None:
+            self._log.add(finding, quiet=not self._trainer.is_global_zero)
+        return finding is None
+
+    def _start_resuming(self, stage: str, gradients: PendingGradients | None) -> RunTracker | None:
+        """Only a fit that saves has `gradients`, and only such a fit is tracked."""
+        trainer = self._trainer
+        inventories = Inventories(trainer, self._settings.ignore)
+        tracker = gradients and RunTracker(trainer, self._events, self._log, inventories, gradients)
+        self._resumer = Resumer(trainer, self._events, self._log, self._settings.dirpath, inventories, tracker)
+        self._cleanup.callback(self._resumer.close)
+        if stage == "fit":
+            self._changes = TrainingChanges(trainer, self._events, self._log)
+            self._cleanup.callback(self._changes.close)
+        return tracker
+
+    def _start_checking(self, *, is_on: bool, saves: bool) -> None:
+        verdicts = self._results.verdicts
+        self._parity = ParityChecker(
+            self._trainer, self._events, self._settings, self._log, verdicts, self._run_id, is_on=is_on
         )
-        self._saver = Saver(trainer, settings.dirpath, settings.keep_last, self._log, self._signals.since)
-        cleanup.callback(self._close_saver)
-        if self._parity is not None:
+        self._cleanup.callback(self._parity.close)  # after the saver's, so that it finds the last file written
+        if saves:
             self._parity.watch_fit()
-        schedule = Schedule(settings.every_n_epochs, settings.every_n_train_steps, settings.train_time_interval)
-        self._points = SavePoints(trainer, schedule, self._signals, self._at_save_point)
-        cleanup.enter_context(self._points.watching_epochs())
-        if Feature.PREEMPTION not in self._off:
-            cleanup.enter_context(self._signals.holding())
-            cleanup.enter_context(self._points.watching_batches())
-            cleanup.enter_context(stopping.after_training(trainer, self._after_training))
 
-    def _close_saver(self) -> None:
-        if self._saver is not None:
-            if self._signals.gave_up:
-                self._saver.drop_pending()
-            self._saver.close()
+    def _start_saving(self, tracker: RunTracker | None, gradients: PendingGradients | None) -> None:
+        sources = Sources(tracker, self._changes, self._parity)
+        self._checkpointer = Checkpointer(
+            self._trainer, self._events, self._log, self._settings, self._run_id, sources, self._results.best
+        )
+        self._cleanup.callback(self._keep_best_file)
+        self._cleanup.callback(self._checkpointer.close)
+        self._checkpointer.watch(gradients, self._publish_and_judge, self.close)
+
+    @property
+    def best_file(self) -> BestFile | None:
+        monitor = self._checkpointer and self._checkpointer.monitor
+        return monitor.best if monitor else self._results.best
+
+    def _keep_best_file(self) -> None:
+        self._results.best = self.best_file
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._resumer is not None:
+            with self._log.warn_on_error(_RESUMING):
+                if self._changes is not None:
+                    self._changes.resume(checkpoint, self._resumer.manifest_of(checkpoint))
+                self._resumer.on_load_checkpoint(checkpoint)
+        if self._checkpointer and self._checkpointer.monitor:
+            with self._log.warn_on_error("finding the saved run's best file"):
+                self._checkpointer.monitor.resume(checkpoint)
+        if self._parity is not None:
+            with self._log.warn_on_error("reading the stored report"):
+                self._parity.recall_verdict(checkpoint)
+        self._stop_on_verdict()
+
+    def on_fit_start(self) -> None:
+        if self._resumer is not None:
+            with self._log.warn_on_error("adapting the optimizers"):
+                self._resumer.on_fit_start()
+
+    def on_train_start(self) -> None:
+        if self._resumer is not None:
+            with self._log.warn_on_error("comparing this run with the saved one"):
+                self._resumer.on_train_start()
+        if self._checkpointer is None:
+            return
+        with self._log.warn_on_error("preparing to save"):
+            self._checkpointer.on_train_start()
+        if self._parity is not None:
+            with self._log.warn_on_error(_CHECKING):
+                self._parity.on_train_start()
+
+    def on_train_batch_start(self, batch: Any) -> None:
+        self.placement.check_batch(batch, "train", 0)
+        try:  # This runs in every step, where a `with` block would cost more than the work.
+            if self._parity is not None and self._parity.on_train_batch_start():
+                self._publish()
+                if self._trainer.world_size == 1:
+                    self._stop_on_verdict()
+        except Exception as error:
+            self._log.add_fault(_CHECKING, error)
+
+    def on_evaluation_epoch_end(self) -> None:
+        if self._parity is not None:
+            with self._log.warn_on_error(_CHECKING):
+                self._parity.on_evaluation_epoch_end()
+
+    def on_exception(self, exception: BaseException) -> None:
+        with self._log.warn_on_error("explaining the error"):
+            self.placement.on_exception(exception)
+
+    def on_fit_end(self) -> None:
+        """Wait for the last write and the open checks, print the summary, and raise if either must stop the fit."""
+        trainer = self._trainer
+        failure = ""
+        monitor = self._checkpointer and self._checkpointer.monitor
+        with other_ranks_waiting(trainer):
+            if self._checkpointer is not None and trainer.is_global_zero:
+                failure = self._finish_saving(self._checkpointer)
+                with self._log.warn_on_error(_CHECKING):
+                    self._finish_checks(self._checkpointer)
+        if monitor:
+            with self._log.warn_on_error("naming the best file"):
+                monitor.finish()
+        with self._log.warn_on_error("gathering the findings"):
+            share_findings(trainer, self._log)
+        if trainer.is_global_zero:
+            self._publish()
+            with self._log.warn_on_error("writing the summary"):
+                echo(self._summary())
+        self._stop_every_rank(failure or self._reason_to_stop(final=True))
+
+    def close(self) -> None:
+        with self._log.warn_on_error("cleaning up"):
+            self._cleanup.close()
+
+    def _close_if_interrupted(self) -> None:
+        if self._trainer.interrupted:
+            self.close()
+
+    def _best_files(self) -> list[BestFile]:
+        monitor = self._checkpointer and self._checkpointer.monitor
+        return monitor.files if monitor else []
+
+    def _finish_saving(self, checkpointer: Checkpointer) -> str:
+        """Why the last checkpoint is missing, if it is."""
+        try:
+            with self._log.warn_on_error("waiting for the last checkpoint"):
+                checkpointer.saver.finish()
+        except FindingError as error:
+            return str(error)
+        return ""
+
+    def _finish_checks(self, checkpointer: Checkpointer) -> None:
+        if self._parity is not None:
+            self._parity.wait()
+            self._publish()
+            self._parity.check_other_files(checkpointer.saver.files, self._best_files())
+
+    def _summary(self) -> str:
+        trainer = self._trainer
+        files = self._checkpointer.saver.files if self._checkpointer else None
+        publisher = self._parity.publisher if self._parity else None
+        is_strict = loads_weights_only(trainer)
+        return summary(
+            self.placement.batches_checked,
+            str(trainer.strategy.root_device),
+            files,
+            publisher.checks if publisher else [],
+            publisher.other_reports if publisher else [],
+            [one for one in self._log.findings if is_strict or one.kind != "refused-by-weights-only"],
+            self._log.unprinted,
+            self._changes.obstacle(files[-1]) if files and self._changes else "",
+            self._best_files(),
+        )
 
     @contextlib.contextmanager
     def _evaluation(self) -> Iterator[None]:
@@ -117,168 +244,48 @@ class Session:
             echo(evaluation_summary(report))
         self._stop_on_verdict(final=bool(self._trainer.ckpt_path))
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self.resumer:
-            self.resumer.on_load_checkpoint(checkpoint)
-        if self.resumer and self._changes:
-            self._changes.resume(checkpoint, self.resumer.manifest_of(checkpoint))
-        if self._parity is not None:
-            self._parity.recall_verdict()
-        self._stop_on_verdict()
+    def _publish(self) -> None:
+        """Report the checks that have finished, and let the saver prune their files."""
+        if self._parity is not None and self._checkpointer is not None:
+            with self._log.warn_on_error("reporting a check"):
+                for path, passed in self._parity.publish():
+                    self._checkpointer.saver.release(path, passed)
 
-    def on_train_start(self) -> None:
-        if self.resumer and self._changes:
-            self.resumer.on_train_start()
-            self._changes.on_train_start()
-        if self._saver is None or self._points is None:
-            return
-        self._saver.start()
-        self._points.on_train_start()
-        if self._parity is not None:
-            self._parity.on_train_start()
-
-    def on_train_batch_start(self, batch: Any) -> None:
-        self.placement.check_batch(batch, "train", 0)
-        if self._parity is not None and self._parity.on_train_batch_start():
-            self._publish()
-            if self._trainer.world_size == 1:
-                self._stop_on_verdict()
-
-    def on_evaluation_epoch_end(self) -> None:
-        if self._parity is not None:
-            self._parity.on_evaluation_epoch_end()
-
-    def _at_save_point(self, point: SavePoint) -> None:
-        saved = self._save(training_is_over=point.training_is_over) if point.save else None
-        if point.signals:
-            self._pass_on_signals(point, saved)
+    def _publish_and_judge(self) -> None:
         self._publish()
         self._stop_on_verdict()
 
-    def _pass_on_signals(self, point: SavePoint, saved: tuple[Manifest, Future[str]] | None) -> None:
-        """Wait for the file, and not for its check. No rank may go first, since launchers then kill the rest."""
-        trainer = self._trainer
-        if saved and self._saver is not None and self._saver.wait() and saved[1].exception() is None:
-            names = " and ".join(signal.Signals(number).name for number in point.signals)
-            echo(f"DeviceGuard: {names} at step {trainer.global_step}. Saved {saved[1].result()}")
-        wait_for_ranks(trainer)
-
-        def make_resumable(checkpoint: dict[str, Any]) -> None:
-            """For the file that Lightning writes before a requeue, and loads by itself at the next start."""
-            if saved and self.resumer and "optimizer_states" in checkpoint:
-                self.resumer.prepare(checkpoint)
-                checkpoint[MANIFEST_KEY] = saved[0].to_dict()
-
-        with stopping.editing_checkpoints(trainer, make_resumable):
-            self._signals.deliver(point.signals)
-        # At an epoch's end Lightning raises by itself, once it has counted the epoch.
-        if trainer.received_sigterm and (not point.ends_epoch or stopping.is_spawned(trainer)):
-            self.close()  # `on_exception` does not reach the guard in a spawned rank, or under a tuner
-            raise self._signals.exit_exception()
-
-    def _after_training(self) -> None:
-        """Lightning is about to remove its handlers. From then on SIGTERM kills at once, also in the last write."""
-        if self._saver is not None and self._points is not None:
-            self._saver.wait()
-            self._points.after_training()
-
-    @functools.cached_property
-    def _constant_buffers(self) -> tuple[str, ...]:
-        return tuple(constant_buffers(self._trainer.lightning_module))
-
-    def _manifest(self, resume_state: dict[str, Any], checkpoint: dict[str, Any]) -> Manifest:
-        trainer, model_class = self._trainer, type(self._trainer.lightning_module)
-        return Manifest(
-            run_id=self._run_id,
-            created_ns=time.time_ns(),
-            epoch=trainer.current_epoch,
-            step=trainer.global_step,
-            model_class=f"{model_class.__module__}.{model_class.__qualname__}",
-            device=str(trainer.strategy.root_device),
-            precision=str(trainer.precision),
-            world_size=trainer.world_size,
-            versions=self._versions,
-            resume=resume_state,
-            inputs=self._parity.inputs if self._parity else {},
-            buffers=self._constant_buffers,
-            training=self._changes.describe(checkpoint) if self._changes else {},
-        )
-
-    def _save(self, *, training_is_over: bool) -> tuple[Manifest, Future[str]] | None:
-        """On rank 0, return the file's manifest and its path to come."""
-        sharded_bytes = too_large_to_gather(self._trainer)
-        resume_state = self.resumer.state() if self.resumer else {}
-        checkpoint = capture(self._trainer, in_shards=bool(sharded_bytes))
-        if checkpoint is None or self._saver is None:
-            return None
-        if self.resumer:
-            self.resumer.prepare(checkpoint)
-        manifest = self._manifest(resume_state, checkpoint)
-        if self._parity is None:  # only a save in shards has work for the other ranks
-            self._saver.save_shards(checkpoint, manifest, sharded_bytes)
-            return None
-        if sharded_bytes:
-            record, written = (
-                self._parity.check_of_shards(),
-                self._saver.save_shards(checkpoint, manifest, sharded_bytes),
-            )
-        else:
-            record = self._parity.record(checkpoint, training_is_over=training_is_over)
-            written = self._saver.save(checkpoint, manifest, record.write_sidecar)
-        self._parity.submit(record, written)
-        return manifest, written
-
-    def _publish(self) -> None:
-        """Report the checks that have finished, and let the saver prune their files."""
-        if self._parity is not None and self._saver is not None:
-            for path, passed in self._parity.publish():
-                self._saver.release(path, passed)
+    def _reason_to_stop(self, *, final: bool) -> str:
+        if self._parity is not None:
+            return self._parity.publisher.reason_to_stop(final=final)
+        is_required = final and self._settings.on_unverified == "raise" and not self._trainer.fast_dev_run  # type: ignore[attr-defined]
+        return "DeviceGuard stopped the run (on_unverified='raise'): no file was checked." if is_required else ""
 
     def _stop_on_verdict(self, *, final: bool = False) -> None:
         if "raise" in (self._settings.on_divergence, self._settings.on_unverified):
-            self._stop_every_rank(self._parity.publisher.reason_to_stop(final=final) if self._parity else "")
+            self._stop_every_rank(self._reason_to_stop(final=final))
 
     def _stop_every_rank(self, reason: str) -> None:
         """Rank 0 decides. A rank that raised alone would leave the others waiting for it."""
         if reason := self._trainer.strategy.broadcast(reason):
             raise FindingError(reason)
 
-    def on_fit_end(self) -> None:
-        """Wait for the last write and the open checks, print the summary, and raise if either must stop the fit."""
-        trainer, failure = self._trainer, ""
-        with other_ranks_waiting(trainer):
-            if self._saver is not None and self._parity is not None:
-                try:
-                    self._saver.finish()
-                except FindingError as error:
-                    failure = str(error)
-                self._parity.wait()
-                self._publish()
-                self._parity.check_other_files(self._saver.files)
-        share_findings(trainer, self._log)
-        if trainer.is_global_zero:
-            self._publish()
-            files = None if self._saver is None else self._saver.files
-            checks, others = (
-                (self._parity.publisher.checks, self._parity.publisher.other_reports) if self._parity else ([], [])
-            )
-            batches, device = self.placement.batches_checked, str(trainer.strategy.root_device)
-            obstacle = self._changes.obstacle(files[-1]) if files and self._changes else ""
-            is_strict = internals.loads_weights_only(trainer)
-            findings = [one for one in self._log.findings if is_strict or one.kind != "refused-by-weights-only"]
-            echo(summary(batches, device, files, checks, others, findings, self._log.unprinted, obstacle))
-        self._stop_every_rank(failure or (self._parity.publisher.reason_to_stop(final=True) if self._parity else ""))
-
-    def close(self) -> None:
-        self._cleanup.close()
-
 
 def open_session(trainer: "Trainer", settings: Settings, results: Results, stage: str) -> Session | None:
     """A session without the features whose private names have moved. None if that is all of them."""
     rank = f" (rank {trainer.global_rank})" if trainer.global_rank else ""
-    log, (off, warning) = FindingLog(results.findings, f"DeviceGuard{rank}"), turned_off(trainer)
+    log = FindingLog(results.findings, f"DeviceGuard{rank}")
+    off, warning = turned_off(trainer)
     if warning is not None:
         log.add(warning, quiet=not trainer.is_global_zero or warning in results.findings)
     if settings.on_unverified == "raise" and off & {Feature.ALL, Feature.SAVING, Feature.RELOAD}:
         raise FindingError(f"DeviceGuard stopped the run (on_unverified='raise'): {warning}")
-    return None if Feature.ALL in off else Session(trainer, settings, results, stage, log, off)
+    if Feature.ALL in off:
+        return None
+    with log.warn_on_error("starting"), contextlib.ExitStack() as on_error:
+        session = Session(trainer, settings, results, log)
+        on_error.callback(session.close)
+        session.start(stage, off)
+        on_error.pop_all()
+        return session
+    return None

@@ -14,7 +14,8 @@ import torchmetrics
 from torch import nn
 
 from lightning_devguard.compat import lightning as internals
-from tests.test_patching import marking
+from lightning_devguard.compat.events import Event, checkpoint_format
+from tests.test_patching import events_of, marking
 from tests.toys import loader
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -81,7 +82,9 @@ def plateau_steps(trainer):
 def last_checkpoint(pl, model, edit=lambda checkpoint: None, **options):
     """The checkpoint as `after_each_epoch` last saw it, in memory and as a file."""
     trainer = make_trainer(pl, **options)
-    with internals.after_each_epoch(trainer, lambda: trainer.save_checkpoint("last.ckpt", weights_only=False)):
+    with events_of(trainer).before(
+        Event.EPOCH_COUNT, lambda: trainer.save_checkpoint("last.ckpt", weights_only=False), ""
+    ):
         trainer.fit(model)
     edit(checkpoint := torch.load("last.ckpt"))
     torch.save(checkpoint, "last.ckpt")
@@ -190,7 +193,7 @@ def test_after_each_epoch_follows_hooks_and_plateau_schedulers(pl, model):
     def record():
         seen.append((trainer.current_epoch, model.events[-1], plateau_steps(trainer)))
 
-    with internals.after_each_epoch(trainer, record):
+    with events_of(trainer).before(Event.EPOCH_COUNT, record, ""):
         trainer.fit(model)
     assert seen == [(0, "end 0", 1), (1, "end 1", 1)]
 
@@ -201,7 +204,7 @@ def test_around_evaluation_surrounds_the_first_and_last_hooks(pl, model):
         name: lambda trainer, name=name: events.append(name) for name in ("on_validation_start", "on_validation_end")
     }
     trainer = make_trainer(pl, hooks, max_epochs=1, num_sanity_val_steps=1)
-    with internals.around_evaluation(trainer, marking(events, "val")):
+    with events_of(trainer).around(Event.VALIDATION, marking(events, "val"), ""):
         trainer.fit(model)
     assert events == ["<val", "on_validation_start", "on_validation_end", "val>"] * 2
 
@@ -213,8 +216,11 @@ def test_an_evaluation_outside_a_fit_is_surrounded_and_its_logged_values_are_kno
     setattr(model, f"on_{stage}_epoch_end", lambda: model.log("by_hook", 3.0))
 
     def setup(trainer):
-        patches.enter_context(internals.around_evaluation(trainer, marking(events, "loop")))
-        patches.enter_context(internals.around_steps(trainer, stage, lambda step, *args: events.append(step(*args))))
+        patches.enter_context(events_of(trainer).around(Event.EVALUATION, marking(events, "loop"), ""))
+        step_event = Event[f"{stage.upper()}_STEP"]
+        patches.enter_context(
+            events_of(trainer).through(step_event, lambda step, *args: events.append(step(*args)), "")
+        )
 
     trainer = make_trainer(pl, {"setup": setup})
     with patches:
@@ -265,12 +271,12 @@ def test_checkpoint_format_equals_the_constructors_choice(pl, strategy, option, 
 
     trainer = types.SimpleNamespace(strategy=build(sharded))
     assert internals.saves_shards(trainer)
-    with internals.checkpoint_format(trainer, in_shards=False):
+    with checkpoint_format(trainer, in_shards=False):
         assert not internals.saves_shards(trainer)
         assert settings(trainer.strategy) == settings(build(whole))
     assert settings(trainer.strategy) == settings(build(sharded)) != settings(build(whole))
     trainer.strategy = build(whole)
-    with internals.checkpoint_format(trainer, in_shards=True):
+    with checkpoint_format(trainer, in_shards=True):
         assert settings(trainer.strategy) == settings(build(sharded))
 
 

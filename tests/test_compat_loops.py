@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from lightning_devguard.compat import fetching, loops, results
 from lightning_devguard.compat import lightning as internals
-from lightning_devguard.compat import loops
+from lightning_devguard.compat.events import Event
 from tests import test_compat
 from tests.test_compat import last_checkpoint, make_trainer, plateau_steps
-from tests.test_patching import marking
+from tests.test_patching import events_of, marking
 from tests.toys import loader
 
 pl, model = test_compat.pl, test_compat.model  # fixtures
@@ -17,7 +18,7 @@ pl, model = test_compat.pl, test_compat.model  # fixtures
 def test_epoch_was_cut_short_by_should_stop(pl, model, hook, expected):
     hooks = {hook: lambda trainer: setattr(trainer, "should_stop", True)}
     trainer, seen = make_trainer(pl, hooks, max_epochs=2, num_sanity_val_steps=0), []
-    with internals.after_each_epoch(trainer, lambda: seen.append(loops.epoch_was_cut_short(trainer))):
+    with events_of(trainer).before(Event.EPOCH_COUNT, lambda: seen.append(loops.epoch_was_cut_short(trainer)), ""):
         trainer.fit(model)
     assert seen == [expected]
 
@@ -28,9 +29,9 @@ def test_the_surrounded_stretches_of_a_resume(pl, model):
     names = ("on_load_checkpoint", "on_sanity_check_start", "on_sanity_check_end")
     trainer = make_trainer(pl, {name: lambda _, name=name: events.append(name) for name in names}, max_epochs=2)
     with (
-        loops.around_restore(trainer, marking(events, "restore")),
-        loops.around_sanity_check(trainer, marking(events, "sanity")),
-        loops.around_next_epoch_start(trainer, marking(events, "epoch")),
+        events_of(trainer).around_next(Event.MODEL_RESTORE, marking(events, "restore"), ""),
+        events_of(trainer).around_next(Event.SANITY_CHECK, marking(events, "sanity"), ""),
+        events_of(trainer).around_next(Event.EPOCH_START, marking(events, "epoch"), ""),
     ):
         trainer.fit(model, ckpt_path="last.ckpt")
     assert events[:13] == [
@@ -43,7 +44,7 @@ def test_the_surrounded_stretches_of_a_resume(pl, model):
 def test_the_tuner_restores_its_file_outside_around_restore(pl, model):
     events = []
     trainer = make_trainer(pl, {"on_load_checkpoint": lambda _: events.append("load")})
-    with loops.around_restore(trainer, marking(events, "restore")):
+    with events_of(trainer).around_next(Event.MODEL_RESTORE, marking(events, "restore"), ""):
         pl.tuner.Tuner(trainer).lr_find(model, num_training=2, update_attr=False)
     assert events == ["<restore", "restore>", "load"]
 
@@ -94,27 +95,44 @@ def test_forget_restart(pl, model, new_iterator):
     assert (plateau_steps(trainer), internals.logger_step(trainer)) == (2, 8)
 
 
-def test_fit_loaders_are_flat_and_can_be_requested_early(pl, model):
-    def on_train_start(trainer):
-        seen.append(list(loops.fit_loaders(trainer)))
-        loops.request_val_loaders(trainer)
-        seen.append({hook: list(map(len, found)) for hook, found in loops.fit_loaders(trainer).items()})
-        assert trainer.training
+def test_fit_loaders_are_flat_and_are_asked_for_once(pl, model):
+    def note(trainer):
+        sizes = {hook: list(map(len, found)) for hook, found in loops.fit_loaders(trainer).items()}
+        seen.append((sizes, loops.will_request_loaders(trainer, loops.VAL)))
 
     seen = []
-    make_trainer(pl, {"on_train_start": on_train_start}, num_sanity_val_steps=0, check_val_every_n_epoch=2).fit(model)
-    assert seen == [["train_dataloader"], {"train_dataloader": [4], "val_dataloader": [2, 2]}]
+    hooks = {"on_train_start": note, "on_train_end": note}
+    trainer = make_trainer(pl, hooks, num_sanity_val_steps=0, check_val_every_n_epoch=2, max_epochs=2)
+    trainer.fit(model)
+    assert seen == [({"train_dataloader": [4]}, True), ({"train_dataloader": [4], "val_dataloader": [2, 2]}, False)]
+    assert loops.loader_source(trainer, loops.TRAIN) is model
 
 
 def test_reload_epochs_decide_the_next_reload(pl, model):
-    hooks = {"on_train_start": lambda trainer: loops.set_reload_epochs(trainer, -2, -1)}
-    trainer = make_trainer(pl, hooks, max_epochs=3, reload_dataloaders_every_n_epochs=3)
+    def set_back(trainer):
+        loops.set_reload_epoch(trainer, loops.TRAIN, -2)
+        loops.set_reload_epoch(trainer, loops.VAL, -1)
+
+    trainer = make_trainer(pl, {"on_train_start": set_back}, max_epochs=3, reload_dataloaders_every_n_epochs=3)
     trainer.fit(model)
-    assert loops.reload_epochs(trainer) == (1, 2)
+    assert [loops.reload_epoch(trainer, hook) for hook in (loops.TRAIN, loops.VAL)] == [1, 2]
     assert model.events[model.events.index("start 1") - 1] == "train_dataloader"
 
 
-def test_latest_metrics_back_callback_metrics(pl):
+def test_a_restored_metric_shows_in_callback_metrics(pl):
     trainer = make_trainer(pl)
-    loops.latest_metrics(trainer)["loss"] = torch.tensor(3.0)
+    results.set_default_metric(trainer, "loss", torch.tensor(3.0))
+    results.set_default_metric(trainer, "loss", torch.tensor(4.0))
     assert trainer.callback_metrics == {"loss": 3}
+
+
+def test_what_is_known_after_each_batch(pl, model):
+    trainer, seen = make_trainer(pl, accumulate_grad_batches=3), []
+
+    def note():
+        seen.append((loops.gradients_pending(trainer), loops.epoch_is_ending(trainer), fetching.fetch_count(trainer)))
+
+    with events_of(trainer).after(Event.BATCH_END, note, ""):
+        trainer.fit(model)
+    assert seen == [(True, False, 1), (True, False, 2), (False, False, 3), (False, True, 4)]
+    assert loops.optimizer_wrappers(trainer)[0].optimizer is trainer.optimizers[0]

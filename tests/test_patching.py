@@ -1,7 +1,18 @@
 import contextlib
 import types
 
-from lightning_devguard.compat.patching import around_next_call, patched
+import pytest
+
+from lightning_devguard.compat.events import Events
+from lightning_devguard.compat.patching import patched
+from lightning_devguard.findings import FindingLog
+
+
+def events_of(trainer):
+    """A fault in a subscriber fails the test."""
+    log = FindingLog()
+    log.add_fault = lambda activity, error: pytest.fail(repr(error))
+    return Events(trainer, log)
 
 
 def marking(events, name):
@@ -20,11 +31,3 @@ def test_patched_leaves_the_namespace_as_it_was():
         inside = dict(vars(owner))
         raise KeyError
     assert (inside, vars(owner)) == ({"old": 2, "new": 3}, {"old": 1})
-
-
-def test_around_next_call_serves_one_call_or_none():
-    events, owner = [], types.SimpleNamespace(method=str.upper)
-    around_next_call(owner, "method", marking(events, "unused")).close()
-    with around_next_call(owner, "method", marking(events, "once")):
-        assert [owner.method("a"), owner.method("b")] == ["A", "B"]
-    assert (events, owner.method) == (["<once", "once>"], str.upper)

@@ -8,10 +8,10 @@ import contextlib
 import enum
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.compat.patching import ContextFactory, wrap_method
+from lightning_devguard.compat.patching import ContextFactory, patched, wrap_method
 from lightning_devguard.findings import FindingError, FindingLog
 
 if TYPE_CHECKING:
@@ -25,35 +25,44 @@ Subscription = contextlib.ExitStack
 class Event(enum.Enum):
     """Each value is the path from the Trainer to a method. `docs/architecture.md` gives the reason for each."""
 
-    # Every fit that saves
+    # Every call
+    TEARDOWN = "_teardown"
+    # A fit that saves or resumes
     TRAIN_LOADERS_SETUP = "fit_loop.setup_data"
-    TRAIN_ITERATOR_MADE = "fit_loop._load_combined_loader_states"
+    TRAIN_LOADERS_READY = "fit_loop._load_combined_loader_states"
+    VALIDATION_LOADERS_SETUP = "fit_loop.epoch_loop.val_loop.setup_data"
     EPOCH_START = "fit_loop.on_advance_start"
     BATCHES_START = "fit_loop.epoch_loop.on_run_start"
     BATCH_END = "fit_loop.epoch_loop.on_advance_end"
     BATCHES = "fit_loop.advance"
-    EPOCH_COUNTED = "fit_loop.epoch_progress.increment_completed"
+    EPOCH_COUNT = "fit_loop.epoch_progress.increment_completed"
     TRAINING_END = "fit_loop.on_run_end"
     VALIDATION = "fit_loop.epoch_loop.val_loop.run"
-    VALIDATION_LOADERS_SETUP = "fit_loop.epoch_loop.val_loop.setup_data"
     VALIDATION_BATCH = "fit_loop.epoch_loop.val_loop._evaluation_step"
-    SIGNAL_HANDLERS_SET = "_signal_connector.register_signal_handlers"
     # Several processes
+    SIGTERM_NOTIFIER = "_signal_connector._sigterm_notifier_fn"
     SIGTERM_BROADCAST = "fit_loop.epoch_loop._broadcast_sigterm_tensor"
     VALIDATION_LOADER_END = "fit_loop.epoch_loop.val_loop._store_dataloader_outputs"
+    RESULTS_RETURN = "strategy.launcher.get_extra_results"
+    # A requeue by SLURM
+    CHECKPOINT_DUMP = "_checkpoint_connector.dump_checkpoint"
     # The reload check
     EVALUATION = "_evaluation_loop.run"
     VALIDATION_STEP = "strategy.validation_step"
     TEST_STEP = "strategy.test_step"
     CHECKPOINT_WRITE = "strategy.save_checkpoint"
-    # A call with a checkpoint to load
+    # Loading `ckpt_path`
     MODEL_RESTORE = "_checkpoint_connector._restore_modules_and_callbacks"
     CHECKPOINT_READ = "strategy.load_checkpoint"
+    FILE_READ = "strategy.checkpoint_io.load_checkpoint"
     WEIGHTS_LOAD = "strategy.load_model_state_dict"
     TRAINING_STATE_RESTORE = "_checkpoint_connector.restore_training_state"
     SANITY_CHECK = "_run_sanity_check"
-    # A requeue by SLURM
-    CHECKPOINT_DUMP = "_checkpoint_connector.dump_checkpoint"
+    # A resume inside an epoch
+    BATCHES_RESET = "fit_loop.epoch_loop.reset"
+    VALIDATION_DUE = "fit_loop.epoch_loop._should_check_val_fx"
+    METRIC_LOG = "fit_loop.epoch_loop._results.log"
+    METRIC_UPDATE = "fit_loop.epoch_loop._results.update_metrics"
     # Placement, under a "-true" precision or with on_mismatch="repair"
     MODULE_CAST = "precision_plugin.convert_module"
     BATCH_CAST = "precision_plugin.convert_input"
@@ -69,7 +78,7 @@ class _Call:
         self.result: Any = None
         self.raised = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
             self.result = self._method(*args, **kwargs)
         except BaseException:
@@ -92,7 +101,7 @@ class Events:
         self._patches: dict[Event, contextlib.ExitStack] = {}
 
     def before(self, event: Event, action: Callable[[], object], activity: str) -> Subscription:
-        def act_first(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def act_first(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             with self._log.warn_on_error(activity):
                 action()
             return method(*args, **kwargs)
@@ -102,7 +111,7 @@ class Events:
     def after(self, event: Event, action: Callable[[], object], activity: str) -> Subscription:
         """`action` does not run if the method raises."""
 
-        def act_last(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def act_last(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
             try:  # This runs in every training step, where a `with` block would cost more than most actions.
                 action()
@@ -113,7 +122,7 @@ class Events:
         return self._subscribe(event, act_last)
 
     def around(self, event: Event, context: ContextFactory, activity: str) -> Subscription:
-        def surround(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def surround(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             with context():
                 return method(*args, **kwargs)
 
@@ -124,7 +133,7 @@ class Events:
     ) -> Subscription:
         """Send each call to `wrapper(method, *args, **kwargs)`. It raises the errors in `may_raise` on purpose."""
 
-        def guarded(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def guarded(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             call = _Call(method)
             try:
                 return wrapper(call, *args, **kwargs)
@@ -137,6 +146,17 @@ class Events:
             return call.result if call.returned else method(*args, **kwargs)
 
         return self._subscribe(event, guarded)
+
+    def around_next(self, event: Event, context: ContextFactory, activity: str) -> Subscription:
+        """Surround only the next call. The patch is gone by the time that call runs."""
+
+        def surround(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            subscription.close()
+            with context():
+                return method(*args, **kwargs)
+
+        subscription = self.through(event, surround, activity)
+        return subscription
 
     def close(self) -> None:
         self._wrappers.clear()
@@ -166,3 +186,14 @@ class Events:
         for wrapper in self._wrappers.get(event, ()):
             method = functools.partial(wrapper, method)
         return method(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def checkpoint_format(trainer: "Trainer", *, in_shards: bool) -> Iterator[None]:
+    """Choose whether a sharding strategy gathers one checkpoint on rank 0. It offers that only in its constructor."""
+    choices = {"_save_distributed_checkpoint": in_shards, "_state_dict_type": "sharded" if in_shards else "full"}
+    with contextlib.ExitStack() as stack:
+        for name, value in choices.items():
+            if hasattr(trainer.strategy, name):
+                stack.enter_context(patched(trainer.strategy, name, value))
+        yield

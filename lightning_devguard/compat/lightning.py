@@ -3,15 +3,12 @@
 Nothing here imports Lightning: the functions serve `lightning.pytorch` and `pytorch_lightning` alike.
 """
 
-import contextlib
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-
-from lightning_devguard.compat.patching import ContextFactory, patched, wrap_method
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -51,42 +48,11 @@ def overrides(cls: Any, method: str) -> bool:
     return not getattr(cls, method).__module__.startswith(tuple(f"{name}.core." for name in NAMESPACES))
 
 
-def after_each_epoch(trainer: "Trainer", action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
-    """Run `action` once every hook and scheduler has seen an epoch end, with `current_epoch` still that epoch.
-
-    No callback hook is that late: plateau schedulers step after the last one, and by the next one the following
-    epoch has begun.
-    """
-
-    def act_first(increment: Callable[[], None]) -> None:
-        action()
-        increment()
-
-    return wrap_method(trainer.fit_loop.epoch_progress, "increment_completed", act_first)
-
-
 def evaluation_loop(trainer: "Trainer") -> Any:
     """The loop that runs a fit's validations, or that of a call to `validate` or `test`."""
     return (
         trainer._evaluation_loop if trainer.state.fn in ("validate", "test") else trainer.fit_loop.epoch_loop.val_loop
     )
-
-
-def around_evaluation(trainer: "Trainer", around: ContextFactory) -> contextlib.AbstractContextManager[None]:
-    """Surround each run of that loop. A callback's own hooks come before or after those of other callbacks."""
-
-    def surround(run: Callable[[], Any]) -> Any:
-        with around():
-            return run()
-
-    return wrap_method(evaluation_loop(trainer), "run", surround)
-
-
-def around_steps(
-    trainer: "Trainer", stage: str, through: Callable[..., Any]
-) -> contextlib.AbstractContextManager[None]:
-    """Send each "validation" or "test" step to `through(step, batch, ...)`, once the hooks have edited its batch."""
-    return wrap_method(trainer.strategy, f"{stage}_step", through)
 
 
 def may_change_model(trainer: "Trainer", stage: str, classes: Iterable[Any]) -> bool:
@@ -128,17 +94,6 @@ def is_last_epoch(trainer: "Trainer") -> bool:
 def logger_step(trainer: "Trainer") -> int:
     """The step under which Lightning logs now. It differs from `global_step` with several optimizers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-@contextlib.contextmanager
-def checkpoint_format(trainer: "Trainer", *, in_shards: bool) -> Iterator[None]:
-    """Choose whether a sharding strategy gathers one checkpoint on rank 0. It offers that only in its constructor."""
-    choices = {"_save_distributed_checkpoint": in_shards, "_state_dict_type": "sharded" if in_shards else "full"}
-    with contextlib.ExitStack() as stack:
-        for name, value in choices.items():
-            if hasattr(trainer.strategy, name):
-                stack.enter_context(patched(trainer.strategy, name, value))
-        yield
 
 
 @dataclass(frozen=True)
@@ -298,3 +253,13 @@ def is_sharded(trainer: "Trainer") -> bool:
     strategies = lightning_package(trainer).strategies
     sharding = (strategies.FSDPStrategy, strategies.ModelParallelStrategy, strategies.DeepSpeedStrategy)
     return isinstance(trainer.strategy, sharding)
+
+
+def is_hyperparameter_dict(cls: type) -> bool:
+    """Whether this is the class of `self.hparams`, a dict whose items are read and set as attributes."""
+    return cls.__name__ == "AttributeDict" and issubclass(cls, dict)
+
+
+def dump_checkpoint(trainer: "Trainer") -> dict[str, Any]:
+    """What `trainer.save_checkpoint` would write. That method also writes it, and the user may have overridden it."""
+    return trainer._checkpoint_connector.dump_checkpoint(False)

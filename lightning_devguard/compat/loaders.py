@@ -2,16 +2,12 @@
 
 import collections
 import contextlib
+import inspect
 import itertools
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, dataloader
-
-from lightning_devguard.compat.patching import patched
-
-IndexWatcher = Callable[[Callable[[], Any]], Any]
+from torch.utils.data import DataLoader, IterableDataset
 
 
 def is_torchdata(value: Any) -> bool:
@@ -47,26 +43,6 @@ def is_iterator_state(state: Any) -> bool:
     return "_iterator_finished" in state
 
 
-def iterate_watching_indices(loader: Any, watcher: IndexWatcher) -> Any:
-    """`iter(loader)`, with each batch's indices taken through `watcher(take)`. A sampler cannot be swapped for that.
-
-    With workers, the iterator's constructor already takes the first indices, so its class is patched meanwhile.
-    """
-    take, sampler = dataloader._BaseDataLoaderIter._next_index, loader._index_sampler
-
-    def take_first(iterator: Any) -> Any:
-        return watcher(lambda: take(iterator)) if iterator._index_sampler is sampler else take(iterator)
-
-    if workers_running(loader):
-        vars(loader._iterator).pop("_next_index", None)
-    with patched(dataloader._BaseDataLoaderIter, "_next_index", take_first):
-        iterator: Any = iter(loader)
-    # Workers end when their iterator is freed, which a reference cycle would put off.
-    take_next = type(iterator)._next_index.__get__(weakref.proxy(iterator))
-    iterator._next_index = lambda: watcher(take_next)
-    return iterator
-
-
 def batches_ahead(loader: Any) -> int:
     """How many batches the workers have been asked for beyond those that were fetched."""
     return loader.num_workers * (loader.prefetch_factor or 0)
@@ -77,20 +53,36 @@ def skip_unit(loader: Any) -> int:
     return loader.num_workers * (getattr(loader, "snapshot_every_n_steps", None) or 1) or 1
 
 
-def skip_indices(iterator: Any, batches: int, *, watched: bool) -> None:
-    """Drop the indices of some batches without loading them. Unless `watched`, they bypass the watcher, for speed."""
-    if watched:
-        for _ in range(batches):
-            iterator._next_index()
-    else:
-        collections.deque(itertools.islice(iterator._sampler_iter, batches), maxlen=0)
-        if hasattr(iterator, "_sampler_iter_yielded"):
-            iterator._sampler_iter_yielded += batches
+def worker_count(loader: Any) -> int:
+    return loader.num_workers if isinstance(loader, DataLoader) else 0
+
+
+def is_stateful(loader: Any) -> bool:
+    """Whether Lightning saves this dataloader's state."""
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+def needs_own_state(loader: Any) -> bool:
+    """Whether the loader's state says more than a count of batches. Torchdata's does only with a stateful part."""
+    if not is_torchdata(loader):
+        return is_stateful(loader)
+    dataset = loader.dataset
+    if isinstance(dataset, IterableDataset) and not inspect.isgeneratorfunction(type(dataset).__iter__):
+        return True  # the iterator that it returns may have a state
+    parts = (dataset, loader.sampler, loader.batch_sampler)
+    return any(is_stateful(part) and not is_torchdata(part) for part in parts)
+
+
+def skip_indices(iterator: Any, batches: int) -> None:
+    """Drop the indices of some batches without loading them."""
+    collections.deque(itertools.islice(iterator._sampler_iter, batches), maxlen=0)
+    if hasattr(iterator, "_sampler_iter_yielded"):  # torchdata's own count
+        iterator._sampler_iter_yielded += batches
     iterator._num_yielded += batches
 
 
 @contextlib.contextmanager
-def next_pass_reads(loader: Any, batches: BatchSampler) -> Iterator[None]:
+def next_pass_reads(loader: Any, batches: Iterable[Any]) -> Iterator[None]:
     """Make an iterator that is started in the block read these batches of indices, in place of the sampler's."""
 
     def use(batch_sampler: Any) -> None:

@@ -55,16 +55,3 @@ def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> Iterator[
                 setattr(owner, name, outer.method)
             else:
                 delattr(owner, name)
-
-
-def around_next_call(owner: Any, name: str, around: ContextFactory) -> contextlib.ExitStack:
-    """Run the next call of a method inside `around()`. The patch is gone by then, or when the result is closed."""
-    method, undo = getattr(owner, name), contextlib.ExitStack()
-
-    def once(*args: Any, **kwargs: Any) -> Any:
-        undo.close()
-        with around():
-            return method(*args, **kwargs)
-
-    undo.enter_context(patched(owner, name, once))
-    return undo

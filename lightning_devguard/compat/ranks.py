@@ -1,10 +1,12 @@
 """Let the ranks agree. Every rank must make the same calls in the same order."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 
 # How often rank 0 tells the others that it is still at work.
 _HEARTBEAT_S = 1.0
+_HOST_GROUP_TIMEOUT = timedelta(minutes=2)
 
 
 def max_over_ranks(trainer: "Trainer", values: Sequence[float]) -> Sequence[float]:
@@ -64,3 +67,25 @@ def other_ranks_waiting(trainer: "Trainer") -> Iterator[None]:
     finally:
         done.set()
     thread.join()
+
+
+@functools.lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    """A group that sends through host memory. Under NCCL, objects would pass through rank 0's GPU."""
+    if "gloo" in dist.get_backend(world) or not dist.is_gloo_available():
+        return world
+    try:
+        return dist.new_group(backend="gloo", timeout=_HOST_GROUP_TIMEOUT)
+    except RuntimeError:  # the hosts can reach each other only through the accelerators' own network
+        return world
+
+
+def gather_on_first_rank(trainer: "Trainer", value: Any) -> list[Any]:
+    """Every rank's value on rank 0, and an empty list on the others."""
+    if trainer.world_size == 1:
+        return [value]
+    if not dist.is_initialized():
+        return []
+    gathered: list[Any] = [None] * trainer.world_size if trainer.is_global_zero else []
+    dist.gather_object(value, gathered or None, dst=0, group=_host_group(dist.group.WORLD))
+    return gathered

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torchmetrics import Metric
 
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.lightning import lightning_package
-from lightning_devguard.compat.patching import wrap_method
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -43,7 +43,7 @@ def _set_values(result: Any, values: Mapping[str, Any]) -> None:
     vars(result).update(values, _update_count=1)
 
 
-def restore_logged(trainer: "Trainer", logged: Mapping[str, Mapping[str, Any]]) -> contextlib.ExitStack:
+def restore_logged(trainer: "Trainer", events: Events, logged: Mapping[str, Mapping[str, Any]]) -> None:
     """Put back what `logged_in_epoch` gave, so that the epoch's end reduces over all of its batches.
 
     Lightning raises if a name is logged with other options than before, and the user's code may have changed. So each
@@ -53,7 +53,9 @@ def restore_logged(trainer: "Trainer", logged: Mapping[str, Mapping[str, Any]]) 
         f"{lightning_package(trainer).__name__}.trainer.connectors.logger_connector.result"
     )
     results: Any = trainer.fit_loop.epoch_loop._results
-    metrics, waiting, patches = dict(trainer.lightning_module.named_modules()), {}, contextlib.ExitStack()
+    metrics = dict(trainer.lightning_module.named_modules())
+    waiting = {}
+    patches = contextlib.ExitStack()
     for key, saved in logged.items():
         meta = module._Metadata(**saved["options"])
         meta.sync = module._Sync(trainer.strategy.reduce, **saved["sync"])
@@ -70,16 +72,22 @@ def restore_logged(trainer: "Trainer", logged: Mapping[str, Mapping[str, Any]]) 
         own(fx, name, *args, **kwargs)
 
     @torch.compiler.disable
-    def update(own: Callable[..., None], key: str, value: Any, batch_size: int) -> None:
-        old, new = waiting.pop(key, None), results[key]
+    def update(own: Callable[..., None], key: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        old = waiting.pop(key, None)
+        new = results[key]
         is_running = old is not None and old.is_tensor and not old.has_reset
         if is_running and new.is_tensor and old.meta.reduce_fx is new.meta.reduce_fx:
             _set_values(new, logged[key]["values"])
             new.to(value.device)
         if not waiting:
             patches.close()
-        own(key, value, batch_size)
+        own(key, value, *args, **kwargs)
 
-    for name, through in (("log", log), ("update_metrics", update)) if waiting else ():
-        patches.enter_context(wrap_method(results, name, through))
-    return patches
+    if waiting:
+        patches.enter_context(events.through(Event.METRIC_LOG, log, "restoring the logged metrics"))
+        patches.enter_context(events.through(Event.METRIC_UPDATE, update, "restoring the logged metrics"))
+
+
+def set_default_metric(trainer: "Trainer", name: str, value: torch.Tensor) -> None:
+    """Put a value into `callback_metrics`, unless this run has logged that name already."""
+    trainer._logger_connector._callback_metrics.setdefault(name, value)

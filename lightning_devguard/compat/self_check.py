@@ -40,14 +40,17 @@ _RESULTS = {
     "result.meta": "fx name on_epoch",
 }
 _NEEDS: dict[Feature, list[dict[str, str]]] = {
-    Feature.ALL: [{"module": "_buffers _modules _non_persistent_buffers_set _parameters"}],
+    Feature.ALL: [{"module": "_buffers _modules _non_persistent_buffers_set _parameters", "trainer": "_teardown"}],
     Feature.SAVING: [
+        _RESULTS,
         {
-            _FIT: "_can_stop_early epoch_progress.increment_completed",
+            "trainer._checkpoint_connector": "dump_checkpoint",
+            _FIT: "_can_stop_early _combined_loader epoch_progress.increment_completed",
+            _VAL: "_combined_loader",
             "torch._C": "PyTorchFileWriter",
             "torch._utils": "_rebuild_tensor_v2",
             "storage": "_cdata",
-        }
+        },
     ],
     Feature.RELOAD: [
         _READING,
@@ -76,27 +79,25 @@ _NEEDS: dict[Feature, list[dict[str, str]]] = {
             "trainer": "_run_sanity_check _logger_connector._first_loop_iter strategy._lightning_optimizers",
             "trainer._checkpoint_connector": "_restore_modules_and_callbacks restore_training_state",
             _FIT: "_combined_loader _data_fetcher _last_train_dl_reload_epoch _load_combined_loader_states _restarting "
-            "epoch_progress.increment_ready epoch_progress.increment_started "
-            "on_advance_end on_advance_start setup_data",
+            "_should_reload_train_dl advance on_advance_start setup_data",
             _EPOCH: "_num_ready_batches_reached _should_accumulate _should_check_val_fx batch_progress on_advance_end "
             "on_run_start reset",
-            _VAL: "_combined_loader _last_val_dl_reload_epoch _module_mode.mode setup_data",
-            f"{_FIT}._data_source": "dataloader instance is_module name",
-            f"{_VAL}._data_source": "dataloader",
+            _VAL: "_combined_loader _last_val_dl_reload_epoch _should_reload_val_dl setup_data",
+            f"{_FIT}._data_source": "instance",
+            f"{_VAL}._data_source": "instance",
             "result_module": "_Metadata _ResultMetric _Sync",
             "results": "update_metrics",
-            "combined_loader": "_flattened _iterator._idx _mode",
-            "loader": "_index_sampler _iterator",
-            "loader_iterator": "_index_sampler _next_index _num_yielded _sampler_iter",
-            "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+            "combined_loader": "_flattened _iterator._idx _iterator.iterators _mode _spec.flatten_up_to",
+            "loader": "_iterator",
+            "loader_iterator": "_index_sampler _num_yielded _sampler_iter",
         },
     ],
     Feature.PREEMPTION: [
         {
-            "trainer": "_accelerator_connector.cluster_environment _checkpoint_connector.dump_checkpoint",
-            "trainer._signal_connector": "_sigterm_notifier_fn received_sigterm register_signal_handlers",
-            _FIT: "_combined_loader on_run_end",
-            _EPOCH: "_is_training_done _should_accumulate on_advance_end reset",
+            "trainer": "_accelerator_connector.cluster_environment",
+            "trainer._signal_connector": "_sigterm_notifier_fn received_sigterm",
+            _FIT: "advance on_run_end",
+            _EPOCH: "_is_training_done _should_accumulate on_advance_end on_run_start",
             _VAL: "_combined_loader _evaluation_step _store_dataloader_outputs run",
             "torch.utils.data._utils": "signal_handling._set_worker_signal_handlers worker._worker_loop",
         }

@@ -22,8 +22,6 @@ class CheckpointError(ValueError):
 
     def __init__(self, cause: str, fix: str = "") -> None:
         # `args` is left as Python set it, so that a subclass with other arguments can still be pickled.
-        if not fix and "\n  Fix: " in cause:
-            cause, _, fix = cause.rpartition("\n  Fix: ")
         self.cause = cause
         self.fix = fix
 

@@ -25,7 +25,8 @@ def restore_stop(trainer: "Trainer", checkpoint: Mapping[str, Any], should_stop:
 
     Any other request to stop, such as a time limit, usually means "for now", so that run goes on.
     """
-    step, fired = checkpoint.get("global_step"), _fired(trainer, checkpoint)
+    step = checkpoint.get("global_step")
+    fired = _fired(trainer, checkpoint)
     if fired is not None:
         callback, state = fired
         cause = f"{type(callback).__name__} on {callback.monitor} had stopped this run early"

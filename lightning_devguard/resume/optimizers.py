@@ -31,10 +31,6 @@ class Layout:
     removed: list[str]
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def name_parameters(model: nn.Module, initial: Sequence[Tensor]) -> dict[str, Tensor]:
     """The model's parameters by name. An optimizer's `initial` ones that are not among them get a number."""
     named: dict[str, Tensor] = dict(model.named_parameters())
@@ -45,25 +41,12 @@ def name_parameters(model: nn.Module, initial: Sequence[Tensor]) -> dict[str, Te
 def layout_of(optimizer: Optimizer, named: Mapping[str, Tensor], initial: Sequence[Tensor]) -> Layout:
     names = {id(tensor): name for name, tensor in named.items()}
     groups = [[names.get(id(tensor), FOREIGN) for tensor in group["params"]] for group in optimizer.param_groups]
-    before, now = {names[id(tensor)] for tensor in initial}, {name for group in groups for name in group}
+    before = {names[id(tensor)] for tensor in initial}
+    now = {name for group in groups for name in group}
     return Layout(groups, sorted(now - before), sorted(before - now))
 
 
-def rebuild(optimizer: Optimizer, named: Mapping[str, Tensor], saved: Layout, path: str) -> Finding | None:
-    """Give `optimizer` the saved parameters in the saved order, unless the code now asks for other ones."""
-    own, kind = layout_of(optimizer, named, ()).groups, type(optimizer).__name__
-    if own == saved.groups:
-        return None
-    mapping = match_keys({name for group in (*saved.groups, saved.removed) for name in group}, named)
-    groups = [[mapping.get(name, name) for name in group] for group in saved.groups]
-    if own == groups:
-        return None
-    have, want = ({name for group in side for name in group} for side in (own, groups))
-    by_training = {mapping.get(name, name) for name in (*saved.added, *saved.removed)}
-    if others := sorted(((have ^ want) - by_training) | (want - named.keys())):
-        message = f"{kind} does not have the parameters of the saved optimizer: they differ in {format_names(others)}."
-        fix = "have configure_optimizers build the saved groups, or start a new fit from the weights with load_model."
-        return Finding("warning", "optimizer-differs", path, message, fix)
+def _arrange(optimizer: Optimizer, named: Mapping[str, Tensor], groups: list[list[str]]) -> None:
     del optimizer.param_groups[len(groups) :]
     for group, names in zip(optimizer.param_groups, groups, strict=False):
         group["params"][:] = [named[name] for name in names]  # in place, since LBFGS holds the same list
@@ -71,6 +54,30 @@ def rebuild(optimizer: Optimizer, named: Mapping[str, Tensor], saved: Layout, pa
         # Loading the state fills in the group's options. Torch takes names from all groups or from none.
         by_name = "param_names" in optimizer.param_groups[0]
         optimizer.add_param_group({"params": [(name, named[name]) if by_name else named[name] for name in names]})
+
+
+def _names(groups: list[list[str]]) -> set[str]:
+    return {name for group in groups for name in group}
+
+
+def rebuild(optimizer: Optimizer, named: Mapping[str, Tensor], saved: Layout, path: str) -> Finding | None:
+    """Give `optimizer` the saved parameters in the saved order, unless the code now asks for other ones."""
+    own = layout_of(optimizer, named, ()).groups
+    kind = type(optimizer).__name__
+    if own == saved.groups:
+        return None
+    mapping = match_keys(_names([*saved.groups, saved.removed]), named)
+    groups = [[mapping.get(name, name) for name in group] for group in saved.groups]
+    if own == groups:
+        return None
+    have = _names(own)
+    want = _names(groups)
+    by_training = {mapping.get(name, name) for name in (*saved.added, *saved.removed)}
+    if others := sorted(((have ^ want) - by_training) | (want - named.keys())):
+        message = f"{kind} does not have the parameters of the saved optimizer: they differ in {format_names(others)}."
+        fix = "have configure_optimizers build the saved groups, or start a new fit from the weights with load_model."
+        return Finding("warning", "optimizer-differs", path, message, fix)
+    _arrange(optimizer, named, groups)
     if added := sorted(want - have):
         message = f"Training had added {format_names(added)} to the parameter groups of {kind}. They were added again."
     else:
@@ -100,15 +107,21 @@ def _unplaced_parts(checkpoint: Mapping[str, Any], *, skip_cpu: bool) -> Iterato
     for index, saved in enumerate(checkpoint.get("optimizer_states", ())):
         path = f"optimizer_states[{index}]"
         yield from ((f"{path}.{key}", saved, key) for key in saved if key != "state")
-        # Torch itself places the step counters of these kernels.
-        placed = any(group.get("fused") or group.get("capturable") for group in saved.get("param_groups", ()))
-        for number, state in saved.get("state", {}).items():
-            if not isinstance(state, dict):
-                yield f"{path}.state[{number}]", saved["state"], number
-                continue
-            for key, value in state.items():
-                if not isinstance(value, Tensor) or (key == "step" and not placed and not (skip_cpu and value.is_cpu)):
-                    yield f"{path}.state[{number}].{key}", state, key
+        yield from _unplaced_state(saved, path, skip_cpu=skip_cpu)
+
+
+def _unplaced_state(saved: Mapping[str, Any], path: str, *, skip_cpu: bool) -> Iterator[tuple[str, Any, Any]]:
+    """Torch moves each tensor of a parameter's state to that parameter, but for the step counter of most kernels."""
+    places_step = any(group.get("fused") or group.get("capturable") for group in saved.get("param_groups", ()))
+    for number, state in saved.get("state", {}).items():
+        if not isinstance(state, dict):
+            yield f"{path}.state[{number}]", saved["state"], number
+            continue
+        keys = [key for key, value in state.items() if not isinstance(value, Tensor)]
+        step = state.get("step")
+        if isinstance(step, Tensor) and not places_step and not (skip_cpu and step.is_cpu):
+            keys.append("step")
+        yield from ((f"{path}.state[{number}].{key}", state, key) for key in keys)
 
 
 def device_tensors(checkpoint: Mapping[str, Any]) -> list[str]:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lightning_devguard.compat.loops import Position, fit_loaders
+from lightning_devguard.compat.loops import TRAIN, Position, fit_loaders
 from lightning_devguard.findings import dtype_name
-from lightning_devguard.resume.data.samples import batch_size
+from lightning_devguard.resume.data.facts import batch_size
 from lightning_devguard.state.modules import stored_tensors
 
 if TYPE_CHECKING:
@@ -46,15 +46,14 @@ def _main_dtype(weights: Mapping[str, Any]) -> str | None:
 
 
 def current_config(trainer: "Trainer") -> RunConfig:
-    dataloader, model = fit_loaders(trainer)["train_dataloader"][0], trainer.lightning_module
-    size = batch_size(dataloader)
+    size = batch_size(fit_loaders(trainer)[TRAIN][0])
     replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", 1)
     batches = int(trainer.num_training_batches) if math.isfinite(trainer.num_training_batches) else None
     accumulation = int(trainer.accumulate_grad_batches)
     return RunConfig(
         device=trainer.strategy.root_device.type,
         precision=str(trainer.precision),
-        dtype=_main_dtype(stored_tensors(model)),
+        dtype=_main_dtype(stored_tensors(trainer.lightning_module)),
         processes=trainer.world_size,
         samples_per_batch=size and int(size * replicas),
         batches_per_epoch=batches,

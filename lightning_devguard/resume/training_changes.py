@@ -1,4 +1,4 @@
-"""What training changes and Lightning does not save: parameter groups, frozen layers, and a request to stop."""
+"""What training changes and Lightning does not save: the optimizers' parameter groups, and a request to stop."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim.swa_utils import SWALR
 
-from lightning_devguard.compat import loops, stopping
+from lightning_devguard.compat import loops
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.lightning import is_sharded, loads_weights_only, overrides
 from lightning_devguard.files.formats import Format
 from lightning_devguard.files.manifest import Manifest
@@ -17,7 +18,7 @@ from lightning_devguard.findings import Finding, FindingLog, Severity, echo
 from lightning_devguard.resume import optimizers
 from lightning_devguard.resume.cudnn import cudnn_dropout
 from lightning_devguard.resume.early_stop import restore_stop
-from lightning_devguard.resume.freezing import FreezeFlags
+from lightning_devguard.state.gradients import parameters_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -37,36 +38,31 @@ def _classes(trainer: "Trainer") -> list[str]:
 class TrainingChanges:
     """Notes how a fit starts, describes at each save what has changed since, and repeats that in a resumed fit."""
 
-    def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
-        self._trainer, self._log, self._obstacle = trainer, log, ""
+    def __init__(self, trainer: "Trainer", events: Events, log: FindingLog) -> None:
+        self._trainer = trainer
+        self._log = log
+        self._obstacle = ""
         self._checkpoint: dict[str, Any] | None = None
         self._saved: Mapping[str, Any] = {}
         self._classes: list[str] = []
         self._initial: list[list[Tensor]] = []  # each optimizer's parameters
-        self._flags: FreezeFlags | None = None
         self._layouts: tuple[object, list[optimizers.Layout]] = (None, [])
         self._patches = contextlib.ExitStack()
+        events.around_next(Event.TRAINING_STATE_RESTORE, self._around_restore, "preparing the optimizers")
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with self._patches, stopping.around_training_state_restore(self._trainer, self._around_restore):
-            yield
+    def close(self) -> None:
+        self._patches.close()
 
     def resume(self, checkpoint: dict[str, Any], manifest: Manifest | None) -> None:
         """Take the checkpoint that is being loaded. Its manifest holds what `describe` gave for it."""
-        self._checkpoint, self._saved = checkpoint, manifest.training if manifest else {}
-
-    def on_train_start(self) -> None:
-        self._patches.enter_context(loops.around_next_epoch_start(self._trainer, self._around_first_epoch))
+        self._checkpoint = checkpoint
+        self._saved = manifest.training if manifest else {}
 
     def describe(self, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
         """What `Manifest.training` holds. It also says so if `checkpoint` will not resume."""
         trainer = self._trainer
         saved: dict[str, Any] = {"should_stop": bool(trainer.should_stop)}
         with self._log.warn_on_error("recording the optimizers"):
-            if self._flags is not None:
-                modes = stopping.modes_before_validation(trainer) if trainer.validating else None
-                saved["flags"] = self._flags.changed(modes)
             if not is_sharded(trainer):  # a sharded optimizer is saved by name, and loaded by its strategy
                 layouts = self._current_layouts()
                 saved["optimizers"] = [vars(layout) for layout in layouts]
@@ -92,14 +88,16 @@ class TrainingChanges:
         key = [[list(map(id, group["params"])) for group in each.param_groups] for each in trainer.optimizers]
         if key != self._layouts[0]:
             pairs = zip(trainer.optimizers, self._initial, strict=False)
-            self._layouts = key, [optimizers.layout_of(each, self._named(first), first) for each, first in pairs]
+            layouts = [optimizers.layout_of(each, self._named(first), first) for each, first in pairs]
+            self._layouts = (key, layouts)
         return self._layouts[1]
 
     def _named(self, initial: list[Tensor]) -> dict[str, Tensor]:
         return optimizers.name_parameters(self._trainer.lightning_module, initial)
 
     def _check_resumable(self, layouts: list[optimizers.Layout]) -> None:
-        trainer, now = self._trainer, _classes(self._trainer)
+        trainer = self._trainer
+        now = _classes(trainer)
         # StochasticWeightAveraging brings its own scheduler back.
         if now != self._classes and not any(isinstance(c.scheduler, SWALR) for c in trainer.lr_scheduler_configs):
             cause = f"training replaced {' and '.join(self._classes)} by {' and '.join(now)}"
@@ -120,16 +118,18 @@ class TrainingChanges:
 
     @contextlib.contextmanager
     def _around_restore(self) -> Iterator[None]:
-        trainer, checkpoint, self._checkpoint = self._trainer, self._checkpoint, None
-        with self._log.warn_on_error("preparing the optimizers"):
-            self._classes, self._initial = _classes(trainer), list(map(optimizers.parameters_of, trainer.optimizers))
-            if checkpoint is not None:
-                self._report(restore_stop(trainer, checkpoint, self._saved.get("should_stop")))
-                if self._saved:
-                    self._report(cudnn_dropout(trainer.lightning_module, trainer.strategy.root_device))
-                self._rebuild_optimizers()
-                if paths := self._saved.get("on_device"):
-                    optimizers.move_to_device(checkpoint, paths, trainer.strategy.root_device)
+        trainer = self._trainer
+        checkpoint = self._checkpoint
+        self._checkpoint = None
+        self._classes = _classes(trainer)
+        self._initial = [parameters_of(optimizer) for optimizer in trainer.optimizers]
+        if checkpoint is not None:
+            self._report(restore_stop(trainer, checkpoint, self._saved.get("should_stop")))
+            if self._saved:
+                self._report(cudnn_dropout(trainer.lightning_module, trainer.strategy.root_device))
+            self._rebuild_optimizers()
+            if paths := self._saved.get("on_device"):
+                optimizers.move_to_device(checkpoint, paths, trainer.strategy.root_device)
         yield
 
     def _rebuild_optimizers(self) -> None:
@@ -138,21 +138,12 @@ class TrainingChanges:
         for index, (optimizer, initial, layout) in enumerate(
             zip(trainer.optimizers, self._initial, saved, strict=False)
         ):
-            named, path = self._named(initial), f"optimizers[{index}]"
-            self._report(optimizers.rebuild(optimizer, named, optimizers.Layout(**layout), path))
+            path = f"optimizers[{index}]"
+            self._report(optimizers.rebuild(optimizer, self._named(initial), optimizers.Layout(**layout), path))
             had = set(map(id, initial))
-            if restored := [tensor for tensor in optimizers.parameters_of(optimizer) if id(tensor) not in had]:
-                for owner in (optimizer, stopping.optimizer_wrappers(trainer)[index]):
+            if restored := [tensor for tensor in parameters_of(optimizer) if id(tensor) not in had]:
+                for owner in (optimizer, loops.optimizer_wrappers(trainer)[index]):
                     self._patches.enter_context(optimizers.skip_repeated_groups(owner, restored))
-
-    @contextlib.contextmanager
-    def _around_first_epoch(self) -> Iterator[None]:
-        """This follows `on_train_start`, which a resumed run repeats, and DDP's choice of parameters to reduce."""
-        with self._log.warn_on_error("restoring frozen layers"):
-            self._flags = FreezeFlags(self._trainer.lightning_module)
-            if changed := self._saved.get("flags"):
-                self._flags.apply(changed)
-        yield
 
     def _report(self, finding: Finding | None) -> None:
         """Print notes too, since they explain what happens next."""

@@ -9,13 +9,12 @@ import torch
 from torch.utils.data import SequentialSampler
 
 from lightning_devguard.compat.lightning import lightning_package
-from lightning_devguard.compat.loaders import has_persistent_workers
-from lightning_devguard.compat.loops import Position, fit_loaders
+from lightning_devguard.compat.loaders import has_persistent_workers, is_stateful, reads_by_index
+from lightning_devguard.compat.loops import TRAIN, Position, fit_loaders
 from lightning_devguard.files.filesystem import exists
 from lightning_devguard.findings import Finding
-from lightning_devguard.resume.data.passes import is_stateful
-from lightning_devguard.resume.data.workers import worker_count
 from lightning_devguard.resume.run_config import RunConfig
+from lightning_devguard.state.objects import attributes_of
 from lightning_devguard.state.tree import walk
 
 if TYPE_CHECKING:
@@ -103,32 +102,43 @@ def batch_drift(trainer: "Trainer", saved: RunConfig, current: RunConfig) -> Ite
         yield Finding("note", "batches-regrouped", "batch_size", message)
 
 
+def _overridden_length(name: str, setting: str, saved: Any, own: Any, steps: int) -> str:
+    message = (
+        f"{name} keeps the file's {setting}={saved}, not the {own} that your code now gives it. "
+        f"It has taken {steps} steps."
+    )
+    if setting == "T_max" and own > saved:
+        return f"{message} The rate reaches its minimum at {saved} and then climbs again."
+    if setting == "total_steps" and own > saved:
+        return f"{message} Going past {saved} raises an error."
+    return message
+
+
 def schedule_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterator[Finding]:
-    """Settings of the code that the file is about to override. Call it before Lightning restores the optimizers."""
+    """Schedule lengths that the file is about to override. Call it before Lightning restores the schedulers."""
+    fix = (
+        "keep the first run's max_epochs and steps per epoch; for a new schedule, start a new fit from "
+        "load_model(model, path)."
+    )
     saved_schedulers = checkpoint.get("lr_schedulers", ())
     for index, (config, saved) in enumerate(zip(trainer.lr_scheduler_configs, saved_schedulers, strict=False)):
-        own, name = dict(walk(config.scheduler.state_dict(), "").leaves), type(config.scheduler).__name__
+        own = dict(walk(config.scheduler.state_dict(), "").leaves)
+        name = type(config.scheduler).__name__
         for path, length in walk(saved, "").leaves:
             setting = next((key for key in _SCHEDULE_LENGTHS if path.endswith(f'["{key}"]')), None)
             if setting and _differ(length, own.get(path)):
-                message = (
-                    f"{name} keeps the file's {setting}={length}, not the {own[path]} that your code now gives it. "
-                    f"It has taken {saved.get('last_epoch', 0)} steps."
-                )
-                if setting == "T_max" and own[path] > length:
-                    message += f" The rate reaches its minimum at {length} and then climbs again."
-                elif setting == "total_steps" and own[path] > length:
-                    message += f" Going past {length} raises an error."
-                fix = (
-                    "keep the first run's max_epochs and steps per epoch; for a new schedule, start a new fit from "
-                    "load_model(model, path)."
-                )
+                message = _overridden_length(name, setting, length, own[path], saved.get("last_epoch", 0))
                 yield Finding("warning", "schedule-overridden", f"lr_schedulers[{index}].{setting}", message, fix)
+
+
+def rate_drift(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> Iterator[Finding]:
+    """Learning rates that the file is about to override. Call it before Lightning restores the optimizers."""
     saved_optimizers = checkpoint.get("optimizer_states", ())
     for index, (optimizer, state) in enumerate(zip(trainer.optimizers, saved_optimizers, strict=False)):
         for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
             # Without `initial_lr`, a different rate may be the work of a plateau scheduler or of the user's own hook.
-            old, new = saved.get("initial_lr"), group.get("initial_lr")
+            old = saved.get("initial_lr")
+            new = group.get("initial_lr")
             if old is not None and new is not None and not math.isclose(old, new, rel_tol=1e-6):
                 message = f"{type(optimizer).__name__} keeps the file's initial rate {old:.3g}, not your {new:.3g}."
                 fix = "to train at the new rate, start a new fit from load_model(model, path)."
@@ -139,10 +149,12 @@ def forgotten_best_scores(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> 
     """A ModelCheckpoint whose folder has moved drops its scores, so the next model counts as the best."""
     for callback in trainer.checkpoint_callbacks:
         saved = (checkpoint.get("callbacks") or {}).get(callback.state_key, {})
-        folder, score = getattr(callback, "dirpath", None), saved.get("best_model_score")
+        folder = getattr(callback, "dirpath", None)
+        score = saved.get("best_model_score")
         if score is None or not _differ(saved.get("dirpath"), folder):
             continue
-        best, monitor = saved["best_model_path"], saved["monitor"]
+        best = saved["best_model_path"]
+        monitor = saved["monitor"]
         moved = os.path.join(str(folder), best.replace("\\", "/").rpartition("/")[2])
         message = (
             f"ModelCheckpoint forgets its best {monitor} of {float(score):.4g}, because its folder was "
@@ -150,7 +162,8 @@ def forgotten_best_scores(trainer: "Trainer", checkpoint: Mapping[str, Any]) -> 
         )
         fix = f"pass ModelCheckpoint(dirpath={str(saved['dirpath'])!r}), with the run's files there"
         if exists(moved):
-            message, fix = f"{message}, and can replace {moved}.", f"copy that file aside now, or {fix}."
+            message = f"{message}, and can replace {moved}."
+            fix = f"copy that file aside now, or {fix}."
             yield Finding("warning", "best-score-forgotten", monitor, message, fix)
         elif "://" not in best and exists(best):
             # Each run gets a new folder by default, and the old best file is safe in the old one.
@@ -164,7 +177,8 @@ def unfinished_epoch(trainer: "Trainer", position: Position) -> Iterator[Finding
 
     Lightning restarts the dataloader but counts on from the saved batch.
     """
-    done, total = position.batches, trainer.num_training_batches
+    done = position.batches
+    total = trainer.num_training_batches
     if position.at_last_batch or not 0 < done < total:
         return
     dataloaders = fit_loaders(trainer)["train_dataloader"]
@@ -206,27 +220,35 @@ def lost_plateau_steps(trainer: "Trainer", position: Position) -> Iterator[Findi
                 yield Finding("note", "plateau-step-lost", f"lr_schedulers[{index}]", message, _USE_PORTABLE)
 
 
-def unsaved_state(trainer: "Trainer", *, data_is_checked: bool) -> Iterator[Finding]:
-    """Report sources of randomness or rounding that no checkpoint can hold.
+def resume_discarded(trainer: "Trainer", saved_step: int) -> Finding:
+    message = (
+        f"The file is from step {saved_step}, but training starts at step {trainer.global_step}, with a new optimizer. "
+        "A tuner, such as the LearningRateFinder or BatchSizeFinder callback, has discarded the file's progress."
+    )
+    fix = "leave that callback out when you pass a ckpt_path."
+    return Finding("warning", "resume-discarded", "ckpt_path", message, fix)
 
-    `data_is_checked` says that the resume finds out for itself whether the training loaders give the saved batches.
-    """
+
+def unsaved_loader_state(trainer: "Trainer", *, place_is_checked: bool) -> Iterator[Finding]:
+    """`place_is_checked` says that the resume finds out for itself whether the training batches are the saved ones."""
     for hook, dataloaders in fit_loaders(trainer).items():
-        if any(map(has_persistent_workers, dataloaders)) and not (data_is_checked and hook == "train_dataloader"):
+        # Whether the workers of an indexed training loader draw numbers shows in the first epoch.
+        unwatched = [one for one in dataloaders if hook != TRAIN or not (place_is_checked or reads_by_index(one))]
+        if any(map(has_persistent_workers, unwatched)):
             message = (
-                f"{hook} has persistent workers, whose random state cannot be saved. The order of the samples is "
-                "exact; random augmentation in the workers is not."
+                f"{hook} has persistent workers, whose state cannot be saved. The resume is exact only if they draw no "
+                "random numbers and keep nothing from one epoch to the next."
             )
             yield Finding("note", "persistent-workers", hook, message, "pass persistent_workers=False if that matters.")
-    for dataloader in () if data_is_checked else fit_loaders(trainer)["train_dataloader"]:
-        dataset = getattr(dataloader, "dataset", None)
-        if is_stateful(dataset) and not is_stateful(dataloader) and not worker_count(dataloader):
-            message = (
-                f"{type(dataset).__name__} has a state_dict, which {type(dataloader).__name__} does not save. "
-                "The resume is exact only if the dataset starts anew in each epoch."
-            )
+    for dataloader in () if place_is_checked else fit_loaders(trainer)[TRAIN]:
+        if isinstance(dataloader, Iterator) and not (attributes_of(dataloader) or is_stateful(dataloader)):
+            message = f"{TRAIN} is an iterator that runs on from epoch to epoch, and it now starts again."
             fix = "use torchdata's StatefulDataLoader from the start of a run."
-            yield Finding("note", "dataset-state-lost", "train_dataloader", message, fix)
+            yield Finding("warning", "dataset-state-lost", TRAIN, message, fix)
+
+
+def unsaved_state(trainer: "Trainer") -> Iterator[Finding]:
+    """Report sources of randomness or rounding that no checkpoint can hold."""
     every = trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
     if every > 1 and trainer.current_epoch % every:
         message = (
@@ -245,3 +267,13 @@ def unsaved_state(trainer: "Trainer", *, data_is_checked: bool) -> Iterator[Find
             "a start, which changes their last bits."
         )
         yield Finding("note", "reduction-order", "devices", message)
+
+
+def prefetched_wrong_epoch(trainer: "Trainer") -> bool:
+    """Whether workers have already fetched batches in the order of epoch 0, since `set_epoch` comes after them."""
+    for dataloader in fit_loaders(trainer)[TRAIN]:
+        owners = (dataloader, getattr(dataloader, "batch_sampler", None))
+        samplers = (getattr(owner, "sampler", None) for owner in owners)
+        if getattr(dataloader, "num_workers", 0) and any(hasattr(sampler, "set_epoch") for sampler in samplers):
+            return True
+    return False

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lightning_devguard.compat.lightning import checkpoint_format, lightning_package
-from lightning_devguard.compat.patching import patched
+from lightning_devguard.compat.events import checkpoint_format
+from lightning_devguard.compat.lightning import dump_checkpoint, lightning_package
 from lightning_devguard.findings import Finding
 from lightning_devguard.state.rng import fork_rng
 
@@ -16,19 +16,16 @@ def capture(trainer: "Trainer", *, in_shards: bool = False) -> dict[str, Any] | 
 
     Call it on every rank. With `in_shards` a sharding strategy gathers nothing, and each rank gets its own part.
     """
-    taken = []
-    with (
-        fork_rng(trainer.strategy.root_device),  # the user's save hooks may draw numbers
-        checkpoint_format(trainer, in_shards=in_shards),
-        patched(trainer.strategy, "save_checkpoint", lambda checkpoint, *args, **kwargs: taken.append(checkpoint)),
-    ):
-        trainer.save_checkpoint("never-written.ckpt", weights_only=False)
-    return taken[0] if trainer.is_global_zero or in_shards else None
+    # The user's save hooks may draw numbers.
+    with fork_rng(trainer.strategy.root_device), checkpoint_format(trainer, in_shards=in_shards):
+        checkpoint = dump_checkpoint(trainer)
+    return checkpoint if trainer.is_global_zero or in_shards else None
 
 
 def unsupported_strategy(trainer: "Trainer") -> Finding | None:
     """Why no portable checkpoint can be taken under this Trainer's strategy, if that is so."""
-    strategies, name = lightning_package(trainer).strategies, type(trainer.strategy).__name__
+    strategies = lightning_package(trainer).strategies
+    name = type(trainer.strategy).__name__
     if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
         reason = "keeps the optimizer and sharded weights in its own engine"
         fix = "join its checkpoints with Lightning's convert_zero_checkpoint_to_fp32_state_dict, or train with FSDP."

@@ -1,46 +1,72 @@
-"""Keep DataLoader workers alive when a scheduler signals every process of the job."""
+"""Keep DataLoader workers alive for the last batch when a scheduler signals every process of the job.
+
+Torch's own handler kills a worker at once, and the training process then raises in the middle of a step. Here SIGTERM
+still ends a worker, but not while the training process has the same signal and is on its way to a save.
+"""
 
 import contextlib
 import functools
 import multiprocessing
-import multiprocessing.util
 import os
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from lightning_devguard.compat import stopping
 
+# How long a worker waits to learn that the training process was signalled too, and how long it then stays at most.
+_NOTICE_S = 0.2
+_STAY_S = 60.0
+
 
 @functools.cache
-def _protection_flag(pid: int) -> Any:
-    """One byte that process `pid` shares with its workers."""
-    flag = multiprocessing.RawValue("b", 0)
-    # An exiting process terminates its workers and waits for them. A spawned rank that raises runs no hook first.
-    multiprocessing.util.Finalize(None, setattr, (flag, "value", 0), exitpriority=0)
-    return flag
+def _shared_flag(pid: int) -> Any:
+    """One byte that process `pid` shares with its workers, which may outlive a fit."""
+    return multiprocessing.RawValue("b", 0)
 
 
-def _set_handler(protected: Any) -> None:
+def _exit_on_sigterm(pipe: int, handler: Any, is_needed: Any) -> None:
     parent = os.getppid()
+    while signal.SIGTERM not in os.read(pipe, 64) or signal.getsignal(signal.SIGTERM) is not handler:
+        pass
+    time.sleep(_NOTICE_S)
+    deadline = time.monotonic() + _STAY_S
+    while is_needed.value and os.getppid() == parent and time.monotonic() < deadline:
+        time.sleep(0.02)
+    os._exit(0)  # with any other status, torch raises in the training process at once
 
-    def on_sigterm(*_: object) -> None:
-        if not protected.value or os.getppid() != parent:
-            os._exit(0)
 
-    signal.signal(signal.SIGTERM, on_sigterm)
+def _set_handler(is_needed: Any) -> None:
+    """A thread does the work, since Python runs no handler while the worker waits in native code."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+
+    def handler(number: int, _: object) -> None:
+        os.write(writer, bytes([number]))  # in case an event loop has taken over the wakeup descriptor
+
+    signal.signal(signal.SIGTERM, handler)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    threading.Thread(target=_exit_on_sigterm, args=(reader, handler, is_needed), daemon=True).start()
 
 
-@contextlib.contextmanager
-def workers_outlive_sigterm() -> Iterator[None]:
-    """A worker that died would make torch raise in the middle of a step, before anything could be saved.
+class LoaderWorkers:
+    """The workers that are started while `protected` is entered."""
 
-    Afterwards, or once this process is gone, SIGTERM ends them again.
-    """
-    protected = _protection_flag(os.getpid())
-    protected.value = 1
-    try:
-        with stopping.after_loader_workers_set_handlers(functools.partial(_set_handler, protected)):
+    def __init__(self) -> None:
+        self._flag: Any = None
+
+    @contextlib.contextmanager
+    def protected(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if os.name == "posix":
+                self._flag = _shared_flag(os.getpid())
+                stack.callback(self.keep_alive, False)
+                set_handler = functools.partial(_set_handler, self._flag)
+                stack.enter_context(stopping.after_loader_workers_set_handlers(set_handler))
             yield
-    finally:
-        protected.value = 0
+
+    def keep_alive(self, is_needed: bool) -> None:
+        if self._flag is not None:
+            self._flag.value = is_needed

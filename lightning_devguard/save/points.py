@@ -1,30 +1,28 @@
 """The points of a fit at which a checkpoint can be taken, and the ranks' agreement on whether one is taken there."""
 
 import contextlib
-import math
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat import loops, stopping
+from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.ranks import max_over_ranks
+from lightning_devguard.save.monitor import Monitor
 from lightning_devguard.save.schedule import Schedule
 from lightning_devguard.save.signals import HeldSignals
 from lightning_devguard.save.validation import ValidationPolls
+from lightning_devguard.state.gradients import PendingGradients
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-# How long to wait for the first optimizer step of manual optimization. Lightning cannot count a bare optimizer's steps.
-_FIRST_STEP_S = 10.0
-# How long a signal waits for an optimizer step. After that the file is saved with the gradients accumulated so far.
-_ACCUMULATION_S = 2.0
-# Each rank has gradients of its own, and all of them travel to every rank.
-_GATHERED_GRADIENT_BYTES = 256 * 2**20
+_ACTIVITY = "saving a portable checkpoint"
+# How long a signal waits for the optimizer step, if the gradients accumulated so far cannot be saved.
+_ACCUMULATION_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,26 @@ class SavePoint:
     """What every rank is to do now. `signals` are those that have reached any of them."""
 
     save: bool
-    signals: Sequence[int]
-    ends_epoch: bool
-    training_is_over: bool
+    signals: Sequence[int] = ()
+    training_is_over: bool = False
+
+
+@dataclass(frozen=True)
+class _Agreement:
+    """What holds on any rank. An exit is held if it would have happened by now, and wanted once SIGTERM is noted."""
+
+    is_due: bool
+    is_urgent: bool
+    exit_is_held: bool
+    exit_is_wanted: bool
+    signals: list[int]
 
 
 def _validates_by_steps(trainer: "Trainer") -> bool:
     if trainer.check_val_every_n_epoch is None:
         return True
     try:
-        for loader in loops.fit_loaders(trainer)["train_dataloader"]:
+        for loader in loops.fit_loaders(trainer)[loops.TRAIN]:
             len(loader)
     except (TypeError, NotImplementedError):
         return True
@@ -49,120 +57,176 @@ def _validates_by_steps(trainer: "Trainer") -> bool:
 
 
 class SavePoints:
-    """Calls `act` on every rank: at each epoch's end, and between two optimizer steps if a save or a signal is due."""
+    """Calls `act` on every rank: at each epoch's end, and between two batches if a save or a signal is due.
+
+    `act` returns a context in which the signals take effect.
+    """
 
     def __init__(
-        self, trainer: "Trainer", schedule: Schedule, signals: HeldSignals, act: Callable[[SavePoint], None]
+        self,
+        trainer: "Trainer",
+        schedule: Schedule,
+        signals: HeldSignals,
+        gradients: PendingGradients | None,
+        monitor: Monitor | None,
+        act: Callable[[SavePoint], contextlib.AbstractContextManager[None]],
     ) -> None:
-        self._trainer, self._schedule, self._signals, self._act = trainer, schedule, signals, act
-        self._polls, self._alone = ValidationPolls(trainer, signals), trainer.world_size == 1
+        self._trainer = trainer
+        self._schedule = schedule
+        self._signals = signals
+        self._gradients = gradients
+        self._monitor = monitor
+        self._act = act
+        self._polls = ValidationPolls(trainer, signals)
+        self._is_alone = trainer.world_size == 1
+        self._sigterm_exception = stopping.sigterm_exception(trainer)
         self._callbacks: list[Any] = []
-        self._step, self._started, self._counts_steps = 0, 0.0, True
 
-    def watching_epochs(self) -> contextlib.AbstractContextManager[None]:
-        return internals.after_each_epoch(self._trainer, self._after_epoch)
+    def watch_epochs(self, events: Events) -> None:
+        events.through(Event.EPOCH_COUNT, self._through_epoch_count, _ACTIVITY)
+        events.around(Event.VALIDATION, self._around_validation, _ACTIVITY)
 
-    @contextlib.contextmanager
-    def watching_batches(self) -> Iterator[None]:
-        trainer = self._trainer
-        with (
-            stopping.without_sigterm_broadcast(trainer),  # `_agree` takes its place, so a step has no more collectives
-            stopping.after_each_batch(trainer, self._after_batch),
-            internals.around_evaluation(trainer, self._around_validation),
-            stopping.after_each_validation_batch(trainer, self._after_validation_batch),
-            stopping.before_each_loader_end(trainer, self._polls.before_loader_end),
-        ):
-            yield
+    def watch_batches(self, events: Events) -> None:
+        events.through(Event.BATCH_END, self._through_batch_end, _ACTIVITY)
+        events.through(Event.VALIDATION_BATCH, self._through_validation_batch, _ACTIVITY)
+        events.around(Event.VALIDATION, self._polls.validation, _ACTIVITY)
+        events.around(Event.BATCHES, self._exit_despite_errors, _ACTIVITY)
+        if self._is_alone:
+            return
+        events.before(Event.VALIDATION_LOADER_END, self._polls.before_loader_end, _ACTIVITY)
+        # The agreement after each batch takes its place, so a step has no more collectives than without the guard.
+        if stopping.broadcasts_sigterm(self._trainer):
+            events.through(Event.SIGTERM_BROADCAST, lambda *args, **kwargs: None, _ACTIVITY)
 
     def on_train_start(self) -> None:
         self._callbacks = list(self._trainer.callbacks)  # type: ignore[attr-defined]
-        self._step, self._started = self._trainer.global_step, time.monotonic()
-        self._schedule.restart(self._step, self._started)
-        is_manual = not self._trainer.lightning_module.automatic_optimization
-        self._counts_steps = is_manual or bool(self._schedule.every_n_train_steps)
+        self._schedule.restart(self._trainer.global_step, time.monotonic())
 
     def after_training(self) -> None:
-        """For the signals that came after the last epoch's save."""
-        if signals := self._agree(due=False)[1]:
-            self._reach(False, signals)
+        """For the signals that came after the last epoch's save. Lightning makes no exit for them."""
+        agreed = self._agree(is_due=False)
+        if agreed.signals:
+            self._reach(SavePoint(False, agreed.signals), must_exit=agreed.exit_is_held)
 
-    def _after_batch(self) -> None:
-        step = self._trainer.global_step if self._counts_steps else 0  # reading it shows in the time of a tiny step
-        due = self._schedule.due(step, time.monotonic())
-        if due or self._signals.pending or not self._alone:
-            due, signals = self._agree(due)
-            if (due or signals) and not self._must_wait():
-                self._reach(True, signals)
-        self._step = step
+    @property
+    def _is_tuning(self) -> bool:
+        """A tuner sets the callbacks aside to run steps of its own, which it then undoes."""
+        return not any(callback in self._callbacks for callback in self._trainer.callbacks)  # type: ignore[attr-defined]
 
-    def _must_wait(self) -> bool:
-        waited = time.monotonic() - (self._signals.since() or math.inf)
-        # The next optimizer step would leave a validation's weights behind.
-        is_urgent = self._any_rank(self._schedule.validation_is_unsaved or waited >= _ACCUMULATION_S)
-        needs_step = self._would_lose_gradients() if is_urgent else self._holds_gradients()
+    @contextlib.contextmanager
+    def _exit_despite_errors(self) -> Iterator[None]:
+        """A handler may have closed what the step needs, before it asked for the exit."""
+        try:
+            yield
+        except Exception as error:
+            if self._signals.held_exit is None or self._signals.is_leaving:
+                raise
+            raise self._signals.leave() from error
+
+    def _through_batch_end(self, end_batch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        try:
+            end_batch(*args, **kwargs)
+        except self._sigterm_exception as exception:  # Lightning raises it last of all
+            self._signals.hold(exception)
+        # Reading the step shows in the time of a tiny one.
+        step = self._trainer.global_step if self._schedule.every_n_train_steps else 0
+        is_due = self._schedule.due(step, time.monotonic()) or (self._monitor is not None and self._monitor.wants_save)
+        if self._is_alone and not (is_due or self._signals.pending):
+            return
+        agreed = self._agree(is_due)
+        if (agreed.is_due or agreed.signals) and not self._must_wait(agreed):
+            self._reach(SavePoint(True, agreed.signals), must_exit=agreed.exit_is_wanted)
+
+    def _must_wait(self, agreed: _Agreement) -> bool:
         # An epoch's last batch is followed by its end hooks, and by the save that includes them.
-        return self._any_rank(needs_step or stopping.epoch_is_ending(self._trainer))
+        is_ending = loops.epoch_is_ending(self._trainer) and not agreed.exit_is_held
+        # Accumulated gradients enlarge a file, and stock Lightning resumes without them.
+        is_urgent = agreed.is_urgent or bool(agreed.signals)
+        needs_step = self._would_lose_gradients() if is_urgent else self._awaits_step()
+        return self._any_rank(is_ending or needs_step)
 
-    def _after_epoch(self) -> None:
-        trainer, is_last = self._trainer, internals.is_last_epoch(self._trainer)
-        due = is_last or trainer.should_stop or self._schedule.due_after_epoch(trainer.current_epoch + 1)
-        due, signals = self._agree(due or self._schedule.due(trainer.global_step, time.monotonic()))
-        self._reach(due or bool(signals), signals, ends_epoch=True, is_last=is_last)
+    def _awaits_step(self) -> bool:
+        return self._gradients is not None and self._gradients.await_a_step()
+
+    def _would_lose_gradients(self) -> bool:
+        since = self._signals.since()
+        if since is not None and time.monotonic() > since + _ACCUMULATION_S:
+            return False
+        return self._gradients is not None and self._gradients.await_a_step() and not self._gradients.can_be_saved()
+
+    def _through_epoch_count(self, count_epoch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Every hook and scheduler has seen the epoch end, and `current_epoch` is still that epoch."""
+        trainer = self._trainer
+        if not self._callbacks:  # Lightning counts an epoch when it resumes from the end of one
+            return count_epoch(*args, **kwargs)
+        if self._monitor is not None and not self._is_tuning:
+            self._monitor.after_epoch()
+        is_last = internals.is_last_epoch(trainer)
+        is_due = is_last or trainer.should_stop or self._schedule.due_after_epoch(trainer.current_epoch + 1)
+        agreed = self._agree(is_due or self._schedule.due(trainer.global_step, time.monotonic()))
+        is_saved = not agreed.signals and (agreed.is_due or agreed.is_urgent)
+        if not agreed.signals:
+            self._reach(SavePoint(is_saved, training_is_over=is_last), must_exit=False)
+            # After a signal during that save, Lightning would end the fit on the signalled rank alone.
+            agreed = self._agree(is_due=False)
+        if not agreed.signals:
+            return count_epoch(*args, **kwargs)
+        with self._acting(SavePoint(not is_saved, agreed.signals)):
+            count_epoch(*args, **kwargs)
+            self._signals.release(must_exit=agreed.exit_is_wanted)
+        return None
 
     @contextlib.contextmanager
     def _around_validation(self) -> Iterator[None]:
-        with self._polls.validation():
+        is_monitored = self._monitor is not None and not self._is_tuning
+        with self._monitor.around_validation() if self._monitor and is_monitored else contextlib.nullcontext():
             yield
         if not self._trainer.sanity_checking:
             self._schedule.after_validation(counted_in_steps=_validates_by_steps(self._trainer))
 
-    def _after_validation_batch(self) -> None:
-        if not (signals := self._polls.after_batch()):
+    def _through_validation_batch(self, evaluate: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._trainer.sanity_checking:  # nothing has been trained, so nothing can be lost
+            return evaluate(*args, **kwargs)
+        try:
+            evaluate(*args, **kwargs)
+        except self._sigterm_exception as exception:
+            self._signals.hold(exception)
+        if self._polls.after_batch() and not self._any_rank(self._would_lose_gradients() or self._polls.must_finish()):
+            agreed = self._agree(is_due=False)
+            self._reach(SavePoint(True, agreed.signals), must_exit=agreed.exit_is_wanted)
+        return None
+
+    @contextlib.contextmanager
+    def _acting(self, point: SavePoint) -> Iterator[None]:
+        if point.signals:
+            self._signals.start_saving()
+        if self._is_tuning:
+            yield
             return
-        if self._trainer.sanity_checking:
-            if signals == self._signals.numbers[-1:]:  # SIGTERM alone. Nothing has been trained, so nothing is lost.
-                self._reach(False, signals)
-        elif not self._any_rank(self._would_lose_gradients() or self._polls.must_finish()):
-            self._reach(True, signals)
+        with self._act(point):
+            if point.save:
+                self._schedule.restart(self._trainer.global_step, time.monotonic())
+            yield
 
-    def _reach(self, save: bool, signals: Sequence[int], *, ends_epoch: bool = False, is_last: bool = False) -> None:
-        # A tuner sets the callbacks aside to run steps of its own, which it then undoes.
-        is_tuning = not any(callback in self._callbacks for callback in self._trainer.callbacks)  # type: ignore[attr-defined]
-        self._signals.learn_of(signals)
-        if signals or not is_tuning:
-            self._act(SavePoint(save and not is_tuning, signals, ends_epoch, is_last and not signals))
-        if save and not is_tuning:
-            self._schedule.restart(self._trainer.global_step, time.monotonic())
+    def _reach(self, point: SavePoint, *, must_exit: bool) -> None:
+        with self._acting(point):
+            if point.signals:
+                self._signals.release(must_exit=must_exit)
 
-    def _agree(self, due: bool) -> tuple[bool, list[int]]:
-        """Whether a save is due by any rank's clock, and the signals that any rank has."""
-        numbers, pending = self._signals.numbers, self._signals.pending
-        anywhere, *flags = max_over_ranks(self._trainer, [due, *(number in pending for number in numbers)])
-        return bool(anywhere), [number for number, flag in zip(numbers, flags, strict=True) if flag]
+    def _agree(self, is_due: bool) -> _Agreement:
+        """One collective, since a save may be due by one rank's clock, and a signal may reach one rank alone."""
+        signals = self._signals
+        if self._trainer.received_sigterm:  # it may have come before training began
+            signals.learn_of([signal.SIGTERM])
+        # The next optimizer step would leave behind the weights that a validation has seen.
+        is_urgent = self._schedule.validation_is_unsaved or (self._monitor is not None and self._monitor.wants_save)
+        is_held = signals.held_exit is not None
+        own = [is_due, is_urgent, is_held, is_held or self._trainer.received_sigterm]
+        arrived = [number in signals.pending for number in signals.numbers]
+        flags = [bool(flag) for flag in max_over_ranks(self._trainer, own + arrived)]
+        numbers = [number for number, flag in zip(signals.numbers, flags[len(own) :], strict=True) if flag]
+        signals.learn_of(numbers)
+        return _Agreement(flags[0], flags[1], flags[2], flags[3], numbers)
 
     def _any_rank(self, flag: bool) -> bool:
         return bool(max_over_ranks(self._trainer, [flag])[0])
-
-    def _would_lose_gradients(self) -> bool:
-        """Whether gradients are being accumulated that a portable checkpoint cannot hold."""
-        trainer = self._trainer
-        if not self._holds_gradients():
-            return False
-        if not trainer.lightning_module.automatic_optimization or internals.is_sharded(trainer):
-            return True
-        nbytes = sum(p.grad.nbytes for p in self._parameters() if p.grad is not None and not p.grad.is_sparse)
-        return not self._alone and nbytes * trainer.world_size > _GATHERED_GRADIENT_BYTES
-
-    def _parameters(self) -> Iterator[Tensor]:
-        return (
-            p for optimizer in self._trainer.optimizers for group in optimizer.param_groups for p in group["params"]
-        )
-
-    def _holds_gradients(self) -> bool:
-        """Whether gradients are being accumulated. They enlarge a file, and stock Lightning resumes without them."""
-        trainer = self._trainer
-        if trainer.lightning_module.automatic_optimization:
-            return stopping.is_accumulating(trainer)
-        if trainer.global_step != self._step or (not self._step and time.monotonic() > self._started + _FIRST_STEP_S):
-            return False
-        return any(p.grad is not None and bool(p.grad.any()) for p in self._parameters())

@@ -57,3 +57,11 @@ def installed_package(module: str) -> str | None:
     This is only for the wording of a fix, since the user may be unable to edit such code.
     """
     return module.partition(".")[0] if _is_in_site_packages(_file_of(module)) else None
+
+
+def is_project_code(value: object, home: object) -> bool:
+    """Whether a class or function is the user's, and no library that the class `home` merely uses."""
+    if not is_users(value):
+        return False
+    package = installed_package(value.__module__)
+    return package is None or package == home.__module__.partition(".")[0]

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_devguard.state.modules import is_user_code
+from lightning_devguard.state.ownership import is_project_code
 from lightning_devguard.state.rng import GENERATORS
 
 _DATA = (int, float, str, dict, list, tuple, set, frozenset, Tensor, np.ndarray, np.generic, nn.Module, Namespace)
@@ -38,8 +38,8 @@ class Variable:
             setattr(self.holder, self.name if self.place == "class" else "cell_contents", value)
 
 
-def _is_user_function(value: Any) -> bool:
-    return isinstance(value, types.FunctionType) and is_user_code(value.__code__)
+def _is_user_function(value: Any, home: type) -> bool:
+    return isinstance(value, types.FunctionType) and is_project_code(value, home)
 
 
 @functools.cache
@@ -62,23 +62,43 @@ def _closure_variables(function: types.FunctionType) -> list[Variable]:
     return found
 
 
-def shared_variables(modules: Iterable[nn.Module]) -> list[Variable]:
-    """The data and random generators in the user's classes, and in the variables that their methods name."""
-    found: list[Variable] = []
-    functions: list[Any] = []
-    for cls in dict.fromkeys(base for leaf in dict.fromkeys(map(type, modules)) for base in leaf.__mro__):
-        if cls.__module__.startswith(("torch.", "builtins")):
-            continue
-        members = {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
-        if methods := [member for member in members.values() if _is_user_function(member)]:
-            functions += methods
-            found += [Variable("class", cls.__name__, name, cls) for name, one in members.items() if _is_data(one)]
-    for function in functions:  # the list grows with the functions that these name
+def _members(cls: type) -> dict[str, Any]:
+    return {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
+
+
+def _variables_of_functions(functions: list[Any], home: type) -> list[Variable]:
+    """The closures and globals of `functions`, and of the user's functions that these name in turn."""
+    found = []
+    functions = list(functions)
+    for function in functions:  # the list grows on the way
         space = function.__globals__
         found += _closure_variables(function)
-        for name in (name for name in _names(function.__code__) if name in space):
-            if _is_user_function(space[name]) and space[name] not in functions:
+        for name in _names(function.__code__):
+            if name not in space:
+                continue
+            if _is_user_function(space[name], home) and space[name] not in functions:
                 functions.append(space[name])
             elif _is_data(space[name]):
                 found.append(Variable("global", space.get("__name__", ""), name, space))
+    return found
+
+
+def shared_variables(objects: Iterable[Any]) -> list[Variable]:
+    """The data and random generators in the user's classes and functions, and in the variables that their code names.
+
+    The first of `objects` is the root. Its package counts as the user's project, also if it is installed.
+    """
+    objects = list(objects)
+    if not objects:
+        return []
+    home = type(objects[0])
+    found: list[Variable] = []
+    functions: list[Any] = []
+    for cls in dict.fromkeys(base for leaf in dict.fromkeys(map(type, objects)) for base in leaf.__mro__):
+        members = _members(cls) if is_project_code(cls, home) else {}
+        if methods := [member for member in members.values() if _is_user_function(member, home)]:
+            functions += methods
+            found += [Variable("class", cls.__name__, name, cls) for name, one in members.items() if _is_data(one)]
+    functions += [one for one in objects if type(one) is types.FunctionType and is_project_code(one, home)]
+    found += _variables_of_functions(functions, home)
     return list({(id(one.holder), one.name): one for one in found if not one.name.startswith("__")}.values())

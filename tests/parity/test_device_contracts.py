@@ -19,9 +19,9 @@ from lightning_devguard.parity.record.call_recorder import CallRecorder
 from lightning_devguard.parity.record.layer_outputs import CALL_BYTES, Call, no_side_effects, record_layers
 from lightning_devguard.parity.record.pickling import dumps
 from lightning_devguard.parity.record.precision import live_precision
-from lightning_devguard.resume.rng_state import capture_rng_state, restore_rng_state
 from lightning_devguard.state import checksums
 from lightning_devguard.state.checksums import WeightSnapshot
+from lightning_devguard.state.rng import Generators
 from lightning_devguard.state.sketches import PIECE, Sketcher, distance
 from lightning_devguard.tools import demo
 from tests.toys import Classifier, loader, make_trainer, problems
@@ -310,15 +310,11 @@ def test_compare_seeds_no_gpu(gpus):
 
 
 @pytest.mark.parametrize(("saved_on", "resumed_on"), [("cuda:1", "cuda:0"), ("mps", "mps"), ("cuda:1", "mps")])
-def test_a_resume_sets_its_own_device_if_that_is_of_the_same_kind(saved_on, resumed_on, gpus, monkeypatch):
-    def trainer(name):
-        return types.SimpleNamespace(strategy=types.SimpleNamespace(root_device=torch.device(name)))
-
-    monkeypatch.setattr("lightning_devguard.resume.rng_state.find_generators", lambda trainer: {})
+def test_a_resume_sets_its_own_device_if_that_is_of_the_same_kind(saved_on, resumed_on, gpus):
     gpus[saved_on].draw()
-    states, expected = capture_rng_state(trainer(saved_on), {}), gpus[saved_on].draw()
+    states, expected = Generators(device=torch.device(saved_on)).states(), gpus[saved_on].draw()
     assert not any(generator.settings for generator in gpus.values())
-    restore_rng_state(trainer(resumed_on), states)
+    Generators(device=torch.device(resumed_on)).restore(states)
     same_kind = saved_on[:3] == resumed_on[:3]
     assert [name for name, generator in gpus.items() if generator.settings] == [resumed_on] * same_kind
     assert (gpus[resumed_on].draw() == expected) == same_kind

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_devguard import DeviceGuard, latest_checkpoint
-from tests.resume.runs import seed
+from tests.resume.runs import LOGS, seed
 from tests.toys import make_trainer
 
 
@@ -31,7 +31,7 @@ class Send(pl.Callback):
 
 def start(model, *callbacks, folder="run", **options):
     """Start or resume the job. Return its guard, and whether SIGTERM ended it."""
-    guard = DeviceGuard(folder, parity_batches=0)
+    guard = DeviceGuard(folder, parity_batches=0, ignore=LOGS)
     try:
         make_trainer(guard, *callbacks, **options).fit(model, ckpt_path=latest_checkpoint(folder))
     except SIGTERMException:

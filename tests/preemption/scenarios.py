@@ -6,6 +6,7 @@ The ranks are forked from this script, so that torch is imported once.
 import ctypes
 import functools
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -25,10 +26,10 @@ from benchmarks.forks import start_ranks, wait_or_kill
 from lightning_devguard import DeviceGuard, latest_checkpoint
 from lightning_devguard.compat import ranks as agreement
 from lightning_devguard.parity.checker import ParityChecker
-from lightning_devguard.save import saver, shards, signals, validation
+from lightning_devguard.save import saver, shards, validation
 from lightning_devguard.tools.convert import convert
 from tests.preemption.jobs import Send, saved_steps, slurm_variables
-from tests.resume.runs import Noisy, batches, noise, seed
+from tests.resume.runs import LOGS, Noisy, batches, noise, seed
 from tests.toys import X, Y, make_trainer
 
 TWO = {"devices": 2, "strategy": "ddp"}
@@ -56,7 +57,7 @@ class Uneven(IterableDataset):
 
 
 def fit(model, *callbacks, guard=True, **options):
-    guards = [DeviceGuard("run", parity_batches=0)] * guard
+    guards = [DeviceGuard("run", parity_batches=0, ignore=LOGS)] * guard
     trainer = make_trainer(*guards, *callbacks, **({"max_epochs": 2, "num_sanity_val_steps": 0} | options))
     trainer.fit(model, ckpt_path=latest_checkpoint("run"))
 
@@ -166,26 +167,29 @@ def dead_disk():
     return {"status": run(job, 2), "steps": saved_steps()}
 
 
-def stuck_in_native_code():
-    def lock_twice(*_):
-        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+class Blocked(IterableDataset):
+    """After three batches its worker waits for ever, in native code."""
+
+    def __iter__(self):
+        yield from zip(X[:12], Y[:12], range(12), strict=True)
+        libc = ctypes.CDLL(None)
+        mutex = ctypes.create_string_buffer(64)
         libc.pthread_mutex_lock(mutex)
-        Path("stuck").touch()
         libc.pthread_mutex_lock(mutex)
 
+
+def blocked_workers():
     def job():
-        signals._DUPLICATE_S = signals._LAST_CHANCE_S = signals._EXIT_S = 0.1
-        fit(Recorded(), LambdaCallback(on_train_batch_start=lock_twice))
+        torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5  # how long torch waits before it terminates them
+        fit(Recorded(train=lambda: DataLoader(Blocked(), 4, num_workers=1)), limit_train_batches=2)
+        for worker in multiprocessing.active_children():
+            worker.join(10)
+        left = multiprocessing.active_children()
+        for worker in left:
+            worker.kill()
+        sys.exit(len(left))
 
-    (process,) = start_ranks(job, 1, "output.txt")
-    while process.is_alive() and not Path("stuck").exists():
-        time.sleep(0.01)
-    time.sleep(0.1)
-    process.terminate()
-    time.sleep(0.6)
-    survived_one = process.is_alive()
-    process.terminate()
-    return {"survived_one": survived_one, "status": process.exitcode if wait_or_kill([process], HANG_S) else "hung"}
+    return run(job, 1)
 
 
 def slow_checks():
@@ -248,7 +252,7 @@ SCENARIOS = {
     "forked_ranks": forked_ranks,
     "crash_with_workers": crash_with_workers,
     "dead_disk": dead_disk,
-    "stuck_in_native_code": stuck_in_native_code,
+    "blocked_workers": blocked_workers,
 }
 
 

@@ -55,8 +55,8 @@ def test_a_dead_disk_keeps_neither_rank(outcome):
     assert outcome("dead_disk") == {"status": [0, 0], "steps": []}
 
 
-def test_a_second_signal_ends_a_process_that_is_stuck_in_native_code(outcome):
-    assert outcome("stuck_in_native_code") == {"survived_one": True, "status": 143}
+def test_torch_can_still_terminate_a_worker_that_is_stuck_in_native_code(outcome):
+    assert outcome("blocked_workers") == [0]
 
 
 def test_other_ranks_outwait_the_checks_at_the_end_of_a_fit(outcome):

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from pathlib import Path
@@ -18,8 +19,9 @@ from lightning_devguard import DeviceGuard, latest_checkpoint
 from lightning_devguard.parity.record.layer_outputs import no_side_effects
 from lightning_devguard.save import points as save_points
 from lightning_devguard.save import saver, signals, validation
+from lightning_devguard.state.gradients import PendingGradients
 from tests.preemption.jobs import Send, preempted, saved_steps, slurm_variables, start
-from tests.resume.runs import Noisy, batches, noise, plateau, same_weights, seed
+from tests.resume.runs import LOGS, Noisy, batches, noise, plateau, same_weights, seed
 from tests.resume.stops import Logging, assert_same_run, joined, unbroken
 from tests.save.savers import Gate, of_kind
 from tests.toys import Classifier, loader, make_trainer, problems
@@ -55,7 +57,7 @@ def build():
         ("on_validation_batch_start", 2, 2),
         ("on_validation_end", 2, 4),
         ("on_train_epoch_end", 1, 4),
-        ("on_save_checkpoint", 1, 5),
+        ("on_save_checkpoint", 1, 4),
         ("on_train_epoch_start", 2, 5),
         ("on_train_batch_start", 8, 8),
     ],
@@ -93,9 +95,11 @@ def test_a_validation_with_averaged_weights_swapped_in_is_finished_first():
     assert_same_run(unbroken(build, average, **LOOP), parts)
 
 
-@pytest.mark.parametrize(("patience_s", "trained"), [(60, 4), (0, 1)])
-def test_accumulated_gradients_get_their_step_unless_that_takes_long(patience_s, trained, monkeypatch):
-    monkeypatch.setattr(save_points, "_ACCUMULATION_S", patience_s)
+@pytest.mark.parametrize(("can_be_saved", "trained"), [(False, 4), (True, 1)])
+def test_accumulated_gradients_are_saved_or_else_get_their_step(can_be_saved, trained, monkeypatch):
+    monkeypatch.setattr(PendingGradients, "can_be_saved", lambda _: can_be_saved)
+    monkeypatch.setattr(save_points, "_ACCUMULATION_S", 60)
+    monkeypatch.setattr(signals, "_DEADLINE_S", 60)
     options = {"max_epochs": 2, "accumulate_grad_batches": 4}
     parts = preempted(build, [Send("on_train_batch_start")], **options)
     assert len(parts[0].seen) == trained
@@ -114,11 +118,35 @@ class Manual(Noisy):
             self.optimizers().zero_grad()
 
 
-def test_manual_accumulation_gets_its_step(monkeypatch):
+class TwoPaces(Manual):
+    """One optimizer steps in every batch. The other accumulates over three, also across an epoch's end."""
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(Noisy.training_step(self, batch, batch_idx))
+        for optimizer, pace in zip(self.optimizers(), (1, 3), strict=True):
+            if (self.trainer.fit_loop.total_batch_idx + 1) % pace == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam([parameter], 0.02) for parameter in self.parameters()]
+
+
+@pytest.mark.parametrize("model", [Manual, TwoPaces])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_gradients_that_manual_optimization_holds_are_saved(model, batch):
+    options = {"max_epochs": 2, "limit_val_batches": 0}
+    parts = preempted(model, [Send("on_train_batch_start", batch)], **options)
+    assert len(parts[0].seen) == batch
+    assert same_weights(unbroken(model, **options), parts[-1])
+
+
+def test_gradients_that_could_not_be_saved_in_time_are_said_to_be_lost(monkeypatch):
+    monkeypatch.setattr(PendingGradients, "can_be_saved", lambda _: False)
     monkeypatch.setattr(save_points, "_ACCUMULATION_S", 0)
-    parts = preempted(Manual, [Send("on_train_batch_start")], max_epochs=2)
-    assert len(parts[0].seen) == 2
-    assert same_weights(unbroken(Manual, max_epochs=2), parts[-1])
+    assert start(Noisy(), Send("on_train_batch_start"), accumulate_grad_batches=4)[1]
+    guard, _ = start(Noisy(), accumulate_grad_batches=4)
+    assert [finding.kind for finding in problems(guard.findings)] == ["gradients-lost"]
 
 
 class TunesEachEpoch(LearningRateFinder):
@@ -142,11 +170,11 @@ def test_sigterm_before_training_or_in_a_tuner_saves_nothing():
 def test_sigterm_after_the_last_step_waits_for_the_last_file(monkeypatch):
     gate = Gate(monkeypatch)
     opener = LambdaCallback(on_train_end=lambda *_: threading.Timer(0.2, gate.opened.set).start())
-    assert start(Noisy(), Send("on_train_end"), opener)[1]
+    assert not start(Noisy(), Send("on_train_end"), opener)[1]  # Lightning makes no exit for it either
     assert saved_steps() == [4]
 
 
-def test_the_users_handler_runs_once_the_file_is_there_and_is_put_back():
+def test_the_users_handler_runs_at_once_for_each_signal_and_is_put_back():
     seen = []
 
     def handler(number, frame):
@@ -154,10 +182,59 @@ def test_the_users_handler_runs_once_the_file_is_there_and_is_put_back():
 
     signal.signal(signal.SIGTERM, handler)
     assert start(Noisy(), Send("on_train_batch_start", 2), Send("on_after_backward", 2))[1]
-    assert seen == [(signal.SIGTERM, [2])]
+    assert seen == [(signal.SIGTERM, [])] * 2
+    assert saved_steps() == [2]
     assert signal.getsignal(signal.SIGTERM) is handler
-    assert signal.set_wakeup_fd(-1) == -1
-    assert "devguard-watchdog" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("error", [SystemExit(99), TimeoutError("preempted"), KeyError("preempted")], ids=repr)
+@pytest.mark.parametrize(("hook", "step"), [("on_after_backward", 2), ("on_train_epoch_end", 8)])
+def test_what_a_handler_raises_waits_for_the_save_and_then_ends_the_fit(error, hook, step):
+    def handler(*_):
+        raise error
+
+    signal.signal(signal.SIGTERM, handler)
+    guard = DeviceGuard("run", parity_batches=0, every_n_epochs=9)
+    with pytest.raises(type(error)) as raised:
+        make_trainer(guard, Send(hook, 2), max_epochs=3).fit(Noisy())
+    assert raised.value is error
+    assert (saved_steps(), problems(guard.findings)) == ([step], [])
+
+
+def test_a_hook_sees_the_flag_and_makes_its_own_exit():
+    def requeue(trainer, *_):
+        if trainer.received_sigterm:
+            trainer.save_checkpoint("mine.ckpt")
+            sys.exit(99)
+
+    with pytest.raises(SystemExit) as raised:
+        start(Noisy(), Send("on_train_batch_start", 2), LambdaCallback(on_train_batch_end=requeue))
+    assert (raised.value.code, torch.load("mine.ckpt")["global_step"]) == (99, 2)
+
+
+@pytest.mark.parametrize("exits", [False, True])
+def test_a_fit_that_waits_for_data_ends_as_its_handler_says(exits, monkeypatch):
+    monkeypatch.setattr(signals, "_DEADLINE_S", 0.2)
+    stop = threading.Event()
+
+    def waiting():
+        yield from batches()
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert stop.wait(60)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(7) if exits else stop.set())
+    with pytest.raises(SystemExit) as raised:
+        make_trainer(DeviceGuard("run", parity_batches=0)).fit(Noisy(waiting))
+    assert raised.value.code == 7 if exits else isinstance(raised.value, SIGTERMException)
+    assert saved_steps() == ([] if exits else [4])
+
+
+def test_the_exit_is_lightnings_own_whatever_its_arguments(monkeypatch):
+    """On Lightning's master the exception takes no argument, and has a status."""
+    monkeypatch.setattr(SIGTERMException, "__init__", lambda self: SystemExit.__init__(self, 143))
+    with pytest.raises(SIGTERMException) as raised:
+        make_trainer(DeviceGuard("run", parity_batches=0), Send("on_train_batch_start")).fit(Noisy())
+    assert (raised.value.code, saved_steps()) == (143, [1])
 
 
 @pytest.mark.parametrize("passes_on", [True, False])
@@ -174,7 +251,7 @@ def test_a_handler_from_a_start_hook_decides_whether_the_fit_ends(passes_on):
 
     seed(0)
     _, ended = start(model := Noisy(), LambdaCallback(on_train_start=set_handler), Send("on_train_batch_start", 2))
-    assert (seen, ended) == ([[2]], passes_on)
+    assert (seen, ended, saved_steps()[0]) == ([[]], passes_on, 2)
     assert passes_on or same_weights(model, unbroken(Noisy))
 
 
@@ -207,7 +284,7 @@ def test_a_fit_on_another_thread_saves_as_usual():
 
 @pytest.mark.parametrize("second_signal", [False, True])
 def test_a_dead_disk_does_not_keep_the_process(second_signal, monkeypatch):
-    gate, guard = Gate(monkeypatch), DeviceGuard("run", parity_batches=0)
+    gate, guard = Gate(monkeypatch), DeviceGuard("run", parity_batches=0, ignore=LOGS)
     monkeypatch.setattr(saver, "_GRACE_S", 0.3)
     if second_signal:
         monkeypatch.setattr(signals, "_DUPLICATE_S", 0.0)
@@ -238,7 +315,6 @@ def test_a_full_disk_is_reported_and_the_exit_still_happens(monkeypatch):
     assert "No space left" in str(*of_kind(guard, "save-failed"))
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_the_check_of_a_preempted_runs_last_file_is_made_up_for():
     with pytest.raises(SIGTERMException):
         make_trainer(DeviceGuard("run"), Send("on_train_epoch_end")).fit(Classifier(), loader(), loader())
@@ -280,7 +356,7 @@ def test_a_requeued_job_resumes_exactly_from_lightnings_own_file(hook, call):
     assert torch.load("hpc_ckpt_1.ckpt")["global_step"] == saved_steps()[-1] == first.global_step
     seed(1)
     first.seen.pop()
-    make_trainer(guard := DeviceGuard("elsewhere", parity_batches=0), **LOOP).fit(second := build())
+    make_trainer(guard := DeviceGuard("elsewhere", parity_batches=0, ignore=LOGS), **LOOP).fit(second := build())
     assert_same_run(whole, [first, second])
     assert not problems(guard.findings)
 
@@ -309,7 +385,7 @@ def test_a_requeue_keeps_its_file_while_the_guard_is_dropping_writes(stage):
                 signal.raise_signal(signal.SIGUSR1)
 
     trainer = make_trainer(
-        DeviceGuard("run", parity_batches=0), LambdaCallback(on_validation_end=signal_inside), **LOOP
+        DeviceGuard("run", parity_batches=0, ignore=LOGS), LambdaCallback(on_validation_end=signal_inside), **LOOP
     )
     getattr(trainer, stage)(Noisy())
     assert Path("requeued").read_text() == "requeue 77\n"

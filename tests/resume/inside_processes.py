@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_devguard import DeviceGuard, latest_checkpoint
-from tests.resume.runs import Samples, noise, plateau, seed
+from tests.resume.runs import LOGS, Samples, noise, plateau, seed
 from tests.resume.stops import Logging
 from tests.toys import make_trainer
 
@@ -57,7 +57,7 @@ def run(name, train, *parts, guarded=True, **options):
     for number, (processes, stop) in enumerate(parts):
         pl.seed_everything(number, verbose=False)  # Lightning's sampler takes this seed
         strategy = {"devices": processes, "strategy": "ddp_fork"} if processes > 1 else {}
-        trainer = make_trainer(*[DeviceGuard(name, parity_batches=0)] * guarded, **strategy, **options)
+        trainer = make_trainer(*[DeviceGuard(name, parity_batches=0, ignore=LOGS)] * guarded, **strategy, **options)
         trainer.fit(Part(name, number, train, stop), ckpt_path=latest_checkpoint(name))
 
 

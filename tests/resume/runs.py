@@ -13,6 +13,9 @@ from lightning_devguard import DeviceGuard
 from lightning_devguard.compat.lightning import loads_weights_only
 from tests.toys import Classifier, X, Y, make_trainer
 
+# What the models note for the tests. A resume would put it back, and a test could not tell the parts of a run apart.
+LOGS = ("seen", "ended", "epochs", "validations", "shifts", "*.calls")
+
 
 def seed(value):
     """Unlike `seed_everything`, this leaves nothing in the environment for later tests."""
@@ -82,7 +85,7 @@ def cosine(optimizer, model):
 
 def fit(model, folder="run", ckpt_path=None, callbacks=(), weights_only=None, **options):
     """Fit with the guard in the middle of `callbacks`, and return the guard."""
-    guard = DeviceGuard(folder, keep_last=-1, parity_batches=0)
+    guard = DeviceGuard(folder, keep_last=-1, parity_batches=0, ignore=LOGS)
     trainer = make_trainer(*callbacks[:1], guard, *callbacks[1:], **options)
     trust = {"weights_only": weights_only} if loads_weights_only(trainer) else {}
     trainer.fit(model, ckpt_path=ckpt_path, **trust)

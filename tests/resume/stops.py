@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_devguard import DeviceGuard, latest_checkpoint
 from lightning_devguard.state.tree import walk
-from tests.resume.runs import Noisy, same_weights, seed
+from tests.resume.runs import LOGS, Noisy, same_weights, seed
 from tests.toys import make_trainer
 
 
@@ -72,7 +72,7 @@ def unbroken(build, callbacks=tuple, **options):
 
 def run_part(model, *callbacks, folder="run", **options):
     """Resume from the newest file in `folder`, if there is one, and return the guard."""
-    guard = DeviceGuard(folder, parity_batches=0)
+    guard = DeviceGuard(folder, parity_batches=0, ignore=LOGS)
     try:
         make_trainer(guard, *callbacks, **options).fit(model, ckpt_path=latest_checkpoint(folder))
     except SIGTERMException:

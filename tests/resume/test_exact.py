@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, We
 
 from lightning_devguard import DeviceGuard
 from tests.resume.runs import (
+    LOGS,
     Noisy,
     Samples,
     batches,
@@ -220,7 +221,7 @@ def test_a_job_restarted_each_epoch_sees_the_shuffles_of_an_unbroken_run(limit, 
 def test_a_job_restarted_from_its_stock_file_borrows_the_portable_ones_random_state():
     def job(epochs, ckpt_path=None):
         seed(0)
-        model, guard = Noisy(), DeviceGuard(parity_batches=0)
+        model, guard = Noisy(), DeviceGuard(parity_batches=0, ignore=LOGS)
         trainer = make_trainer(guard, max_epochs=epochs)
         trainer.fit(model, ckpt_path=ckpt_path)
         trainer.save_checkpoint("model.ckpt", weights_only=False)
@@ -246,7 +247,7 @@ def test_the_other_namespace_resumes_exactly():
         configure_optimizers = Classifier.configure_optimizers
 
     def job(folder, ckpt_path=None):
-        model, guard = Model(), DeviceGuard(folder, keep_last=-1, parity_batches=0)
+        model, guard = Model(), DeviceGuard(folder, keep_last=-1, parity_batches=0, ignore=LOGS)
         model.head = torch.nn.Linear(16, 8)
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = pytorch_lightning.Trainer(accelerator="cpu", max_epochs=2, callbacks=[guard], **quiet)
@@ -264,7 +265,7 @@ def test_a_run_from_scratch_and_its_own_files_are_unchanged():
         make_trainer(*guards, saver, max_epochs=3, enable_checkpointing=True).fit(model)
         return Path("own/last.ckpt").read_bytes(), noise()
 
-    assert job() == job(DeviceGuard("run", parity_batches=0))
+    assert job() == job(DeviceGuard("run", parity_batches=0, ignore=LOGS))
 
 
 @pytest.mark.parametrize("options", [{"max_epochs": 4}, BY_STEPS])
@@ -289,7 +290,7 @@ def test_persistent_workers_are_said_to_be_inexact_and_do_not_repeat_their_augme
     guard = fit(second, "again", portable(0), max_epochs=2)
     assert first.shifts != pytest.approx(second.shifts, abs=1e-4)
     assert [finding.path for finding in found(guard, "persistent-workers")] == ["train_dataloader"]
-    assert "random augmentation in the workers is not" in capsys.readouterr().err
+    assert "random augmentation differs" in capsys.readouterr().err
 
 
 def test_a_stock_file_says_what_it_lacks(monkeypatch):
@@ -330,7 +331,7 @@ def test_the_tuner_is_no_resume(capsys):
         trainer.fit(model)
         return model
 
-    guard = DeviceGuard("run", parity_batches=0)
+    guard = DeviceGuard("run", parity_batches=0, ignore=LOGS)
     assert same_weights(job(), job(guard))
     assert guard.findings == []
     assert "resuming" not in capsys.readouterr().err

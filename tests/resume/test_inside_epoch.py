@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import random
 
 import lightning.pytorch as pl
@@ -6,11 +7,19 @@ import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.optim.lr_scheduler import StepLR
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, Sampler, random_split
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Sampler,
+    random_split,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_devguard import DeviceGuard
-from tests.resume.runs import Samples, batches, cosine, noise, plateau, same_weights, seed
+from tests.resume.runs import LOGS, Samples, batches, cosine, noise, plateau, same_weights, seed
 from tests.resume.stops import Kill, Logging, assert_same_run, in_parts, joined, run_part, unbroken
 from tests.resume.test_exact import OwnGenerators, Shards, Stream, own_generator, weighted
 from tests.toys import make_trainer, problems
@@ -28,15 +37,16 @@ def stateful(dataset, **options):
 
 
 class ShuffleBuffer(IterableDataset):
-    """Each sample depends on every earlier draw from generators that the model draws from too."""
+    """Each sample depends on every earlier draw, from a generator of its own unless it is `shared` with the model."""
 
-    def __init__(self, samples=32):
+    def __init__(self, samples=32, shared=False):
         self.samples = samples
+        self.draw = noise if shared else OwnGenerators()
 
     def __iter__(self):
         buffer = list(range(6))
         for index in itertools.islice(itertools.count(6), self.samples):
-            at = int(noise() * 1e4) % 6
+            at = int(self.draw() * 1e4) % 6
             yield Samples()[buffer[at]]
             buffer[at] = index
 
@@ -83,15 +93,29 @@ class Passes(IterableDataset):
 
 
 class Batches:
+    def __init__(self, augment=None):
+        self.augment = augment
+
     def __iter__(self):
-        yield from small(noise)
+        yield from small(self.augment)
+
+
+class Shuffled(IterableDataset):
+    """Shuffles once, with the generator that the model draws from too."""
+
+    def __init__(self, augment=None):
+        self.augment = augment
+
+    def __iter__(self):
+        return (Samples(self.augment)[index] for index in torch.randperm(32).tolist())
 
 
 class Pools(Sampler):
     """Shuffles each pool of samples only when it gets there, and moves on by itself from epoch to epoch."""
 
-    def __init__(self):
+    def __init__(self, shared=False):
         self.epoch = 0
+        self.generator = None if shared else torch.Generator().manual_seed(random.randrange(1000))
 
     def __len__(self):
         return 8
@@ -99,7 +123,7 @@ class Pools(Sampler):
     def __iter__(self):
         self.epoch += 1
         for start in range(0, 32, 12):
-            pool = torch.randperm(min(12, 32 - start)) + start + self.epoch
+            pool = torch.randperm(min(12, 32 - start), generator=self.generator) + start + self.epoch
             yield from (batch.tolist() for batch in (pool % 32).split(4))
 
 
@@ -167,8 +191,8 @@ class Curriculum(Logging):
         self.dropout.p = random.random() / 2
 
 
-def combined(mode, short=lambda: batches(noise, batch_size=12)):
-    return lambda: CombinedLoader({"long": small(noise), "short": short()}, mode)
+def combined(mode, short=lambda: batches(noise, batch_size=12), augment=noise):
+    return lambda: CombinedLoader({"long": small(augment), "short": short()}, mode)
 
 
 def script_seeded():
@@ -180,7 +204,7 @@ def step_plateau(optimizer, model):
 
 
 BY_STEPS = {"max_epochs": None, "max_steps": 20}
-# The loader, and whether a resume has to load its earlier batches again.
+# The loader, and whether a resume says that it had to load the earlier batches again. None: at some stops.
 LOADERS = {
     "in order": (lambda: small(shuffle=False), False),
     "shuffling and augmentation": (lambda: small(noise), False),
@@ -195,29 +219,32 @@ LOADERS = {
     "workers": (lambda: small(num_workers=2, prefetch_factor=1), False),
     "persistent workers": (lambda: small(num_workers=1, persistent_workers=True), False),
     "workers with a batch sampler": (lambda: DataLoader(Samples(), batch_sampler=Pools(), num_workers=1), False),
-    "workers with augmentation": (lambda: small(noise, num_workers=2), True),
+    "workers with augmentation": (lambda: small(noise, num_workers=2), None),
     "workers with a hidden generator": (
         lambda: small(SeededInEachWorker(), num_workers=1, worker_init_fn=SeededInEachWorker.seed),
-        True,
+        None,
     ),
-    "workers that rarely draw": (lambda: DataLoader(RarelyNoisy(), 2, num_workers=1), True),
-    "iterable": (lambda: DataLoader(Stream(), 4), True),
+    "workers that rarely draw": (lambda: DataLoader(RarelyNoisy(), 2, num_workers=1), None),
+    "iterable": (lambda: DataLoader(Shuffled(OwnGenerators()), 4), True),
     "iterable in a worker": (lambda: DataLoader(Stream(), 4, num_workers=1), True),
     "shuffle buffer": (lambda: DataLoader(ShuffleBuffer(), 4), True),
     "no DataLoader": (Batches, True),
     "StatefulDataLoader": (lambda: stateful(Samples(noise), shuffle=True), False),
     "StatefulDataLoader, torch's sampler": (lambda: stateful(Samples(), sampler=RandomSampler(Samples())), False),
     "StatefulDataLoader, workers": (lambda: stateful(Samples(), shuffle=True, num_workers=2, prefetch_factor=1), False),
-    "StatefulDataLoader, augmenting workers": (lambda: stateful(Samples(noise), shuffle=True, num_workers=1), True),
-    "StatefulDataLoader, stream": (lambda: stateful(Cursor(noise)), False),
+    "StatefulDataLoader, augmenting workers": (lambda: stateful(Samples(noise), shuffle=True, num_workers=1), None),
+    "StatefulDataLoader, stream": (lambda: stateful(Cursor()), False),
     "StatefulDataLoader, stream in a worker": (lambda: stateful(Cursor(), num_workers=1), False),
     "StatefulDataLoader, stream without a state": (lambda: stateful(ShuffleBuffer()), True),
     "combined, cycling": (combined("max_size_cycle"), False),
     "combined, to the longest": (combined("max_size"), False),
     "combined, to the shortest": (combined("min_size", lambda: batches(batch_size=2)), False),
-    "combined with a stream": (combined("max_size_cycle", lambda: DataLoader(Stream(), 12)), True),
-    "combined with a stream that ends": (combined("max_size", lambda: DataLoader(Stream(), 12)), True),
-    "combined with a stateful stream": (combined("max_size_cycle", lambda: StatefulDataLoader(Cursor(), 6)), None),
+    "combined with a stream": (combined("max_size_cycle", lambda: DataLoader(ShuffleBuffer(), 12), None), True),
+    "combined with a stream that ends": (combined("max_size", lambda: DataLoader(Shuffled(), 12), None), True),
+    "combined with a stateful stream": (
+        combined("max_size_cycle", lambda: StatefulDataLoader(Cursor(), 6), None),
+        None,
+    ),
 }
 
 
@@ -230,6 +257,83 @@ def test_each_kind_of_loader_goes_on_exactly(case):
     assert_same_run(whole, parts)
     assert problems(findings) == []
     assert replays in (None, any(finding.kind == "data-replayed" for finding in findings))
+
+
+# These draw for each batch from a generator that the model draws from too, in the training process.
+SHARING = {
+    "batch sampler": lambda: DataLoader(Samples(), batch_sampler=Pools(shared=True)),
+    "shuffle buffer": lambda: DataLoader(ShuffleBuffer(shared=True), 4),
+    "stream that shuffles each time it cycles": combined("max_size_cycle", lambda: DataLoader(Shuffled(), 12), None),
+    "augmented stream": lambda: DataLoader(Stream(), 4),
+    "augmented stateful stream": lambda: stateful(Cursor(noise)),
+}
+
+
+@pytest.mark.parametrize("case", SHARING)
+def test_data_that_shares_the_models_generator_is_said_to_differ(case):
+    _, findings = resumed_with(SHARING[case], SHARING[case], 7, limit_val_batches=0)
+    assert findings["data-differs"].severity == "warning"
+    assert "a generator of their own" in findings["data-differs"].fix
+
+
+class Counted(Dataset):
+    """Notes in shared memory which of its samples are loaded, in any process."""
+
+    def __init__(self, augment=None):
+        self.samples = Samples(augment)
+        self.loaded = multiprocessing.RawArray("b", 320)
+
+    def __len__(self):
+        return 320
+
+    def __getitem__(self, index):
+        self.loaded[index] = 1
+        x, y, _ = self.samples[index % 32]
+        return x, y, index
+
+
+class CountedStream(IterableDataset):
+    def __init__(self):
+        self.at = 0
+        self.samples = Counted()
+        self.loaded = self.samples.loaded
+
+    def __iter__(self):
+        while self.at < 320:
+            self.at += 1
+            yield self.samples[self.at - 1]
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+# The loader, and whether it has to load its earlier batches again.
+LONG = {
+    "no workers": (lambda: DataLoader(Counted(noise), 4, shuffle=True), False),
+    "workers": (lambda: DataLoader(Counted(), 4, shuffle=True, num_workers=2), False),
+    "stateful stream": (lambda: stateful(CountedStream()), False),
+    "stateful stream in a worker": (lambda: stateful(CountedStream(), num_workers=1), False),
+    "augmenting workers": (lambda: DataLoader(Counted(noise), 4, shuffle=True, num_workers=2), True),
+    "a hidden generator": (
+        lambda: DataLoader(Counted(SeededInEachWorker()), 4, num_workers=1, worker_init_fn=SeededInEachWorker.seed),
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LONG)
+def test_earlier_batches_are_loaded_again_only_if_that_is_needed(case):
+    train, replays = LONG[case]
+    options = {"limit_val_batches": 1, "num_sanity_val_steps": 0}
+    parts, findings = in_parts(lambda: Logging(train), [70], **options)
+    assert_same_run(unbroken(lambda: Logging(train), **options), parts)
+    assert problems(findings) == []
+    assert any(finding.kind == "data-replayed" for finding in findings) == replays
+    loaded = sum(parts[-1].trainer.train_dataloader.dataset.loaded)
+    assert loaded == 320 if replays else loaded < 160
 
 
 RUNS = {
@@ -288,7 +392,9 @@ def test_each_kind_of_run_goes_on_exactly(case, recwarn):
     assert [warning for warning in recwarn if "resuming from a checkpoint" in str(warning.message)] == []
 
 
-@pytest.mark.parametrize("train", [small, lambda: DataLoader(Stream(), 4), Shards], ids=["sized", "stream", "stateful"])
+@pytest.mark.parametrize(
+    "train", [small, lambda: DataLoader(Shuffled(), 4), Shards], ids=["sized", "stream", "stateful"]
+)
 def test_a_validation_that_was_interrupted_is_run_again(train, monkeypatch):
     monkeypatch.setattr("lightning_devguard.save.validation._POLL_S", 0)  # a short one is left to finish
 
@@ -334,7 +440,7 @@ def test_model_checkpoints_file_borrows_its_place_in_the_epoch():
     def job(start, ckpt_path=None):
         seed(start)
         model = Logging(small, schedule=step_plateau)
-        guard = DeviceGuard("run", every_n_train_steps=3, keep_last=-1, parity_batches=0)
+        guard = DeviceGuard("run", every_n_train_steps=3, keep_last=-1, parity_batches=0, ignore=LOGS)
         saver = pl.callbacks.ModelCheckpoint(f"own{start}", "{step}", every_n_train_steps=3, save_top_k=-1)
         make_trainer(guard, saver, enable_checkpointing=True, val_check_interval=3).fit(model, ckpt_path=ckpt_path)
         return model, {finding.kind: finding for finding in guard.findings}
@@ -394,12 +500,14 @@ def test_persistent_workers_that_augment_are_inexact_after_their_first_epoch():
     assert "persistent_workers=False" in findings["persistent-workers"].fix
 
 
-@pytest.mark.parametrize(("stop", "kind"), [(3, "dataset-state-lost"), (4, "data-differs")])
-def test_a_stream_that_runs_on_across_epochs_is_exact_with_the_fix_that_is_given(stop, kind):
+@pytest.mark.parametrize("stop", [3, 4], ids=["at an epoch's end", "inside an epoch"])
+@pytest.mark.parametrize("loader", [DataLoader, StatefulDataLoader])
+def test_a_stream_that_runs_on_across_epochs_is_exact(loader, stop):
+    def build():
+        return Logging(lambda: loader(Cursor(), 4))
+
     options = {"max_epochs": 2, "limit_train_batches": 3}
-    _, findings = resumed_with(*[lambda: DataLoader(Cursor(), 4)] * 2, stop, **options)
-    assert "StatefulDataLoader" in findings[kind].fix
-    parts, findings = in_parts(build := lambda: Logging(lambda: stateful(Cursor())), [stop], folder="fixed", **options)
+    parts, findings = in_parts(build, [stop], **options)
     assert_same_run(unbroken(build, **options), parts)
     assert problems(findings) == []
 

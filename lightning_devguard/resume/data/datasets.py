@@ -10,7 +10,7 @@ from torch.utils.data import Subset
 
 from lightning_devguard.compat.loops import fit_loaders
 from lightning_devguard.findings import Finding
-from lightning_devguard.resume.data.samples import dataset_length
+from lightning_devguard.resume.data.facts import dataset_length
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -25,7 +25,8 @@ def _subset_checksum(dataset: Any) -> int | None:
     with contextlib.suppress(AttributeError, TypeError, ValueError):  # indices of another kind
         while isinstance(dataset, Subset):
             some = dataset.indices[:: len(dataset.indices) // _INDICES_COMPARED + 1]
-            checksum, dataset = zlib.crc32(np.asarray(some, np.int64).tobytes(), checksum or 0), dataset.dataset
+            checksum = zlib.crc32(np.asarray(some, np.int64).tobytes(), checksum or 0)
+            dataset = dataset.dataset
     return checksum
 
 

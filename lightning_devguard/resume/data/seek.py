@@ -1,165 +1,246 @@
-"""Bring a new iterator of a dataloader to where a saved pass stood, in the fastest way that proves to be exact."""
+"""Bring new iterators to the saved place in an epoch, in the fastest way that proves to be exact."""
 
 import contextlib
 import copy
-import pickle
+import enum
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from lightning_devguard.compat import loaders
-from lightning_devguard.compat.patching import ContextFactory
-from lightning_devguard.findings import Finding, echo
-from lightning_devguard.resume.data.passes import SavedPass, carries_state, copy_state, needs_own_state
-from lightning_devguard.resume.data.tracked import TrackedIterator, TrackedLoader
-from lightning_devguard.resume.data.workers import GLOBAL, worker_count
+from lightning_devguard.compat import fetching, loaders
+from lightning_devguard.compat.loops import TRAIN, fit_loaders
+from lightning_devguard.resume.data.checksum import matches
+from lightning_devguard.resume.data.facts import cycle_lengths
+from lightning_devguard.resume.data.place import DataPlace, Mark
+from lightning_devguard.resume.data.workers import WorkerDraws
+from lightning_devguard.resume.owners import data_generators
+from lightning_devguard.resume.put_back import PutBack
+from lightning_devguard.state.rng import States, moved
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
-def _from_snapshot(tracked: TrackedLoader, saved: SavedPass) -> TrackedIterator:
-    assert saved.snapshot is not None
-    iterator = tracked.restart(saved, copy.deepcopy(saved.snapshot[1]))
-    iterator.record.go_on_from(*saved.snapshot)
-    return iterator
+class Way(enum.Enum):
+    STATE = "load the loaders' own state from the last mark, and then the batches since"
+    SKIP = "drop the samplers' indices without loading their samples"
+    REPLAY = "load every batch of the epoch again"
 
 
-def repeat_end_of_pass(tracked: TrackedLoader, saved: SavedPass) -> None:
-    """Leave a stateful loader's dataset as the `saved` pass left it."""
-    if saved.snapshot is not None and saved.snapshot[1] is not None:
-        iterator = _from_snapshot(tracked, saved)
-        for _ in range(saved.batches - iterator.record.batches + saved.finished):
-            next(iterator, None)
+class Doubt(enum.Enum):
+    """Why the iterators may not be at the saved place."""
+
+    OTHER_BATCH = "a batch was not the one that the saved run got"
+    SHARED_GENERATOR = "the data draws as it goes from a generator that other code draws from too"
+    WORKERS_DRAW = "the workers draw random numbers, and some of their batches were not loaded"
 
 
-@dataclass
-class Seek:
-    """The search for one loader's place. With `prefetched`, the saved pass's last batch is handed out again."""
+@dataclass(frozen=True)
+class Arrival:
+    """How a seek ended. `waiting` is the last fetch, if it is still to be trained on."""
 
-    tracked: TrackedLoader
-    name: str
-    saved: SavedPass
-    prefetched: bool
-    show_progress: bool
-    before_hooks: ContextFactory  # undoes what the epoch's start hooks did to the loader
+    way: Way
+    doubt: Doubt | None
+    waiting: fetching.Fetch | None
+    left_batches_out: bool
+    seconds: float
 
-    def run(self) -> Iterator[Finding]:
-        """Leave the iterator in `tracked.prepared`, and say what that cost and how it differs."""
-        saved, loader = self.saved, self.tracked.loader
-        start_state = saved.start_state
-        if carries_state(loader) and start_state is None and (state := copy_state(loader)):
-            start_state = pickle.loads(state)  # the saved pass was the first of a new loader
-        iterator, started = self._from_state() or self._by_index(), time.monotonic()
-        if iterator is None:
-            iterator = self._replay(copy.deepcopy(start_state))
-            yield self._replay_cost(time.monotonic() - started)
-        iterator.record.start_state = None if start_state is None else pickle.dumps(start_state)
-        yield from self._differences(iterator)
-        if saved.finished:
-            next(iterator, None)
-        if saved.finished or not self.prefetched:
-            iterator.waiting.clear()
-        self.tracked.prepared = iterator
 
-    def _as_at_the_start(self) -> contextlib.AbstractContextManager[object]:
-        return self.before_hooks() if self.saved.before_hooks else contextlib.nullcontext()
+class _Attempt:
+    """One run of new iterators towards the place. Each marked fetch is repeated, and the others are passed over."""
 
-    def _restart(self, state: object = None) -> TrackedIterator:
-        with self._as_at_the_start():
-            return self.tracked.restart(self.saved, state)
+    def __init__(
+        self, trainer: "Trainer", place: DataPlace, way: Way, attributes: PutBack, draws: WorkerDraws, *, is_last: bool
+    ) -> None:
+        self._attributes = attributes
+        self._trainer = trainer
+        self._place = place
+        self._way = way
+        self._draws = draws
+        self._is_last = is_last
+        self._loaders = fit_loaders(trainer)[TRAIN]
+        self._marks = {mark.fetch: mark for mark in place.marks if mark.fetch < place.fetches}
+        self._count = 0
+        self._drawn: set[str] = set()  # the generators that were drawn from since the last mark
+        self._doubt: Doubt | None = None
+        self._left_batches_out = way is Way.STATE
+        self._skip_is_proven = is_last
 
-    def _from_state(self) -> TrackedIterator | None:
-        saved = self.saved
-        if saved.snapshot is None or saved.snapshot[1] is None or (GLOBAL in saved.workers_drew and self._can_replay()):
-            return None
-        with contextlib.suppress(Exception):  # a replay needs no state, and raises the same if the data is at fault
-            with self._as_at_the_start():
-                iterator = _from_snapshot(self.tracked, saved)
-            self._fetch_the_rest(iterator)
-            if self._same_batch(iterator) or (saved.workers_drew and not self._can_replay()):
-                return iterator
-        return None
-
-    def _by_index(self) -> TrackedIterator | None:
-        saved, loader = self.saved, self.tracked.loader
-        if needs_own_state(loader) or not loaders.reads_by_index(loader) or (saved.workers_drew and self._can_replay()):
-            return None
-        iterator = self._restart()
-        with contextlib.suppress(StopIteration):
-            if worker_count(loader):
-                # The last batch is loaded, since its checksum reveals randomness that the workers did not notice.
-                batches = max(0, saved.batches - 1 - loaders.batches_ahead(loader))
-                iterator.record.skip(iterator.inner, batches - batches % loaders.skip_unit(loader))
+    def run(self, start: int, bar: tqdm) -> Arrival:
+        began = time.monotonic()
+        self._count = start
+        last = None
+        try:
+            for stop in self._stops(start):
+                self._pass_over(stop, bar)
+                last = self._fetch(bar)
+                if self._find_doubt() and not self._is_last:
+                    break
             else:
-                iterator.record.skip(iterator.inner, saved.batches - (self.prefetched and not saved.finished))
-                self.tracked.generators().restore(saved.snapshot[2] if saved.snapshot else {})
-        self._fetch_the_rest(iterator)
-        return iterator if self._same_batch(iterator) or not self._can_replay() else None
+                self._pass_over(self._place.fetches, bar)
+                self._set_generators(self._place.generators)
+        except StopIteration:
+            self._doubt = Doubt.OTHER_BATCH
+        waiting = last if self._place.waiting is not None else None
+        return Arrival(self._way, self._find_doubt(), waiting, self._left_batches_out, time.monotonic() - began)
 
-    def _can_replay(self) -> bool:
-        """Whether a replay would put the workers into their saved state."""
-        return not self.saved.reused_workers and self.saved.workers == worker_count(self.tracked.loader)
+    def _find_doubt(self) -> Doubt | None:
+        workers_drew = self._draws.from_global if self._way is Way.STATE else self._draws.from_any
+        return Doubt.WORKERS_DRAW if workers_drew and self._left_batches_out else self._doubt
 
-    def _replay(self, start_state: object) -> TrackedIterator:
-        total = self.saved.batches
-        if self.show_progress:
-            echo(f"DeviceGuard: loading {total} batches of {self.name} again, to reach the saved place.")
-        iterator = self._restart(start_state)
-        options = {"unit": "batch", "file": sys.stderr, "delay": 1.0, "leave": False}
-        with tqdm(desc="Replaying", total=total, disable=not self.show_progress, **options) as bar:
-            self._fetch_the_rest(iterator, bar)
-        return iterator
+    def _stops(self, start: int) -> list[int]:
+        """The fetches that are made one by one: the marked ones, where a loader starts again, and a waiting one."""
+        total = self._place.fetches
+        stops = {0, *self._marks}
+        for length in cycle_lengths(self._trainer):
+            stops.update(range(length, total, length))
+        if self._place.waiting is not None:
+            stops.update((1, total - 1))
+        return sorted(stop for stop in stops if start <= stop < total)
 
-    def _fetch_the_rest(self, iterator: TrackedIterator, bar: tqdm | None = None) -> None:
-        """The last batch is left waiting."""
-        record, last = iterator.record, []
-        with contextlib.suppress(StopIteration):
-            while record.batches < self.saved.batches:
-                last = [next(iterator)]
-                if bar is not None:
-                    bar.update()
-        iterator.waiting = last
+    def _set_generators(self, saved: States) -> None:
+        """If the data's own draws did not lead to the saved state, other code had drawn in between."""
+        generators = data_generators(self._trainer)
+        before = generators.states()
+        generators.restore(saved)
+        if self._drawn & moved(before, generators.states()) and not self._place.has_every_draw:
+            self._doubt = self._doubt or Doubt.SHARED_GENERATOR
+        self._drawn.clear()
 
-    def _same_batch(self, iterator: TrackedIterator) -> bool:
-        checksums = iterator.record.batch_checksum, self.saved.batch_checksum
-        return iterator.record.batches == self.saved.batches and (None in checksums or checksums[0] == checksums[1])
+    def _repeat_start_hooks(self) -> None:
+        """The first epoch's start hooks ran when its iterators existed, and after any fetch ahead of training."""
+        place = self._place
+        fetches_ahead = int(place.waiting is not None)
+        if place.after_hooks is not None and self._way is not Way.STATE and self._count == fetches_ahead:
+            self._attributes.apply_difference(place.made.attributes, place.after_hooks)
 
-    def _same_indices(self, iterator: TrackedIterator) -> bool:
-        return iterator.record.index_checksum() == self.saved.index_checksum
+    def _fetch(self, bar: tqdm) -> fetching.Fetch:
+        self._repeat_start_hooks()
+        mark = self._marks.get(self._count)
+        if mark is not None:
+            self._set_generators(mark.generators)
+        batches = fetching.fetch(self._trainer)
+        self._count += 1
+        bar.update()
+        is_waiting = self._count == self._place.fetches and self._place.waiting is not None
+        checksums = self._place.waiting if is_waiting else mark and mark.checksums
+        if checksums and not matches(batches, checksums):
+            self._doubt = self._doubt or Doubt.OTHER_BATCH
+        elif checksums and self._left_batches_out:
+            self._skip_is_proven = True
+        return batches
 
-    def _replay_cost(self, seconds: float) -> Finding:
-        loader = self.tracked.loader
-        if self.saved.workers_drew or (loaders.reads_by_index(loader) and not needs_own_state(loader)):
-            reason = "its workers draw random numbers"
-            fix = "to skip by index instead, have the dataset make a generator from the epoch and the sample's index."
-        elif needs_own_state(loader):
-            reason, fix = "its saved state did not lead to the same batch", ""
+    def _pass_over(self, stop: int, bar: tqdm) -> None:
+        if stop == self._count:
+            return
+        before = data_generators(self._trainer).states()
+        if self._way is Way.SKIP:
+            for loader, iterator in zip(self._loaders, fetching.iterators(self._trainer), strict=True):
+                self._skip(loader, iterator, stop)
         else:
-            reason = "it has no indices to skip"
-            fix = "to go on at once, use StatefulDataLoader and give the dataset state_dict() and load_state_dict()."
-        message = f"{self.saved.batches} batches of {self.name} were loaded again in {seconds:.1f} s, since {reason}."
-        return Finding("note", "data-replayed", self.name, message, fix)
+            for _ in range(stop - self._count):
+                fetching.fetch(self._trainer)
+                bar.update()
+        self._count = stop
+        self._drawn |= moved(before, data_generators(self._trainer).states())
 
-    def _differences(self, iterator: TrackedIterator) -> Iterator[Finding]:
-        saved, workers = self.saved, worker_count(self.tracked.loader)
-        same_order = iterator.record.by_index and self._same_indices(iterator)
-        same = self._same_batch(iterator) and (same_order or not iterator.record.by_index)
-        order = "The order of the samples is kept, and random augmentation differs."
-        if saved.workers != workers and (same_order or same):
-            message = f"{self.name} had {saved.workers} worker(s) and now has {workers}. {order}"
-            if saved.workers_drew or not saved.workers or not workers:
-                yield Finding("note", "workers-changed", self.name, message, f"pass num_workers={saved.workers}.")
-        elif saved.reused_workers and (saved.workers_drew or (same_order and not same)):
-            message = f"{self.name} has persistent workers that draw random numbers, and their state is not saved."
-            message += f" {order}" if same_order else " Batches may repeat or be skipped."
-            fix = "pass persistent_workers=False from the start of a run."
-            yield Finding("warning", "persistent-workers", self.name, message, fix)
-        elif not same:
-            message = f"Batch {saved.batches} of {self.name} is not the one that the saved run got. "
-            message += order if same_order else "Samples may repeat or be skipped in this epoch."
-            fix = (
-                f"keep the data and num_workers={saved.workers}. Give the dataset a generator of its own with a fixed "
-                "seed. If it keeps other state, use StatefulDataLoader and give it state_dict() and load_state_dict()."
+    def _skip(self, loader: Any, iterator: Iterator[Any], stop: int) -> None:
+        batches = stop - self._count
+        if not loaders.worker_count(loader):
+            loaders.skip_indices(iterator, batches)
+            return
+        # Workers may keep a state that the guard cannot see, so a later checksum has to show that skipping is safe.
+        is_checked = stop in self._marks and bool(self._marks[stop].checksums)
+        # The batches that the workers have been asked for already must be taken from them.
+        skipped = max(0, batches - loaders.batches_ahead(loader)) if is_checked or self._skip_is_proven else 0
+        skipped -= skipped % loaders.skip_unit(loader)
+        loaders.skip_indices(iterator, skipped)
+        self._left_batches_out |= skipped > 0
+        for _ in range(batches - skipped):
+            next(iterator, None)
+
+
+class Seek:
+    """The search for the place. Loaders whose index is in `batches` read those in place of their sampler's."""
+
+    def __init__(
+        self, trainer: "Trainer", place: DataPlace, attributes: PutBack, draws: WorkerDraws, batches: Mapping[int, Any]
+    ) -> None:
+        self._trainer = trainer
+        self._place = place
+        self._attributes = attributes
+        self._draws = draws
+        self._batches = batches
+        self._loaders = fit_loaders(trainer)[TRAIN]
+
+    def run(self) -> Arrival:
+        """Try each way in turn. If none is exact, end with the one that comes closest."""
+        *faster, last = self._ways()
+        for way in faster:
+            with contextlib.suppress(Exception):  # a replay needs no state, and raises the same if the data is at fault
+                if (arrival := self._attempt(way, is_last=False)).doubt is None:
+                    return arrival
+        arrival = self._attempt(last, is_last=True)
+        if arrival.doubt is Doubt.OTHER_BATCH and Way.STATE in faster:
+            return self._attempt(Way.STATE, is_last=True)
+        return arrival
+
+    def _ways(self) -> list[Way]:
+        # A stream that has been read once cannot be read again.
+        if any(isinstance(loader, Iterator) and not loaders.is_stateful(loader) for loader in self._loaders):
+            return [Way.REPLAY]
+        if self._state_mark() is not None:
+            faster = [Way.STATE]
+        elif all(loaders.reads_by_index(one) and not loaders.needs_own_state(one) for one in self._loaders):
+            faster = [Way.SKIP]
+        else:
+            return [Way.REPLAY]
+        # A replay cannot bring back workers that had served earlier epochs, or of which there were more or fewer.
+        pairs = zip(self._loaders, self._place.loaders, strict=True)
+        is_futile = any(saved.reused_workers or saved.workers != loaders.worker_count(one) for one, saved in pairs)
+        return faster if is_futile else [*faster, Way.REPLAY]
+
+    def _state_mark(self) -> Mark | None:
+        """The last mark with the loaders' states whose fetch can be compared. A waiting fetch has to be made again."""
+        place = self._place
+        if not all(map(loaders.is_stateful, self._loaders)):
+            return None
+        marks = [mark for mark in place.marks if mark.loader_states and mark.fetch < place.fetches]
+        return marks[-1] if marks else None
+
+    def _attempt(self, way: Way, *, is_last: bool) -> Arrival:
+        mark = self._state_mark() if way is Way.STATE else None
+        start = mark.fetch if mark else 0
+        self._start_iterators(mark)
+        is_shown = way is not Way.SKIP and self._trainer.is_global_zero
+        options = {"desc": "DeviceGuard: loading earlier batches again", "unit": "batch", "delay": 1.0, "leave": False}
+        with tqdm(total=self._place.fetches - start, disable=not is_shown, file=sys.stderr, **options) as bar:
+            return _Attempt(self._trainer, self._place, way, self._attributes, self._draws, is_last=is_last).run(
+                start, bar
             )
-            yield Finding("warning", "data-differs", self.name, message, fix)
+
+    def _load_states(self, mark: Mark) -> None:
+        if self._place.after_hooks is not None and not any(map(loaders.worker_count, self._loaders)):
+            self._attributes.apply(self._place.after_hooks)
+        for loader, state in zip(self._loaders, mark.loader_states or (), strict=False):
+            loader.load_state_dict(copy.deepcopy(state))
+
+    def _start_iterators(self, mark: Mark | None) -> None:
+        place = self._place
+        with self._draws.watching(), contextlib.ExitStack() as stack:
+            # Persistent workers keep the data as it was when training began.
+            self._attributes.apply([])
+            data_generators(self._trainer).restore(place.made.generators)
+            for loader, saved in zip(self._loaders, place.loaders, strict=True):
+                loaders.reset_workers(loader, running=saved.reused_workers and mark is None)
+            self._attributes.apply(place.made.attributes)
+            data_generators(self._trainer).restore(place.made.generators)
+            if mark is not None:
+                self._load_states(mark)
+            for index, batches in self._batches.items():
+                stack.enter_context(loaders.next_pass_reads(self._loaders[index], batches))
+            fetching.start_iterators(self._trainer)

@@ -1,0 +1,208 @@
+"""The user's objects in a fit, by the paths under which checkpoints store their attributes and generators."""
+
+import argparse
+import dis
+import functools
+import types
+from collections.abc import Container, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from lightning_devguard.compat.fsdp import flattened_parameters
+from lightning_devguard.compat.lightning import (
+    HPARAMS_ATTRIBUTE,
+    RUN_ATTRIBUTES,
+    has_flat_shards,
+    is_hyperparameter_dict,
+    lightning_package,
+)
+from lightning_devguard.compat.loops import TRAIN, fit_loaders, loader_source
+from lightning_devguard.compat.torch import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS, UNSAVED_BUFFERS
+from lightning_devguard.files.keys import COMPILED
+from lightning_devguard.state import modules
+from lightning_devguard.state.inventory import Inventory, Owner
+from lightning_devguard.state.objects import BOOKKEEPING, SCALARS, attributes_of, generators_under, objects_under
+from lightning_devguard.state.ownership import is_project_code, is_users
+from lightning_devguard.state.rng import Generators
+from lightning_devguard.state.tree import is_ignored
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+# An object with a `state_dict` has this one attribute, and a module has one of the second kind for each parameter.
+STATE_DICT = "state_dict()"
+REQUIRES_GRAD = ".requires_grad"
+_DATA = (Dataset, Sampler, DataLoader)
+_HOLDERS = (list, tuple, dict, functools.partial, argparse.Namespace, types.SimpleNamespace)
+# The hyperparameters are an object of their own, and a DataLoader notes its length when it is asked for it.
+_NOT_STATE = (BOOKKEEPING - {"training"}) | RUN_ATTRIBUTES | {COMPILED_CALL, HPARAMS_ATTRIBUTE, "trainer"}
+_NOT_STATE |= {"_IterableDataset_len_called"}
+
+
+def named_loaders(trainer: "Trainer") -> dict[str, Any]:
+    return {f"{hook}[{i}]": loader for hook, found in fit_loaders(trainer).items() for i, loader in enumerate(found)}
+
+
+def _train_loaders(trainer: "Trainer") -> dict[str, Any]:
+    return {name: loader for name, loader in named_loaders(trainer).items() if name.startswith(TRAIN)}
+
+
+def named_callbacks(trainer: "Trainer") -> dict[str, Any]:
+    """Every callback but the guard, under its class and its number among those of that class."""
+    found: dict[str, Any] = {}
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if not any(cls.__module__ == "lightning_devguard.callback" for cls in type(callback).__mro__):
+            name = f"{type(callback).__name__}#"
+            found[f"{name}{sum(key.startswith(name) for key in found)}"] = callback
+    return found
+
+
+def held_generators(trainer: "Trainer") -> dict[str, Any]:
+    """Those of the loaders, the DataModule, the callbacks and the model."""
+    roots = named_loaders(trainer) | {"datamodule": getattr(trainer, "datamodule", None)} | named_callbacks(trainer)
+    # A compiled module and its wrapper share a name, and the inner one comes later.
+    for name, module in trainer.lightning_module.named_modules(prefix="model"):
+        roots[name.replace(f".{COMPILED}", "")] = module
+    return generators_under(roots, [trainer])
+
+
+def all_generators(trainer: "Trainer") -> Generators:
+    return Generators(held_generators(trainer), trainer.strategy.root_device)
+
+
+def data_generators(trainer: "Trainer") -> Generators:
+    """Those that the training loaders can draw from in this process."""
+    return Generators(generators_under(_train_loaders(trainer), [trainer, trainer.lightning_module]))
+
+
+def hook_generators(trainer: "Trainer", hook: str) -> Generators:
+    """Those that a dataloader hook can draw from."""
+    return Generators(generators_under({"owner": loader_source(trainer, hook)}, [trainer]))
+
+
+@functools.cache
+def _has_state_dict(cls: type) -> bool:
+    return hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+
+
+@functools.cache
+def _assigned_by_lightning(cls: type) -> frozenset[str]:
+    """The attributes that belong to Lightning in a subclass of one of its callbacks, such as a ModelCheckpoint's."""
+    members = (member for base in cls.__mro__ if not is_users(base) for member in vars(base).values())
+    functions = (getattr(member, "fset", member) for member in members)
+    codes = (function.__code__ for function in functions if isinstance(function, types.FunctionType))
+    return frozenset(op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
+
+
+def _module_values(module: nn.Module) -> dict[str, Any]:
+    state = vars(module)
+    values = {name: value for name, value in state.items() if name not in _NOT_STATE}
+    if not is_users(type(module)):  # torch's other attributes are caches, such as the weight that pruning computes
+        values = {name: value for name, value in values.items() if type(value) in SCALARS}
+    for name, parameter in state[PARAMETERS].items():
+        if parameter is not None:
+            values[name + REQUIRES_GRAD] = parameter.requires_grad
+    for name in state[UNSAVED_BUFFERS]:
+        values[name] = state[BUFFERS].get(name)
+    for name, child in state[CHILDREN].items():
+        values[name] = child if child is None else modules.unwrap_module(child)
+    return values
+
+
+def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
+    cls = type(node)
+    if issubclass(cls, nn.Module):
+        return _module_values(node)
+    if _has_state_dict(cls) and not is_root and not issubclass(cls, _DATA):
+        return {STATE_DICT: node.state_dict()}
+    skipped = _NOT_STATE | _assigned_by_lightning(cls) if is_root and not issubclass(cls, _DATA) else _NOT_STATE
+    return {name: value for name, value in attributes_of(node).items() if type(name) is str and name not in skipped}
+
+
+def _may_hold_state(part: Any, home: type) -> bool:
+    """Objects of other libraries stay closed unless they offer a state: a logger's run belongs to one process."""
+    cls = type(part)
+    if issubclass(cls, (nn.Module, torch.Tensor, type)):
+        return False
+    if issubclass(cls, _HOLDERS) or is_hyperparameter_dict(cls) or _has_state_dict(cls):
+        return True
+    return is_project_code(cls, home)
+
+
+def _owners(objects: Mapping[str, Any], roots: Mapping[str, Any], ignore: Iterable[str]) -> dict[str, Owner]:
+    found = {}
+    closed: list[str] = []
+    for path, node in objects.items():
+        if path.startswith(tuple(closed)) or not (attributes_of(node) or path in roots):
+            continue
+        values = _values(node, is_root=path in roots)
+        if STATE_DICT in values:
+            closed.append(f"{path}.")
+        if ignore:
+            values = {name: value for name, value in values.items() if not _is_ignored(f"{path}.{name}", ignore)}
+        found[path] = Owner(node, values)
+    return found
+
+
+def _without(owner: Owner, names: Container[str]) -> Owner:
+    return Owner(owner.node, {name: value for name, value in owner.values.items() if name not in names})
+
+
+def _is_ignored(path: str, globs: Iterable[str]) -> bool:
+    return is_ignored(path, globs) or is_ignored(path.removeprefix("model."), globs)
+
+
+def _lightnings_objects(trainer: "Trainer") -> list[Any]:
+    """Lightning restores these itself, or they belong to one process."""
+    schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+    return [trainer, *trainer.optimizers, *schedulers, *trainer.loggers, *trainer.callbacks]  # type: ignore[attr-defined]
+
+
+def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
+    """The module tree, the user's callbacks and the DataModule, with the objects that they hold."""
+    model = trainer.lightning_module
+    layers = modules.layers(model)
+    roots = {modules.join("model", path): layer for path, layer in layers.items() if not modules.is_torchmetric(layer)}
+    roots |= {name: callback for name, callback in named_callbacks(trainer).items() if is_users(type(callback))}
+    if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+        roots["datamodule"] = datamodule
+    wrapper = lightning_package(trainer).core.optimizer.LightningOptimizer
+
+    def enters(part: Any) -> bool:
+        return not issubclass(type(part), (*_DATA, wrapper)) and _may_hold_state(part, type(model))
+
+    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values()]
+    # Torch's own layers hold no such objects, and a large model has thousands of them.
+    searched = {path: root for path, root in roots.items() if is_users(type(root))}
+    objects = roots | objects_under(searched, skipped, enters)
+    # GradientAccumulationScheduler sets this in a hook that a resume inside an epoch does not call again.
+    settings = Owner(trainer, {"accumulate_grad_batches": trainer.accumulate_grad_batches})
+    owners = _owners(objects, roots, ignore) | {"trainer": settings}
+    if has_flat_shards(trainer):
+        flattened = flattened_parameters(layers.values())
+        owners = {path: _without(owner, flattened.get(id(owner.node), ())) for path, owner in owners.items()}
+    return owners
+
+
+def data_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
+    """The training loaders, with their datasets, samplers and transforms."""
+    model = trainer.lightning_module
+    roots = _train_loaders(trainer)
+
+    def enters(part: Any) -> bool:
+        is_transform = callable(part) and is_users(type(part))
+        return issubclass(type(part), _DATA) or is_transform or _may_hold_state(part, type(model))
+
+    skipped = [*_lightnings_objects(trainer), getattr(trainer, "datamodule", None), *model.modules()]
+    return _owners(objects_under(roots, skipped, enters), roots, ignore)
+
+
+class Inventories:
+    """The data has an inventory of its own, since its values at the start are needed before the first iterator."""
+
+    def __init__(self, trainer: "Trainer", ignore: Iterable[str]) -> None:
+        self.model = Inventory(functools.partial(model_owners, trainer, ignore))
+        self.data = Inventory(functools.partial(data_owners, trainer, ignore))

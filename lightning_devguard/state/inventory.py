@@ -1,0 +1,191 @@
+"""Which plain attributes has training changed? The inventory holds a digest of each from the start, and compares.
+
+It only reads. `resume/put_back.py` is the other half, which gives the changes to a resumed run.
+"""
+
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_devguard.state.digests import ITERATOR, digest
+from lightning_devguard.state.plain_values import Encoded, Encoder, NotPlainError
+
+BUDGET_BYTES = 16 * 2**20
+ABSENT = "<absent>"
+REMOVED: Encoded = ("removed", None)
+# No file can hold the place of an iterator, so one always counts as changed.
+USED_ITERATOR = "<used iterator>"
+_LONGEST_LABEL = 32
+
+# The path of an object, and the name of one of its attributes.
+Key = tuple[str, str]
+
+
+class Owner(NamedTuple):
+    """An object, and the present values of those of its attributes that may be training state."""
+
+    node: Any
+    values: Mapping[str, Any]
+
+
+# Each object by its path, with the digest of each of its attributes.
+Reading = dict[str, tuple[Owner, dict[str, str]]]
+
+
+class Watch(NamedTuple):
+    """The values before a block, and once it has ended, the attributes that it changed."""
+
+    before: Reading
+    changed: set[Key]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One attribute that training has changed. Checkpoints store these fields under their names.
+
+    Attributes:
+        given: The digests of the value as the code gave it. The last is from the start of training. An earlier one is
+            from before the sanity check or a dataloader hook, if one of those changed it.
+        saved: The digest of the value as training left it.
+        value: That value. None if it is too large or not plain data, or may hold validation samples.
+        in_place: Whether training edited the value rather than assigned another.
+        by_validation: Whether a validation changed it.
+    """
+
+    owner: str
+    name: str
+    given: list[str]
+    saved: str
+    value: Encoded | None
+    in_place: bool = False
+    by_validation: bool = False
+
+    @property
+    def key(self) -> Key:
+        return self.owner, self.name
+
+    @property
+    def path(self) -> str:
+        """In the names that the user types. Lightning and torchdata keep these two behind properties."""
+        return f"{self.owner}.{self.name}".replace("._hparams", ".hparams").replace(".__dataset", ".dataset")
+
+
+def _class_default(node: Any, name: str) -> str:
+    defaults = (vars(cls)[name] for cls in type(node).__mro__ if name in vars(cls))
+    return next(map(digest, defaults), ABSENT)
+
+
+def present_digest(owner: Owner, name: str) -> str:
+    """An attribute that the object lacks has the value of the class variable, if there is one."""
+    return digest(owner.values[name]) if name in owner.values else _class_default(owner.node, name)
+
+
+def _is_summary(value: Any) -> bool:
+    """Whether `value` is a number, a short label or a history of numbers. Arrays and texts may be samples."""
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_LABEL
+    if isinstance(value, dict):
+        return all(not isinstance(item, str) and _is_summary(item) for item in value.values())
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return all(not isinstance(item, (str, list)) and _is_summary(item) for item in value)
+    return not isinstance(value, (torch.Tensor, np.ndarray)) or value.ndim == 0
+
+
+class Inventory:
+    """Follows the attributes of the objects that `owners` gives by path."""
+
+    def __init__(self, owners: Callable[[], dict[str, Owner]]) -> None:
+        self.owners = owners
+        self._start: dict[str, dict[str, str]] = {}
+        self._start_ids: dict[str, dict[str, int]] = {}
+        self._owner_ids: dict[str, int] = {}
+        self._before_start: dict[Key, str] = {}
+        self._inherited: dict[Key, list[str]] = {}
+        self._by_validation: set[Key] = set()
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._start)
+
+    def note_start(self) -> None:
+        """Take the values of each object that is new. A dataloader hook may give new objects under the old paths."""
+        for path, owner in self.owners().items():
+            if self._owner_ids.get(path) == id(owner.node):
+                continue
+            if path in self._owner_ids:
+                self._inherited = {key: given for key, given in self._inherited.items() if key[0] != path}
+            self._owner_ids[path] = id(owner.node)
+            self._start[path] = {name: digest(value) for name, value in owner.values.items()}
+            self._start_ids[path] = {name: id(value) for name, value in owner.values.items()}
+
+    def inherit(self, change: Change) -> None:
+        """Go on from an earlier run's change, so that the next checkpoint still compares with the first start."""
+        self._inherited[change.key] = change.given
+        if change.by_validation:
+            self._by_validation.add(change.key)
+
+    def read(self) -> Reading:
+        return {path: (owner, _digests(owner)) for path, owner in self.owners().items()}
+
+    @contextlib.contextmanager
+    def watching(self, *, is_validation: bool) -> Iterator[Watch]:
+        """Count what the block changes as training's work, also if training has not started yet."""
+        watch = Watch(self.read(), set())
+        yield watch
+        for path, (owner, digests) in self.read().items():
+            before = watch.before[path][1] if path in watch.before else digests
+            for name, _ in digests.items() - before.items():
+                watch.changed.add((path, name))
+                if not self.has_started:
+                    self._before_start.setdefault((path, name), before.get(name) or _class_default(owner.node, name))
+        if is_validation:
+            self._by_validation |= watch.changed
+
+    def changes(self, reading: Reading | None = None) -> list[Change]:
+        """`reading` is one of the present values, if the caller has it already."""
+        encoder = Encoder(BUDGET_BYTES)
+        found = []
+        earlier = defaultdict(set)
+        for path, name in (*self._inherited, *self._before_start):
+            earlier[path].add(name)
+        for path, (owner, digests) in (reading or self.read()).items():
+            if path not in self._start:
+                continue
+            names = {name for name, _ in digests.items() ^ self._start[path].items()} | earlier.get(path, set())
+            names.update(name for name, text in digests.items() if text == ITERATOR)
+            found += filter(None, (self._change(path, owner, name, encoder) for name in sorted(names)))
+        return found
+
+    def _given(self, path: str, owner: Owner, name: str) -> list[str]:
+        key = path, name
+        if key in self._inherited:
+            return self._inherited[key]
+        start = self._start[path].get(name) or _class_default(owner.node, name)
+        return [self._before_start[key], start] if key in self._before_start else [start]
+
+    def _change(self, path: str, owner: Owner, name: str, encoder: Encoder) -> Change | None:
+        given = self._given(path, owner, name)
+        value = owner.values.get(name)
+        saved = present_digest(owner, name)
+        if saved == ITERATOR:
+            saved = USED_ITERATOR
+        if set(given) == {saved}:
+            return None
+        by_validation = (path, name) in self._by_validation
+        encoded = None
+        if name not in owner.values:
+            encoded = REMOVED
+        elif not by_validation or _is_summary(value):
+            with contextlib.suppress(NotPlainError):
+                encoded = encoder.encode(value)
+        in_place = self._start_ids[path].get(name) == id(value)
+        return Change(path, name, given, saved, encoded, in_place, by_validation)
+
+
+def _digests(owner: Owner) -> dict[str, str]:
+    return {name: digest(value) for name, value in owner.values.items()}

@@ -1,0 +1,117 @@
+"""Turn an attribute's value into data that `weights_only=True` accepts, and back, without losing its type."""
+
+import json
+import pathlib
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_devguard.state.objects import SCALARS
+
+# The kind of a value, and its data.
+Encoded = tuple[str, Any]
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
+_FACTORIES: dict[str, Any] = {"list": list, "set": set, "dict": dict, "int": int, "float": float}
+# Only the kind of a generator is kept here. Its state is restored with all other random state.
+_GENERATORS: dict[type, Callable[[], Any]] = {
+    torch.Generator: torch.Generator,
+    random.Random: random.Random,
+    np.random.RandomState: np.random.RandomState,
+    np.random.Generator: np.random.default_rng,
+}
+# Each value takes time to write and to read, and a tensor also takes a record of its own in the file.
+_BYTES_PER_VALUE = 100
+_BYTES_PER_TENSOR = 2_000
+
+
+class NotPlainError(ValueError):
+    """A value is of a type that cannot be stored, or is too large."""
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
+class Encoder:
+    """Encodes values until they add up to `budget` bytes. A value that is refused uses up nothing."""
+
+    def __init__(self, budget: int) -> None:
+        self._left = budget
+
+    def encode(self, value: Any) -> Encoded:
+        left = self._left
+        try:
+            return self._encode(value)
+        except (NotPlainError, RecursionError) as error:  # a container may hold itself
+            self._left = left
+            raise NotPlainError(str(error)) from None
+
+    def _encode(self, value: Any) -> Encoded:
+        cls = type(value)
+        self._spend(_BYTES_PER_VALUE)
+        if cls in SCALARS or (cls is list and len(value) < self._left and SCALARS.issuperset(map(type, value))):
+            text = json.dumps(value)
+            self._spend(len(text))
+            return "json", text
+        if cls is torch.Tensor or issubclass(cls, (np.ndarray, np.generic)):
+            return self._encode_array(value)
+        if cls in _GENERATORS:
+            return "generator", _full_name(cls)
+        if issubclass(cls, pathlib.Path):
+            return "path", str(value)
+        return self._encode_container(value)
+
+    def _encode_array(self, value: Any) -> Encoded:
+        if isinstance(value, torch.Tensor):
+            if value.layout != torch.strided or value.is_meta or value.is_quantized or value.is_nested:
+                raise NotPlainError("the tensor is not dense")
+            self._spend(_BYTES_PER_TENSOR + value.nbytes)
+            return "tensor" if value.is_cpu else "device", value.detach().to("cpu", copy=True)
+        if value.dtype.kind not in "biuf" or not value.dtype.isnative:
+            raise NotPlainError(f"an array of {value.dtype} is not plain data")
+        self._spend(_BYTES_PER_TENSOR + value.nbytes)
+        return "array" if isinstance(value, np.ndarray) else "scalar", torch.from_numpy(np.array(value))
+
+    def _encode_container(self, value: Any) -> Encoded:
+        cls = type(value)
+        if cls in _SEQUENCES.values():
+            return cls.__name__, [self._encode(item) for item in value]
+        if cls in _MAPPINGS.values():
+            return cls.__name__, [self._encode(pair) for pair in value.items()]
+        if cls is deque:
+            return "deque", (value.maxlen, self._encode(list(value)))
+        if cls is defaultdict and value.default_factory in _FACTORIES.values():
+            return "defaultdict", (value.default_factory.__name__, self._encode(dict(value)))
+        raise NotPlainError(f"{cls.__name__} is not plain data")
+
+    def _spend(self, nbytes: int) -> None:
+        if nbytes > self._left:
+            raise NotPlainError("the values are too large")
+        self._left -= nbytes
+
+
+def decode(encoded: Encoded, device: torch.device) -> Any:
+    """A new value, which shares no memory with `encoded`. A tensor that was not on the CPU goes to `device`."""
+    kind, data = encoded
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind]([decode(item, device) for item in data])
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind](dict(decode(pair, device) for pair in data))
+    decoders: dict[str, Callable[[], Any]] = {
+        "json": lambda: json.loads(data),
+        "path": lambda: pathlib.Path(data),
+        "deque": lambda: deque(decode(data[1], device), data[0]),
+        "defaultdict": lambda: defaultdict(_FACTORIES[data[0]], decode(data[1], device)),
+        "generator": lambda: next(make() for cls, make in _GENERATORS.items() if _full_name(cls) == data),
+        "array": lambda: data.numpy().copy(),
+        "scalar": lambda: data.numpy()[()],
+        "tensor": lambda: data.clone(),
+        "device": lambda: data.to(device, copy=True),
+    }
+    return decoders[kind]()
