@@ -52,10 +52,12 @@ def train(make_callback, folder, scratch, progress, epochs=-1):
     def watched(save):
         @functools.wraps(save)
         def run(*arguments):
-            progress.files_before, started = len(list(folder.glob("*.ckpt"))), time.perf_counter()
+            progress.files_before = len(list(folder.glob("*.ckpt")))
+            started = time.perf_counter()
             progress.inside = True
             save(*arguments)
-            progress.inside, progress.seconds = False, time.perf_counter() - started
+            progress.inside = False
+            progress.seconds = time.perf_counter() - started
             progress.saves += 1
 
         return run

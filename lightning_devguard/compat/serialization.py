@@ -12,7 +12,8 @@ from torch import Tensor
 LOAD_SKIPS_DATA = torch.__version__ >= "2.7"
 # The functions by which a pickle rebuilds a tensor: a view of a storage, a subclass, or one that has no storage.
 REBUILD_VIEW = ("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
-REBUILD_SUBCLASS, REBUILD_ON_DEVICE = "torch._tensor._rebuild_from_type_v2", "torch._utils._rebuild_device_tensor"
+REBUILD_SUBCLASS = "torch._tensor._rebuild_from_type_v2"
+REBUILD_ON_DEVICE = "torch._utils._rebuild_device_tensor"
 # These look at the values of what they rebuild, so they fail where the data was skipped.
 REBUILD_FROM_VALUES = frozenset(
     f"torch._utils._rebuild_{kind}" for kind in ("sparse_tensor", "nested_tensor", "qtensor")

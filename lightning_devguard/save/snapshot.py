@@ -16,7 +16,7 @@ import threading
 import types
 import uuid
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import IO, Any
@@ -198,9 +198,8 @@ def _cut_out(views: Sequence[Tensor], stored: int) -> tuple[UntypedStorage, list
     if stored - first.nbytes < _TOLERATED_WASTE or not all(view.numel() for view in views):
         return None
     layouts = _layouts(views)
-    places = {(offset, shape, strides) for _, offset, shape, strides, _ in layouts}
-    start = min(offset for offset, _, _ in places)
-    length = max(_end(*place) for place in places) - start
+    places = {layout[1:4] for layout in layouts}  # offset, shape and strides
+    start, length = _span(places)
     # A single view with gaps, such as a column, is copied without them.
     closes_gaps = len(places) == 1 and first.numel() < length
     part = first if closes_gaps else first.as_strided((length,), (1,), start)
@@ -214,8 +213,11 @@ def _cut_out(views: Sequence[Tensor], stored: int) -> tuple[UntypedStorage, list
     return part.untyped_storage(), moved
 
 
-def _end(offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    return offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+def _span(places: Collection[tuple[int, tuple[int, ...], tuple[int, ...]]]) -> tuple[int, int]:
+    """The start and the length of the shortest run of elements that holds all these views."""
+    start = min(offset for offset, _, _ in places)
+    last = max(offset + sum(map(operator.mul, shape, strides)) - sum(strides) for offset, shape, strides in places)
+    return start, last + 1 - start
 
 
 def write_archive(snapshot: Snapshot, file: IO[bytes], cancelled: threading.Event | None = None) -> None:

@@ -66,13 +66,16 @@ class CallRecorder:
         direct = _direct_forward_arguments(self._model) if layer else None
         if direct is None:
             self._in_direct_forward = False
-        elif self._in_direct_forward:
-            return  # that call of `forward` is kept already
-        elif all(tensor in batch_copies for _, tensor in tree.tensors(direct, "")):
-            # Its arguments are still the batch's tensors, so `forward` itself can be called again with them.
-            self._in_direct_forward = True
-            layer = ""
-            arguments = direct
+            self._keep(layer, arguments, batch_copies)
+        elif not self._in_direct_forward:  # otherwise that call of `forward` is kept already
+            # If its arguments are still the batch's tensors, `forward` itself can be called again with them.
+            self._in_direct_forward = all(tensor in batch_copies for _, tensor in tree.tensors(direct, ""))
+            if self._in_direct_forward:
+                self._keep("", direct, batch_copies)
+            else:
+                self._keep(layer, arguments, batch_copies)
+
+    def _keep(self, layer: str, arguments: Arguments, batch_copies: Mapping[Tensor, Tensor]) -> None:
         self._counts[layer] += 1
         call = self._copied_early
         self._copied_early = None
