@@ -4,8 +4,10 @@ Code takes its CUDA branches, under torch's own CUDA autocast and GradScaler. Th
 fused attention, and nothing runs asynchronously. The stand-in edits a C++ vtable, so it is tied to one build of torch.
 """
 
+import contextlib
 import ctypes
 import functools
+import importlib
 import os
 import platform
 import types
@@ -26,6 +28,7 @@ _HEADER_WORDS = 2
 _TABLE_WORDS = 96
 _IS_BUILT = 2
 _HAS_PRIMARY_CONTEXT = 4
+_NAMESPACES = ("aten", "torchvision")
 _libraries = []
 
 
@@ -52,7 +55,7 @@ def install():
     _claim_a_cuda_context()
     _replace_cuda_functions()
     _label_memory_as_cuda()
-    _libraries.append(_replace_cuda_kernels())
+    _libraries.extend(_replace_cuda_kernels())
     meters.attach()
     torch.autograd.set_multithreading_enabled(False)
     os.environ["USE_HUB_KERNELS"] = "NO"  # transformers would download native CUDA kernels
@@ -117,9 +120,15 @@ def _label_memory_as_cuda():
 
 
 def _kernels_for(key):
-    """A replacement for each of aten's operators that has a kernel under this dispatch key."""
-    names = [name for name in _C._dispatch_get_registrations_for_dispatch_key(key) if name.startswith("aten::")]
-    return {op: kernels._kernel(op) for op in map(kernels._op, names)}
+    """A replacement for each operator of torch and torchvision that has a kernel under this dispatch key."""
+    table = {}
+    for full_name in _C._dispatch_get_registrations_for_dispatch_key(key):
+        namespace, _, name = full_name.partition("::")
+        if namespace in _NAMESPACES:
+            packet, _, overload = name.partition(".")
+            op = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+            table[op] = kernels._kernel(op)
+    return table
 
 
 def _softmax(op, x, dim, half_to_float):
@@ -142,6 +151,8 @@ def _cuda_only_kernels():
 
 
 def _replace_cuda_kernels():
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torchvision")  # registers the operators of detectors
     composites = kernels.composite_kernels()
     tables = {
         "CUDA": _kernels_for("CUDA") | kernels.device_kernels() | composites | _cuda_only_kernels(),
@@ -149,10 +160,10 @@ def _replace_cuda_kernels():
         "NestedTensorCUDA": _kernels_for("NestedTensorCUDA") | kernels.nested_layout_kernels(),
         "CPU": {torch.ops.aten._pin_memory.default: lambda tensor, device=None: tensor.clone()},
     }
-    library = torch.library.Library("aten", "IMPL")
+    libraries = {name: torch.library.Library(name, "IMPL") for name in _NAMESPACES}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about each kernel that is replaced
         for key, table in tables.items():
             for op, kernel in table.items():
-                library.impl(op, kernel, key, allow_override=True)
-    return library
+                libraries[op.namespace].impl(op, kernel, key, allow_override=True)
+    return libraries.values()

@@ -59,7 +59,6 @@ def test_the_run_passes_and_is_unchanged(project):
         assert {report.metrics[f"parity/{name}/gap"] for name in report.compared_metrics()} == {0}, report
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_the_library_loads_and_resumes_the_file(project):
     first, second = DeviceGuard(), DeviceGuard()
     unbroken = seeded_run(project, first)
@@ -70,7 +69,6 @@ def test_the_library_loads_and_resumes_the_file(project):
     assert_same_weights(resumed, unbroken)
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_mixed_precision_passes(project, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # oneDNN has no bf16 LSTM for most processors
     guard = DeviceGuard()
@@ -78,7 +76,6 @@ def test_mixed_precision_passes(project, monkeypatch):
     assert_passed(guard, 1)
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_a_second_device_passes(project, accelerator, monkeypatch):
     if accelerator["accelerator"] != "cuda":
         monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # transformers refuses to look up kernels for an unknown device
@@ -88,7 +85,16 @@ def test_a_second_device_passes(project, accelerator, monkeypatch):
     assert_same_weights(project.load(guard.reports[0].checkpoint), model)
 
 
-@pytest.mark.usefixtures("_one_worker")
+@pytest.mark.parametrize("accelerator", ["cuda"], indirect=True)
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_mixed_precision_on_cuda_passes(project, precision, accelerator):
+    if precision == "16-mixed" and project.__name__.endswith("forecasts"):
+        pytest.skip("its attention mask of -1e9 does not fit float16, with or without the guard")
+    guard = DeviceGuard()
+    seeded_run(project, guard, epochs=1, precision=precision, **accelerator)
+    assert_passed(guard, 1)
+
+
 def test_darts_saves_and_loads_a_model_that_holds_the_guard():
     series, guard = open_project("series"), DeviceGuard()
     model = series.fit(series.forecaster([guard], epochs=1))
@@ -127,7 +133,6 @@ class HalveOutputLayer(pl.Callback):
         checkpoint["state_dict"]["output_layer.weight"] = model.output_layer.weight.detach().half()
 
 
-@pytest.mark.usefixtures("_one_worker")
 @pytest.mark.parametrize(
     ("name", "fault", "kind", "path"),
     [

@@ -13,11 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lightning_devguard import DeviceGuard
 from tests.toys import make_trainer, problems
 
-pytestmark = [
-    pytest.mark.ecosystem,
-    pytest.mark.usefixtures("_one_worker"),
-    pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"]),
-]
+pytestmark = pytest.mark.ecosystem
+in_each_precision = pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 
 LIBRARIES = {"digits": "sklearn", "manual": "peft"}
 EPOCHS = 2
@@ -50,6 +47,7 @@ def steps(curve):
     return [step for step, _ in curve]
 
 
+@in_each_precision
 def test_a_healthy_run_passes_is_plotted_and_is_unchanged(project, precision):
     guard = DeviceGuard()
     guarded = fine_tune(project, project.Healthy, precision, guard)
@@ -71,6 +69,7 @@ def test_a_healthy_run_passes_is_plotted_and_is_unchanged(project, precision):
     torch.testing.assert_close(guarded.state_dict(), unguarded.state_dict(), rtol=0, atol=0)
 
 
+@in_each_precision
 def test_a_planted_fault_fails_by_name(project, precision):
     guard = DeviceGuard()
     fine_tune(project, project.Faulty, precision, guard)
@@ -79,3 +78,12 @@ def test_a_planted_fault_fails_by_name(project, precision):
         culprits = [finding.path for finding in report.findings if finding.severity == "error"]
         assert all(project.CULPRIT in path for path in culprits), report
         assert culprits
+
+
+@pytest.mark.parametrize("accelerator", ["cuda"], indirect=True)
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_a_healthy_run_on_cuda_passes(project, precision, accelerator):
+    guard = DeviceGuard()
+    make_trainer(guard, precision=precision, **accelerator).fit(project.Healthy(), *project.loaders())
+    assert [report.verdict for report in guard.reports] == ["pass"], "\n".join(map(str, guard.reports))
+    assert problems(guard.findings) == []

@@ -204,7 +204,6 @@ def test_no_region_of_cuda_autocast_reaches_the_layer_comparison(outer, gpus):
         assert [distance(sketch, exact.sketches()[""]) for sketch in found.outputs.values()] == [0, 0]
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_an_autocast_decorator_is_not_taken_for_the_scripts_choice_of_device(accelerator):
     class Decorated(Classifier):
         @torch.autocast("cuda", enabled=torch.cuda.is_available())
@@ -375,7 +374,6 @@ def test_recording_uses_only_operators_that_mps_has(simulated):
     assert [name for name in used if lacks_mps(name)] == []
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_the_demo_on_the_device_that_lightning_finds(accelerator, monkeypatch):
     monkeypatch.setattr(demo, "pl", types.SimpleNamespace(Trainer=functools.partial(demo.pl.Trainer, **accelerator)))
     monkeypatch.setattr(demo, "_EPOCHS", 1)
