@@ -9,6 +9,7 @@ from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.state import modules
 from lightning_devguard.vector import layers as layer_facts
 from lightning_devguard.vector.format import TestVector
+from lightning_devguard.vector.limits import OUTPUT_LIMIT
 from lightning_devguard.vector.match import Subject, relative
 from lightning_devguard.vector.numbers import distance
 from lightning_devguard.vector.trace import Trace
@@ -80,6 +81,20 @@ def _where(subject: Subject, vector: TestVector, now: Trace, first: str) -> str:
     return f"{found}, so the change is in that layer or in the code that leads to it."
 
 
+def swapped_activations(subject: Subject, vector: TestVector) -> tuple[Finding, ...]:
+    """A note for a model that has passed. Two activations may agree on one input and not on the next."""
+    activations = torch.nn.modules.activation.__all__
+    layers = modules.layers(subject.module)
+    for path in subject.probe.layer_outputs:
+        old = vector.layers[path].kind.partition("(")[0]
+        new = type(layers.get(relative(path, subject.probe.path))).__name__
+        if old != new and old in activations and new in activations:
+            name = subject.own_name(path)
+            message = f"{name} was {old} and is now {new}. They agree on the test vector, but may not on other inputs."
+            return (Finding("note", "layer-changed", name, message),)
+    return ()
+
+
 def versions_sentence(vector: TestVector) -> str:
     changed = layer_facts.changed_versions(vector.versions)
     return f"These versions have changed since the file was saved: {', '.join(changed)}." if changed else ""
@@ -106,7 +121,7 @@ def explain_difference(subject: Subject, vector: TestVector, now: Trace, error: 
 
 def explain_train_mode(subject: Subject, training: list[str], now: Trace | None) -> Finding:
     """`training` has the recorded paths of the layers in train mode. `now` is None if the call raised in that mode."""
-    first = subject.probe.path if now is None else _first_difference(subject, now, math.inf, 1e-4)
+    first = subject.probe.path if now is None else _first_difference(subject, now, math.inf, OUTPUT_LIMIT)
     path = first if first in training else training[0]
     message = (
         f"{_named(subject, path)} is in train mode, and that changes the output. "

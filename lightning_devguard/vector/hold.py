@@ -99,12 +99,17 @@ def _notes_on_a_pass(vector: TestVector, part: str, probed: list[str]) -> tuple[
         message = f"The test vector covers {names}, which validation called directly, and no code around that."
         notes.append(Finding("note", "coverage", relative(probed[0], part), message))
     elif part:
-        message = f"This is {part} of the trained {vector.layers[''].kind}. The code around it was not checked."
+        message = f"The model was checked as {vector.layers[''].kind}.{part}, without the code that called it."
         notes.append(Finding("note", "coverage", part, message))
     if versions := explain.versions_sentence(vector):
         message = f"{versions} The test vector still gives the same outputs."
         notes.append(Finding("note", "versions-changed", "versions", message))
     return tuple(notes)
+
+
+def _limit(subject: Subject) -> float:
+    on_cpu = all(parameter.is_cpu for parameter in subject.module.parameters())
+    return output_limit(subject.probe.gain, modules.float_dtype(subject.module), on_cpu=on_cpu)
 
 
 def _trace(subject: Subject) -> Trace:
@@ -130,7 +135,7 @@ def _hold_subject(subject: Subject, vector: TestVector) -> Outcome:
     with contextlib.suppress(Exception):  # BatchNorm refuses a single row in train mode
         now = _trace(subject)
         error = output_error(subject.probe.outputs, now.outputs)
-    if error is not None and error <= output_limit(subject.probe.gain, modules.float_dtype(subject.module)):
+    if error is not None and error <= _limit(subject):
         return in_eval
     return Outcome((explain.explain_train_mode(subject, training, now),), error=error)
 
@@ -143,11 +148,11 @@ def _hold_in_its_mode(subject: Subject, vector: TestVector) -> Outcome:
         return Outcome(obstacle=f"{name} does not run on the test vector ({format_error(raised)})")
     dtype = modules.float_dtype(subject.module)
     error = output_error(subject.probe.outputs, now.outputs)
-    limit = output_limit(subject.probe.gain, dtype)
+    limit = _limit(subject)
     if error > limit:
         return Outcome((explain.explain_difference(subject, vector, now, error, limit),), error=error)
     if dtype not in modules.HALF:
-        return Outcome(error=error)
+        return Outcome(explain.swapped_activations(subject, vector), error=error)
     if limit > _MEANINGLESS_LIMIT:
         return Outcome(
             obstacle=f"in {dtype_name(dtype)}, rounding alone may change all of {name}'s output", error=error

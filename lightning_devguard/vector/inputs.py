@@ -31,6 +31,8 @@ _MOST_NUMBERS = 4
 # A table's columns each get their own range, if it has so many different rows that the ranges reveal none of them.
 _LEAST_ROWS = 8
 _MOST_COLUMNS = 128
+# The sides of the patches in synthetic noise. Each is half the one before.
+_PATCHES = (32, 16, 8, 4, 2, 1)
 
 
 class NotDescribableError(Exception):
@@ -142,16 +144,34 @@ def _values(description: Description, name: str) -> np.ndarray:
         mask[..., shape[-1] - shape[-1] // 4 :] = 1 - description["mask"]
         return mask
     ranges = description["ranges"]
-    noise = uniform(name, math.prod(shape)).reshape(-1, len(ranges))
-    columns = [_column(column, bounds) for column, bounds in zip(noise.T, ranges, strict=True)]
-    return np.stack(columns, axis=1).reshape(shape)
+    if len(ranges) == 1:
+        return _within(ranges[0], shape, name)
+    return np.stack([_within(bounds, shape[:1], f"{name}/{index}") for index, bounds in enumerate(ranges)], axis=1)
 
 
-def _column(noise: np.ndarray, bounds: list[float]) -> np.ndarray:
+def _within(bounds: list[float], shape: list[int], name: str) -> np.ndarray:
     low, high, *moments = bounds
     if not moments:
-        return np.floor(low + noise * (high - low + 1))
+        return np.asarray(np.floor(low + (high - low + 1) * uniform(name, math.prod(shape)).reshape(shape)))
     mean, spread = moments
-    # A logistic distribution with this spread. Its long tails reach both bounds, as real data does.
-    logistic = np.log(noise / (1 - noise)) * (math.sqrt(3) / math.pi)
-    return np.clip(mean + spread * logistic, low, high)
+    return np.asarray(np.clip(mean + spread * _noise_at_all_scales(shape, name), low, high))
+
+
+def _noise_at_all_scales(shape: list[int], name: str) -> np.ndarray:
+    """Noise with a spread of one that has large patches as well as fine grain, as pictures and signals do.
+
+    White noise averages out in a network's first layers, and leaves the later ones with little to do.
+    """
+    long_axes = [axis for axis, size in enumerate(shape) if axis and size >= _PATCHES[0]]
+    patches = _PATCHES if long_axes else (1,)
+    total = None
+    for patch in patches:
+        coarse = [-(-size // patch) if axis in long_axes else size for axis, size in enumerate(shape)]
+        chance = uniform(f"{name}/{patch}", math.prod(coarse)).reshape(coarse)
+        noise = np.log(chance / (1 - chance))  # logistic: its long tails reach both bounds of the range
+        if total is not None:
+            for axis in long_axes:
+                total = total.repeat(2, axis)
+            noise += total[tuple(map(slice, coarse))]
+        total = noise
+    return np.asarray(total) * math.sqrt(3 / len(patches)) / math.pi

@@ -111,7 +111,7 @@ def _hold(model: nn.Module, plain_vector: dict[str, Any]) -> tuple[list[Finding]
     if outcome.obstacle:
         message = f"The test vector says nothing on whether the code has changed: {outcome.obstacle}."
         return [Finding("note", "code-not-checked", "forward", message)], ""
-    return [finding for finding in outcome.findings if finding.kind == "versions-changed"], "pass"
+    return [finding for finding in outcome.findings if finding.kind != "coverage"], "pass"
 
 
 def _make(target: CheckpointTarget, ignore: Sequence[str], depth: Depth) -> TestVector:
