@@ -56,7 +56,7 @@ def _coverage(check: FinishedCheck) -> str:
     if check.report.verdict != "pass" or result.whole or not result.batches:
         return ""
     if result.rows is not None:
-        return f", on the first {format_count(result.rows, 'sample')} of the first validation batch"
+        return f", on the first {result.rows} of the {result.batch_rows} samples in the first batch"
     return f", on the first {_batches(result.batches, 'validation batch')}"
 
 

@@ -12,6 +12,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from lightning_devguard import DeviceGuard
+from lightning_devguard.findings import Finding
+from lightning_devguard.parity.file_check import FinishedCheck, LiveFacts, Origin
+from lightning_devguard.parity.protocol import CheckResult
+from lightning_devguard.parity.report import ParityReport, unverified
+from lightning_devguard.save.best import BestFile
+from lightning_devguard.summary import summary
 from tests.parity.test_reports import Mixed
 from tests.toys import Classifier, loader, make_trainer
 
@@ -138,3 +144,52 @@ def test_the_card_of_a_faulty_run_has_the_cause_and_the_layer():
     fit(Mixed(), logger=(board := TensorBoardLogger(".")))
     assert card(board)[1][1] == "<strong>fail</strong> mix"
     assert float(re.search(rb"\*\*forward\*\* (\S+)", shown(board, "DeviceGuard/0_files/text_summary"))[1]) > 0.5
+
+
+def finished(path, *findings, **result):
+    report = ParityReport.of(findings, checkpoint=path, epoch=1, step=8)
+    return FinishedCheck(Origin.PORTABLE, "", LiveFacts(1, 8), path, CheckResult(**result), report)
+
+
+def lines(*checks, notes=(), best_files=()):
+    files = [check.path for check in checks]
+    return summary({}, "cpu", files, checks, [], notes, notes, best_files=best_files).splitlines()
+
+
+LOST = Finding("error", "unsaved-state", "scale", "scale is lost.", "save it.")
+
+
+@pytest.mark.parametrize(
+    ("result", "ending"),
+    [
+        ({"batches": 4, "whole": True}, "pass."),
+        ({"batches": 2}, "pass, on the first 2 validation batches."),
+        ({"batches": 1, "rows": 4, "batch_rows": 256}, "pass, on the first 4 of the 256 samples in the first batch."),
+    ],
+)
+def test_the_verdict_says_what_it_covered(result, ending):
+    assert lines(finished("a.ckpt", **result))[0] == f"DeviceGuard: the CPU reload of epoch 1: {ending}"
+
+
+def test_a_failed_file_is_offered_for_a_resume_only_with_a_caution():
+    _, caution, resume = lines(finished("a.ckpt", LOST))
+    assert ("failed its check" in caution, '"a.ckpt"' in resume) == (True, True)
+    assert lines(finished("a.ckpt"), finished("b.ckpt", LOST))[1:] == [
+        "  Newest good file: a.ckpt",
+        '  Resume with: trainer.fit(model, ckpt_path="a.ckpt")',
+    ]
+
+
+def test_the_best_file_is_named_with_its_verdict():
+    best = [BestFile("b.ckpt", "val_loss", "min", 0.1, 1, 8, 0), BestFile("a.ckpt", "val_loss", "min", 0.2, 0, 4, 0)]
+    assert lines(finished("a.ckpt"), finished("b.ckpt", LOST), best_files=best)[1:3] == [
+        "  Best file (val_loss 0.1, epoch 1): b.ckpt: fail: scale (unsaved-state)",
+        "  Best file that passed (val_loss 0.2, epoch 0): a.ckpt: pass",
+    ]
+
+
+def test_a_sweep_gets_each_piece_of_advice_once_and_each_verdict_its_reason():
+    note = unverified("forward", "no validation ran", "add one.", expected=True)
+    first, second = (lines(finished("a.ckpt", note), notes=[note]) for _ in range(2))
+    assert first == [*second, "  To get a verdict: add one."]
+    assert second[0].endswith("unverified: no validation ran.")

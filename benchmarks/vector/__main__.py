@@ -71,8 +71,8 @@ def judge(edit, network, samples, folder, tally):
     error = report.metrics.get("parity/output_error", math.nan)
     mark = "" if is_right or group == "slight" else "  WRONG"
     print(f"  {edit.title:36}{group:10}{moved:<9.1e}{error:<9.1e}{strict:9}{report.verdict:6}{layer}{mark}", flush=True)
-    if mark:
-        print(report)
+    if mark or edit.title.startswith("upgrade"):
+        print(*(f"    {finding.message}" for finding in report.findings if finding.kind != "coverage"), sep="\n")
 
 
 def forward_passes(network, sample, path):

@@ -155,7 +155,7 @@ def with_later_causes(findings: Sequence[Finding], record: StoredReport | None, 
     if record is None or record.report.verdict != "pass":
         return list(findings)
     if held == "fail":  # the test vector has named the layer, and whatever else the replay found follows from that
-        return [finding for finding in findings if finding.kind in (CODE_CHANGED, OTHER_WEIGHTS)]
+        return [finding for finding in findings if finding.kind in (CODE_CHANGED, OTHER_WEIGHTS, "script-code")]
     lead = "The file passed this check when it was saved, so the code, a library or the machine has changed since."
     reworded = []
     for finding in findings:

@@ -20,8 +20,8 @@ from lightning_devguard.vector.explain import CODE_CHANGED
 from lightning_devguard.vector.format import TestVector, VectorError, from_plain
 from lightning_devguard.vector.hold import Outcome, hold
 
-# Making a vector takes about eight calls of the model, so this keeps a resume from waiting more than a few seconds.
-_MOST_VECTOR_SECONDS = 40.0
+# Making a vector takes about six calls of the model, so this keeps a resume from waiting more than a few seconds.
+_MOST_VECTOR_SECONDS = 30.0
 
 
 def changes_since_the_save(model: nn.Module, weights: Mapping[str, Any], record: StoredReport) -> list[Finding]:

@@ -22,7 +22,6 @@ from lightning_devguard.parity.reloader import Reloader
 from lightning_devguard.parity.report import NOT_VALIDATED, ParityReport, unverified
 from lightning_devguard.parity.report_store import ReportStore, adds_to_the_record
 
-PASSED_IN_BYTES = 2 << 30
 # How many results are kept for a ModelCheckpoint's file to share. Each holds a test vector.
 _MOST_SHARED = 200
 _SCRATCH_SIDECAR = "users_sidecar"
@@ -112,7 +111,7 @@ class CheckRunner:
 
     def _passed_in_weights(self, reload: Reload) -> str | None:
         """The file of the weights that every checkpoint of the run lacks. It is written at the first check."""
-        if not 0 < sum(tensor.nbytes for tensor in reload.left_out.values()) <= PASSED_IN_BYTES:
+        if not reload.left_out:
             return None
         path = self._store.folder.path(self._passed_in)
         if not exists(path):

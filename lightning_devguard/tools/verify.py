@@ -123,6 +123,3 @@ def _model_class(record: StoredReport) -> type:
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise CheckpointError(f"{module}.{name} is no model class.")
     return cls
-
-
-verify = verify_file

@@ -1,7 +1,6 @@
 """Watch a real validation step, to learn which networks it calls and with what kind of arguments."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,26 +19,28 @@ from lightning_devguard.vector.trace import sketch_outputs
 
 @dataclass(frozen=True)
 class RealCall:
-    """A module's first call. `arguments` is a copy of the real `(args, kwargs)`, which is never stored."""
+    """A module's first call.
+
+    Attributes:
+        arguments: A copy of the real `(args, kwargs)`, which is never stored.
+        left_out: The kinds of the values that became None in that copy and in the description.
+    """
 
     description: inputs.Description
     arguments: Any
+    left_out: list[str]
     outputs: dict[str, Output]
 
 
 class CallCollector:
-    """Collects the first call of the model itself and of each outermost network with parameters inside it.
-
-    Attributes:
-        obstacles: Why no synthetic arguments can be made for a module that was called, by its path.
-    """
+    """Collects the first call of the model itself and of each outermost network with parameters inside it, by path."""
 
     def __init__(self, model: nn.Module, *, keep_text: bool) -> None:
         self.calls: dict[str, RealCall] = {}
-        self.obstacles: dict[str, str] = {}
         self._networks = {path: layer for path, layer in modules.layers(model).items() if count_parameters(layer)}
         self._paths = {id(layer): path for path, layer in self._networks.items()}
-        self._describe = functools.partial(inputs.describe, model_dtype=modules.float_dtype(model), keep_text=keep_text)
+        self._dtype = modules.float_dtype(model)
+        self._keep_text = keep_text
         self._running: list[str] = []
 
     @contextlib.contextmanager
@@ -59,7 +60,7 @@ class CallCollector:
             # The whole model has the path "", so the networks that it calls still count as outermost.
             if path is None or any(self._running):
                 return forward(module, *args, **kwargs)
-            is_first = path not in (*self.calls, *self.obstacles, *self._running)
+            is_first = path not in self.calls and path not in self._running
             self._running.append(path)
             try:
                 run = functools.partial(forward, module, *args, **kwargs)
@@ -70,12 +71,8 @@ class CallCollector:
         return wrapper
 
     def _collect(self, path: str, arguments: Any, run: Callable[[], Any]) -> Any:
-        try:
-            description = self._describe(arguments)
-        except inputs.NotDescribableError as error:
-            self.obstacles[path] = f"it takes {error}, for which there is no synthetic stand-in"
-            return run()
-        copied = copy.deepcopy(arguments)
+        describer = inputs.Describer(self._dtype, keep_text=self._keep_text)
+        description, copied = describer.describe(arguments)
         returned = run()
-        self.calls[path] = RealCall(description, copied, sketch_outputs(returned))
+        self.calls[path] = RealCall(description, copied, describer.left_out, sketch_outputs(returned))
         return returned

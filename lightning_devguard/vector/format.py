@@ -92,7 +92,7 @@ def decode_sketch(text: str, width: int) -> Sketch:
 
 
 def _canonical(content: Any) -> bytes:
-    return json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+    return json.dumps(content, separators=(",", ":")).encode()
 
 
 def to_plain(vector: TestVector) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Describe a call's arguments without their values, and make synthetic arguments from such a description.
 
-A description is plain data: `{"kind": "tensor" | "value" | "list" | "tuple" | "dict" | "object", ...}`.
+A description is plain data whose "kind" is "tensor", "value", or that of a container with "items".
 """
 
 import dataclasses
@@ -35,42 +35,79 @@ _MOST_COLUMNS = 128
 _PATCHES = (32, 16, 8, 4, 2, 1)
 
 
-class NotDescribableError(Exception):
-    """No synthetic value can stand in for an argument. The text names the argument's kind."""
+class _NamedTuple(tuple[Any, ...]):
+    """Stands in for any named tuple, whose class a vector cannot hold."""
+
+    _fields: tuple[str, ...]
 
 
-def describe(value: Any, model_dtype: torch.dtype, *, keep_text: bool) -> Description:
-    """Strings are settings, such as `mode="eval"`, only if `keep_text`. Otherwise they may be part of a sample."""
-
-    def inner(item: Any) -> Description:
-        return describe(item, model_dtype, keep_text=keep_text)
-
-    if isinstance(value, Tensor):
-        return _describe_tensor(value, model_dtype)
-    if value is None or type(value) in (bool, int, float) or (keep_text and type(value) is str):
-        return {"kind": "value", "value": value}
-    if isinstance(value, (list, tuple)) and _is_short(value):
-        return {"kind": "list" if isinstance(value, list) else "tuple", "items": [inner(item) for item in value]}
-    if isinstance(value, Mapping) and len(value) <= _MOST_ITEMS and all(type(key) is str for key in value):
-        return {"kind": "dict", "items": {key: inner(item) for key, item in value.items()}}
-    if dataclasses.is_dataclass(value):
-        fields = dataclasses.fields(value)
-        return {"kind": "object", "items": {field.name: inner(getattr(value, field.name)) for field in fields}}
-    raise NotDescribableError("text" if isinstance(value, str) else f"a {type(value).__name__}")
+def _container(kind: str, items: dict[str, Any]) -> Any:
+    if kind == "dict":
+        return items
+    if kind == "object":
+        return types.SimpleNamespace(**items)
+    if kind == "named tuple":
+        named = _NamedTuple(items.values())
+        vars(named).update(items, _fields=tuple(items))
+        return named
+    return list(items.values()) if kind == "list" else tuple(items.values())
 
 
-def _is_short(items: list[Any] | tuple[Any, ...]) -> bool:
-    numbers = sum(type(item) in (int, float) for item in items)
-    return len(items) <= _MOST_ITEMS and numbers <= _MOST_NUMBERS
+def _contents(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """The kind and the items of a container. None for any other value."""
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return "named tuple", dict(zip(value._fields, value, strict=True))
+    if isinstance(value, (list, tuple)) and sum(type(item) in (int, float) for item in value) <= _MOST_NUMBERS:
+        return "list" if isinstance(value, list) else "tuple", {str(index): item for index, item in enumerate(value)}
+    if isinstance(value, Mapping) and all(type(key) is str for key in value):
+        return "dict", dict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return "object", {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+class Describer:
+    """Describes the arguments of one call. None takes the place of a value that has no synthetic stand-in.
+
+    Strings are settings, such as `mode="eval"`, only if `keep_text`. Otherwise they may be part of a sample.
+
+    Attributes:
+        left_out: What those values were, such as "text".
+    """
+
+    def __init__(self, model_dtype: torch.dtype, *, keep_text: bool) -> None:
+        self.left_out: list[str] = []
+        self._model_dtype = model_dtype
+        self._settings = (type(None), bool, int, float, str) if keep_text else (type(None), bool, int, float)
+
+    def describe(self, value: Any) -> tuple[Description, Any]:
+        """The description, and a copy of `value` in the containers that `build` will use."""
+        if isinstance(value, Tensor) and _is_plain(value):
+            return _describe_tensor(value, self._model_dtype), value.detach().clone()
+        if type(value) in self._settings:
+            return {"kind": "value", "value": value}, value
+        contents = _contents(value)
+        if contents is None or len(contents[1]) > _MOST_ITEMS:
+            self.left_out.append("text" if isinstance(value, str) else f"a {type(value).__name__}")
+            return self.describe(None)
+        kind, items = contents
+        descriptions = {}
+        copies = {}
+        for key, item in items.items():
+            descriptions[key], copies[key] = self.describe(item)
+        return {"kind": kind, "items": descriptions}, _container(kind, copies)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    has_known_dtype = tensor.dtype in (*_DTYPES.values(), torch.float16, torch.bfloat16)
+    return (
+        has_known_dtype and tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() <= MOST_ELEMENTS
+    )
 
 
 def _describe_tensor(tensor: Tensor, model_dtype: torch.dtype) -> Description:
     follows_model = tensor.dtype in (model_dtype, torch.float16, torch.bfloat16)
     dtype = _MODELS_DTYPE if follows_model else dtype_name(tensor.dtype)
-    if tensor.layout is not torch.strided or tensor.is_nested or not (follows_model or dtype in _DTYPES):
-        raise NotDescribableError("a sparse, nested, complex or quantized tensor")
-    if tensor.numel() > MOST_ELEMENTS:
-        raise NotDescribableError(f"a tensor of {tensor.numel():,} values")
     description = {"kind": "tensor", "dtype": dtype, "shape": list(tensor.shape)}
     values = tensor.detach().cpu().double().numpy()
     if _is_mask(tensor, values):
@@ -117,8 +154,7 @@ def count_elements(description: Description) -> int:
         return int(math.prod(description["shape"]))
     if description["kind"] == "value":
         return 1
-    items = description["items"]
-    return sum(map(count_elements, items.values() if isinstance(items, dict) else items))
+    return sum(map(count_elements, description["items"].values()))
 
 
 def build(description: Description, device: torch.device, model_dtype: torch.dtype, name: str = "") -> Any:
@@ -129,11 +165,8 @@ def build(description: Description, device: torch.device, model_dtype: torch.dty
     if kind == "tensor":
         dtype = model_dtype if description["dtype"] == _MODELS_DTYPE else _DTYPES[description["dtype"]]
         return torch.from_numpy(_values(description, name)).to(dtype).to(device)
-    if kind in ("list", "tuple"):
-        items = [build(item, device, model_dtype, f"{name}/{index}") for index, item in enumerate(description["items"])]
-        return items if kind == "list" else tuple(items)
-    named = {key: build(item, device, model_dtype, f"{name}/{key}") for key, item in description["items"].items()}
-    return named if kind == "dict" else types.SimpleNamespace(**named)
+    items = description["items"].items()
+    return _container(kind, {key: build(item, device, model_dtype, f"{name}/{key}") for key, item in items})
 
 
 def _values(description: Description, name: str) -> np.ndarray:

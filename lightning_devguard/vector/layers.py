@@ -50,7 +50,7 @@ def _version(name: str) -> str | None:
     """The version of a package that is imported already. Nothing is imported for a name from a file."""
     if name == "python":
         return platform.python_version()
-    version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+    version = getattr(sys.modules.get(name), "__version__", None)
     return str(version) if isinstance(version, str) else None
 
 

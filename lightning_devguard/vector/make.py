@@ -20,6 +20,7 @@ _MOST_LAYERS = 320
 _MOST_NETWORKS_BESIDE_THE_MODEL = 4
 # Noise of this size in every layer must move an output beyond its limit. Otherwise the output proves nothing.
 _LARGE_NOISE = 1e-2
+_CLEAR_GAIN = 0.5
 _USUAL_GAIN = 10.0
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -32,11 +33,11 @@ def make_test_vector(model: nn.Module, collector: CallCollector) -> TestVector:
     """`collector` has watched a validation step of `model`. The vector has no probes if none proves anything."""
     model.eval()
     layers = modules.layers(model)
-    gaps = dict(collector.obstacles) | _bypassed(layers, [*collector.calls, *collector.obstacles])
+    gaps = _bypassed(layers, list(collector.calls))
     # The whole model comes first, and then the networks inside it by size.
     paths = sorted(collector.calls, key=lambda path: (bool(path), -layer_facts.count_parameters(layers[path])))
-    repeats = {path: _repeats_without_hooks(layers[path], collector.calls[path]) for path in paths[:MOST_PROBES]}
     gaps |= dict.fromkeys(paths[MOST_PROBES:], f"a test vector covers at most {MOST_PROBES} networks")
+    mismatches = _mismatches(layers, {path: collector.calls[path] for path in paths[:MOST_PROBES]})
     if modules.float_dtype(model) in modules.HALF:
         model.float()
     probes: list[Probe] = []
@@ -44,7 +45,7 @@ def make_test_vector(model: nn.Module, collector: CallCollector) -> TestVector:
         if len(probes) > _MOST_NETWORKS_BESIDE_THE_MODEL and probes[0].path == "":
             break
         try:
-            probes.append(_probe(path, layers, collector.calls[path].description, repeats[path]))
+            probes.append(_probe(path, layers, collector.calls[path].description, mismatches.get(path, "")))
         except _NoProbeError as error:
             gaps[path] = str(error)
     recorded = _choose_layers(layers, probes)
@@ -64,11 +65,24 @@ def _bypassed(layers: Mapping[str, nn.Module], called: list[str]) -> dict[str, s
     return dict.fromkeys(sorted(bypassed), "validation runs its layers without calling its forward")
 
 
-def _repeats_without_hooks(module: nn.Module, call: RealCall) -> bool:
-    """Whether the module, as it was loaded, gives the real sample the result that it gave inside the step.
+def _mismatches(layers: Mapping[str, nn.Module], calls: Mapping[str, RealCall]) -> dict[str, str]:
+    """Why a module, as it was loaded, does not give the real sample the result that it gave inside the step.
 
-    That is what ties the vector to training: the check has held the step to the live model.
+    That it does is what ties the vector to training, since the check has held the step to the live model.
     """
+    found = {}
+    for path, call in calls.items():
+        is_vouched_for = path and "" in calls and "" not in found and not call.left_out  # by the whole model
+        if not is_vouched_for and not _repeats(layers[path], call):
+            found[path] = (
+                f"it needs {call.left_out[0]}, for which there is no synthetic stand-in"
+                if call.left_out
+                else "called by itself, it gives another result than in validation, where a hook may prepare it"
+            )
+    return found
+
+
+def _repeats(module: nn.Module, call: RealCall) -> bool:
     args, kwargs = call.arguments
     try:
         outputs = sketch_outputs(module(*args, **kwargs))
@@ -77,29 +91,32 @@ def _repeats_without_hooks(module: nn.Module, call: RealCall) -> bool:
     return not call.outputs or output_error(call.outputs, outputs) <= OUTPUT_LIMIT
 
 
-def _probe(path: str, layers: Mapping[str, nn.Module], arguments: inputs.Description, repeats: bool) -> Probe:
+def _probe(path: str, layers: Mapping[str, nn.Module], arguments: inputs.Description, mismatch: str) -> Probe:
+    """A `mismatch` is the reason only if the module is not random, which would explain it better."""
     module = layers[path]
     inside = {name: layer for name, layer in layers.items() if name != path and modules.is_under(name, path)}
     if inputs.count_elements(arguments) > inputs.MOST_ELEMENTS:
         raise _NoProbeError("its input is too large")
     try:
         plain = trace(module, arguments, inside)
-        _require_usable(plain)
-        weighted = {name: one for name, one in {path: module, **inside}.items() if list(one.parameters(recurse=False))}
-        small_effect = _effect_of_noise(module, arguments, weighted, plain, FLOAT32_NOISE)
-        large_effect = _effect_of_noise(module, arguments, weighted, plain, _LARGE_NOISE)
-    except _NoProbeError:
-        raise
     except Exception as error:
-        raise _NoProbeError(f"it does not run on a synthetic input ({type(error).__name__})") from error
-    gain = max(1.0, small_effect / FLOAT32_NOISE)
+        raise _NoProbeError(mismatch or f"it does not run on a synthetic input ({type(error).__name__})") from error
+    _require_usable(plain)
+    gain = _gain(module, arguments, plain)
+    if mismatch:
+        raise _NoProbeError(mismatch)
+    return Probe(path, arguments, plain.outputs, plain.layer_outputs, gain)
+
+
+def _gain(module: nn.Module, arguments: inputs.Description, plain: Trace) -> float:
+    """By what factor rounding errors grow on their way to the outputs. Too much or too little proves nothing."""
+    gain = _effect_of_noise(module, arguments, plain, FLOAT32_NOISE) / FLOAT32_NOISE
     if output_limit(gain) > WIDEST_LIMIT:
         raise _NoProbeError("it gives the same input another output at each call, or is very sensitive to rounding")
-    if not repeats:
-        raise _NoProbeError("it computes something else outside validation, where no hook has prepared it")
-    if large_effect <= output_limit(gain):
+    # So small an effect may be nothing but the rounding of the output itself.
+    if gain < _CLEAR_GAIN and _effect_of_noise(module, arguments, plain, _LARGE_NOISE) <= OUTPUT_LIMIT:
         raise _NoProbeError("its output for a synthetic input hardly depends on its layers")
-    return Probe(path, arguments, plain.outputs, plain.layer_outputs, float(f"{gain:.2g}"))
+    return float(f"{max(1.0, gain):.2g}")
 
 
 def _require_usable(plain: Trace) -> None:
@@ -109,10 +126,9 @@ def _require_usable(plain: Trace) -> None:
         raise _NoProbeError("it returns NaN or infinity for a synthetic input")
 
 
-def _effect_of_noise(
-    module: nn.Module, arguments: inputs.Description, layers: Mapping[str, nn.Module], plain: Trace, size: float
-) -> float:
-    """How far the outputs move if each of the `layers` is off by this relative `size`."""
+def _effect_of_noise(module: nn.Module, arguments: inputs.Description, plain: Trace, size: float) -> float:
+    """How far the outputs move if each layer with parameters is off by this relative `size`."""
+    layers = {path: layer for path, layer in modules.layers(module).items() if list(layer.parameters(recurse=False))}
     generator = torch.Generator().manual_seed(0)
     disturbed = []
 
@@ -126,8 +142,11 @@ def _effect_of_noise(
             return with_noise(output) if output.is_floating_point() else output
         return tree.replace(output, [(tensor, with_noise(tensor)) for _, tensor in result_tensors(output)])
 
-    with hooked(layers, disturb):
-        effect = output_error(plain.outputs, trace(module, arguments, {}).outputs)
+    try:
+        with hooked(layers, disturb):
+            effect = output_error(plain.outputs, trace(module, arguments, {}).outputs)
+    except Exception as error:
+        raise _NoProbeError(f"it does not run on a slightly changed input ({type(error).__name__})") from error
     # No hook sees a scripted layer, or one whose weights its parent uses directly.
     return effect if disturbed else max(effect, _USUAL_GAIN * size)
 

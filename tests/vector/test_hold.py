@@ -1,9 +1,11 @@
 """Make a test vector and hold models against it, without a Trainer or a worker."""
 
+import collections
 import copy
 import dataclasses
 import hashlib
 import json
+import re
 
 import pytest
 import torch
@@ -151,13 +153,21 @@ def test_token_ids_a_mask_a_dict_and_keywords():
 
 def test_each_column_of_a_table_keeps_its_range_and_no_value():
     table = torch.stack([torch.randint(3, (16,)).float(), 1e5 * torch.rand(16), torch.randn(16)], 1)
-    description = inputs.describe(table, torch.float32, keep_text=False)
+    description, _ = inputs.Describer(torch.float32, keep_text=False).describe(table)
     made = inputs.build(description, torch.device("cpu"), torch.float32)
     assert (made.shape, set(made[:, 0].tolist())) == (table.shape, {0, 1, 2})
     assert (made.amin(0) >= table.amin(0)).all()
     assert (made.amax(0) <= table.amax(0)).all()
     stored = {number for bounds in description["ranges"] for number in bounds}
     assert stored.isdisjoint(table[:, 1:].flatten().tolist())
+
+
+def test_a_named_tuple_with_fields_that_the_model_ignores():
+    Batch = collections.namedtuple("Batch", "x names ids")
+    model = Wraps(lambda layer, batch: torch.distributions.Normal(layer(batch.x), 1.0)).eval()
+    stored = stored_vector(model, lambda model: model(Batch(ROWS, ["secret"] * 16, list(range(7000, 7016)))))
+    assert held(model, stored).passed
+    assert not re.search("secret|7001", json.dumps(stored["content"]["probes"][0]["arguments"]))
 
 
 class Wraps(nn.Module):
@@ -185,7 +195,7 @@ ROWS = torch.randn(16, 4, generator=torch.Generator().manual_seed(0)).sort().val
         (lambda layer, x: layer(x).argmax(1), ROWS, "no floating-point values"),
         (lambda layer, x: layer(x).log(), ROWS, "NaN or infinity"),
         (lambda layer, x: (layer(x) + 100).sigmoid(), ROWS, "hardly depends"),
-        (lambda layer, text: layer(ROWS * len(text)), "a secret", "it takes text"),
+        (lambda layer, text: layer(ROWS * len(text)), "a secret", "it needs text"),
     ],
 )
 def test_an_input_that_proves_nothing_never_gives_a_pass(function, argument, reason):
@@ -203,7 +213,7 @@ def test_a_model_that_a_hook_prepares_gets_no_probe():
         model.scale = 2.0
 
     model = Images().eval()
-    assert "no hook has prepared it" in held(model, stored_vector(model, step)).obstacle
+    assert "a hook may prepare it" in held(model, stored_vector(model, step)).obstacle
 
 
 def test_networks_that_the_step_calls_directly_are_each_checked_under_any_name():
@@ -225,7 +235,7 @@ def test_a_deep_model_stays_under_100_kb():
 
 
 def sealed(stored):
-    text = json.dumps(stored["content"], sort_keys=True, separators=(",", ":"))
+    text = json.dumps(stored["content"], separators=(",", ":"))
     return stored | {"sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 
@@ -238,7 +248,7 @@ def test_a_damaged_newer_or_oversized_vector_is_refused(images):
     stored = copy.deepcopy(images[1])
     assert {refusal(one) for one in (None, [], {}, "text")} == {"is damaged"}
     assert "newer" in refusal(stored | {"version": 2})
-    stored["content"]["probes"][0]["arguments"]["items"][0]["items"][0]["shape"] = [10**6, 10**6]
+    stored["content"]["probes"][0]["arguments"]["items"]["0"]["items"]["0"]["shape"] = [10**6, 10**6]
     assert "checksum" in refusal(stored)
     assert "too large" in refusal(sealed(stored))
     stored["content"]["gaps"] = {"": "x" * 2**21}

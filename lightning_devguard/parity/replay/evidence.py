@@ -58,7 +58,7 @@ def with_evidence(
     elif ParityReport.of(result.findings).verdict == "pass" and result.batches and request.project is None:
         with _optional():
             started = time.process_time()
-            vector = to_plain(_make(target, ignore, result.depth))
+            vector = to_plain(_make(target, ignore, result.depth, request.budget.seconds))
             evidence = dataclasses.replace(evidence, test_vector=vector, vector_seconds=time.process_time() - started)
     return dataclasses.replace(result, findings=[*findings, *result.findings], evidence=evidence.to_plain())
 
@@ -114,14 +114,19 @@ def _hold(model: nn.Module, plain_vector: dict[str, Any]) -> tuple[list[Finding]
     return [finding for finding in outcome.findings if finding.kind != "coverage"], "pass"
 
 
-def _make(target: CheckpointTarget, ignore: Sequence[str], depth: Depth) -> TestVector:
+def _make(target: CheckpointTarget, ignore: Sequence[str], depth: Depth, most_seconds: float) -> TestVector:
     model = target.module
     lent = [key.path for key in unsaved_state(model) if tree.is_ignored(key.path, ignore)] if ignore else []
     if lent:
         return without_probes(model, f"the file lacks {lent[0]}, which the guard was told to ignore")
+    wall_start = time.monotonic()
+    cpu_start = time.process_time()
     collector = _watch_a_step(target, depth)
     if collector is None:
         return without_probes(model, "the step does not run on a few rows, and a whole batch is too much")
+    # The first clock runs on while training takes the processor, and the second adds up the threads.
+    if (seconds := min(time.monotonic() - wall_start, time.process_time() - cpu_start)) > most_seconds:
+        return without_probes(model, f"one sample takes {seconds:.0f} s on the CPU, and a vector takes several")
     with _in_float32(model):
         return make_test_vector(model, collector)
 
