@@ -94,18 +94,23 @@ def _other_files(reports: Sequence[tuple[str, ParityReport]]) -> list[str]:
     return ["; ".join(passed), *others] if passed else others
 
 
-def _resume(files: Sequence[str], reports: Sequence[ParityReport], obstacle: str) -> list[str]:
-    verdicts = {str(report.checkpoint): report.verdict for report in reports}
+def _file_to_resume(files: Sequence[str], reports: Sequence[ParityReport]) -> tuple[str, list[str]]:
+    """The newest file that passed, or else the newest, with the lines that explain the choice."""
+    verdicts = {report.checkpoint: report.verdict for report in reports}
     passed = [path for path in files if verdicts.get(path) == "pass"]
     # Only the last file's layers are compared on the device, and a layer that diverges does so in every file.
-    diverges = any(error.kind == "device-divergence" for report in reports for error in report.errors())
-    path = passed[-1] if passed and not diverges else files[-1]
-    lines = [] if path == files[-1] else [f"Newest good file: {path}"]
-    if diverges and passed:
-        lines.append("The earlier files have the same fault, although they passed.")
+    if passed and any(error.kind == "device-divergence" for report in reports for error in report.errors()):
+        return files[-1], ["The earlier files have the same fault, although they passed."]
+    if passed and passed[-1] != files[-1]:
+        return passed[-1], [f"Newest good file: {passed[-1]}"]
+    return files[-1], []
+
+
+def _resume(files: Sequence[str], reports: Sequence[ParityReport], obstacle: str) -> list[str]:
+    path, lines = _file_to_resume(files, reports)
     if obstacle:
         return [*lines, f"{path} will not resume: {obstacle}"]
-    if verdicts.get(path) == "fail":
+    if any(report.checkpoint == path and report.verdict == "fail" for report in reports):
         lines.append("Caution: the newest file failed its check, and a run that resumes from it inherits the fault.")
     return [*lines, f"Resume with: trainer.fit(model, ckpt_path={json.dumps(path, ensure_ascii=False)})"]
 

@@ -28,8 +28,7 @@ import transformers
 
 from benchmarks.vector import models
 from benchmarks.vector.edits import EDITS, Edit
-from lightning_devguard import latest_checkpoint
-from lightning_devguard.tools.verify_model import verify
+from lightning_devguard import latest_checkpoint, verify
 
 MUST_FAIL_ABOVE = 1e-3
 MOST_FORWARD_PASSES = 3

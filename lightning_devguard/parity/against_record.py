@@ -26,6 +26,8 @@ _SMALL_DROP = 0.05
 _LARGE_DROP = 0.25
 _SAME_OUTPUT = 1e-4
 _SAME_SCORE = 1e-3
+# The errors on a setting or a layer that the live model has had from the start, and that the reloaded one lacks.
+_OTHER_SETUP = ("unsaved-state", "unsaved-argument", "edited-argument")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Evaluation:
         return Evidence.from_plain(self.result.evidence)
 
     @property
+    def samples(self) -> bool:
+        """Whether the results change with the random numbers."""
+        return any(finding.kind == "sampling" for finding in self.result.findings)
+
+    @property
     def errors(self) -> list[Finding]:
         return [finding for finding in self.result.findings if finding.severity == "error"]
 
@@ -50,16 +57,39 @@ def findings_against(record: StoredReport | None, now: Evaluation) -> list[Findi
     data = data_summary.compare(record.evidence.data if record else None, now.evidence.data)
     if record is not None and record.failed_in_the_fit:
         return _unless_mended(record, now, data)
-    recorded = with_directions(record.scores if record else {}) | dict(now.file_scores)
-    drop = worst_drop(recorded, now.scores, any_stage=data.relation in (Relation.SAME, Relation.CHANGED))
-    drop = drop if drop is not None and drop.share > _SMALL_DROP else None
+    drop = _drop(record, now, data)
     if data.relation is Relation.CHANGED:
         return [_data_changed(data, drop)]
     if drop is None or now.errors:  # an error has named the cause
         return []
+    if data.relation is Relation.UNKNOWN:
+        return [_drop_without_a_record(drop)]
     if data.relation is Relation.SAME and data.is_same_length:
         return _drop_on_the_same_data(drop, data, now)
-    return [_drop_on_other_data(drop) if data.relation is not Relation.UNKNOWN else _drop_without_a_record(drop)]
+    return [_drop_on_other_data(drop)]
+
+
+def _drop(record: StoredReport | None, now: Evaluation, data: DataComparison) -> Drop | None:
+    """The score that has fallen most, if that is more than a little."""
+    recorded = with_directions(record.scores if record else {}) | dict(now.file_scores)
+    drop = worst_drop(recorded, now.scores, any_stage=data.relation in (Relation.SAME, Relation.CHANGED))
+    return drop if drop is not None and drop.share > _SMALL_DROP else None
+
+
+def blaming_the_live_model(now: Evaluation) -> list[Finding]:
+    """The worker's findings. If the file still loads as the trained model, it is the live model that differs."""
+    if now.evidence.held != "pass":
+        return list(now.result.findings)
+    lead = (
+        "The file still loads as the model that was trained, so the model in this call was built or set up otherwise."
+    )
+    fix = "give the model the arguments and settings of the fit, as load_from_checkpoint(path) does."
+    return [
+        dataclasses.replace(finding, message=f"{lead} {finding.message}", fix=fix)
+        if finding.severity == "error" and finding.kind in _OTHER_SETUP
+        else finding
+        for finding in now.result.findings
+    ]
 
 
 def _data_changed(data: DataComparison, drop: Drop | None) -> Finding:
@@ -73,7 +103,7 @@ def _data_changed(data: DataComparison, drop: Drop | None) -> Finding:
 
 
 def _drop_on_the_same_data(drop: Drop, data: DataComparison, now: Evaluation) -> list[Finding]:
-    may_differ = now.result.draws or not data.is_same_batch_size
+    may_differ = now.samples or not data.is_same_batch_size
     if may_differ and drop.share <= _LARGE_DROP:
         message = f"{drop}. The data is the same, but sampling or the batch size may explain that."
         return [Finding("note", WORSE_THAN_RECORDED, drop.name, message)]
@@ -121,17 +151,21 @@ def _unless_mended(record: StoredReport, now: Evaluation, data: DataComparison) 
 
 
 def _reproduces(record: StoredReport, now: Evaluation, data: DataComparison) -> bool:
+    """The outputs of the first step tell best. Where the batches differ or the model samples, the scores must do."""
     rounding = 3 * max(record.evidence.rounding, now.evidence.rounding)
-    old = record.evidence.live_outputs or []
-    new = now.evidence.live_outputs or []
-    same_sizes = [size for size, _ in old] == [size for size, _ in new]
-    if old and same_sizes and data.relation is Relation.SAME and not now.result.draws:
-        return _all_close([(a[1], b[1]) for a, b in zip(old, new, strict=True)], max(_SAME_OUTPUT, rounding))
-    scores = {without_stage(name): value for name, value in now.scores.items()}
-    pairs = [
-        (value, scores[without_stage(name)]) for name, value in record.scores.items() if without_stage(name) in scores
-    ]
-    return _all_close(pairs, max(_SAME_SCORE, rounding))
+    norms = _paired_norms(record.evidence.live_outputs, now.evidence.live_outputs)
+    if norms and data.relation is Relation.SAME and not now.samples:
+        return _all_close(norms, max(_SAME_OUTPUT, rounding))
+    old = {without_stage(name): value for name, value in record.scores.items()}
+    new = {without_stage(name): value for name, value in now.scores.items()}
+    return _all_close([(old[name], new[name]) for name in old.keys() & new.keys()], max(_SAME_SCORE, rounding))
+
+
+def _paired_norms(old: list[list[float]] | None, new: list[list[float]] | None) -> list[tuple[float, float]]:
+    """Empty unless both steps gave outputs of the same sizes."""
+    if not old or not new or [size for size, _ in old] != [size for size, _ in new]:
+        return []
+    return [(a[1], b[1]) for a, b in zip(old, new, strict=True)]
 
 
 def _all_close(pairs: Sequence[tuple[float, float]], tolerance: float) -> bool:

@@ -42,6 +42,15 @@ class DataComparison:
 
 def summarize(batches: Iterable[Any], length: float) -> dict[str, Any] | None:
     """Plain data about the first samples of a dataloader that has `length` batches. None if there are too few."""
+    rows, batch_size = _first_rows(batches)
+    fields = {path: _field(torch.stack(kept[:SAMPLES])) for path, kept in rows.items() if _can_stack(kept[:SAMPLES])}
+    if not fields:
+        return None
+    return {"fields": fields, "batch_size": batch_size, "batches": int(length) if math.isfinite(length) else None}
+
+
+def _first_rows(batches: Iterable[Any]) -> tuple[dict[str, list[Tensor]], int]:
+    """The rows of each field in as many batches as it takes, and the size of the first batch."""
     rows: dict[str, list[Tensor]] = {}
     sizes: list[int] = []
     for batch in batches:
@@ -51,10 +60,7 @@ def summarize(batches: Iterable[Any], length: float) -> dict[str, Any] | None:
         sizes.append(len(tensors[0][1]) if tensors else 0)
         if sum(sizes) >= SAMPLES:
             break
-    fields = {path: _field(torch.stack(kept[:SAMPLES])) for path, kept in rows.items() if _can_stack(kept[:SAMPLES])}
-    if not fields:
-        return None
-    return {"fields": fields, "batch_size": sizes[0], "batches": int(length) if math.isfinite(length) else None}
+    return rows, sizes[0] if sizes else 0
 
 
 def _has_rows(tensor: Tensor) -> bool:
@@ -96,17 +102,25 @@ def _rounded(value: float) -> float:
 def compare(recorded: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> DataComparison:
     if not recorded or not now:
         return DataComparison(Relation.UNKNOWN)
-    pairs = {path: (field, now["fields"][path]) for path, field in recorded["fields"].items() if path in now["fields"]}
-    pairs = {path: (a, b) for path, (a, b) in pairs.items() if a["shape"][0] == b["shape"][0]}
+    pairs = _common_fields(recorded["fields"], now["fields"])
     changed = tuple(path for path, pair in pairs.items() if not _is_same(*pair))
     telling = [path for path, pair in pairs.items() if _has_same_pattern(*pair)]
-    if changed:
-        relation = Relation.CHANGED if telling else Relation.OTHER
-    else:
-        relation = Relation.SAME if telling else Relation.UNKNOWN
     kept = tuple(path for path in telling if path not in changed)
+    relation = _relation(differs=bool(changed), has_same_samples=bool(telling))
     is_same_batch_size = recorded["batch_size"] == now["batch_size"]
     return DataComparison(relation, changed, kept, _may_be_as_long(recorded, now), is_same_batch_size)
+
+
+def _common_fields(recorded: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The fields of which both sides have summarized the same number of samples."""
+    both = [path for path in recorded if path in now]
+    return {path: (recorded[path], now[path]) for path in both if recorded[path]["shape"][0] == now[path]["shape"][0]}
+
+
+def _relation(*, differs: bool, has_same_samples: bool) -> Relation:
+    if has_same_samples:
+        return Relation.CHANGED if differs else Relation.SAME
+    return Relation.OTHER if differs else Relation.UNKNOWN
 
 
 def _is_same(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from lightning_devguard.compat import lightning as internals
 from lightning_devguard.compat.events import Events
 from lightning_devguard.findings import Finding, format_error
@@ -45,6 +47,11 @@ class Recorded:
 
 def _not_recorded(error: Exception) -> Finding:
     return unverified("recording", f"the live model could not be recorded ({format_error(error)})")
+
+
+def _on_the_host(logged: Mapping[str, tuple[str, Any]]) -> dict[str, tuple[str, Any]]:
+    """The queue's thread reads these values, and only the main thread may use the device."""
+    return {name: (hook, value.cpu() if isinstance(value, Tensor) else value) for name, (hook, value) in logged.items()}
 
 
 def folder_of_shards(trainer: "Trainer", path: str) -> Recorded:
@@ -122,6 +129,6 @@ class LiveSide:
         live = dataclasses.replace(live, inputs=self.recorder.inputs)
         if self.recorder.logger_step is None:  # that validation saw other weights
             return live
-        logged = internals.logged_by_evaluation(self._trainer)
+        logged = _on_the_host(internals.logged_by_evaluation(self._trainer))
         live = dataclasses.replace(live, logger_step=self.recorder.logger_step, logged=logged)
         return live.with_findings(*self.recorder.findings)

@@ -11,7 +11,7 @@ import torch
 from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.integrity import require_intact
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
-from lightning_devguard.findings import Finding, FindingLog
+from lightning_devguard.findings import Finding, FindingLog, format_error
 from lightning_devguard.parity import against_record, report_files
 from lightning_devguard.parity.file_check import CheckJob, FinishedCheck, Origin, Reload
 from lightning_devguard.parity.logged_findings import curve_notes
@@ -28,6 +28,17 @@ _SCRATCH_SIDECAR = "users_sidecar"
 _IN_THE_FIT = "The fit's own code, reloaded, was held against the live model."
 _AFTER_THE_FIT = "Today's code, reloaded, was held against what the fit recorded."
 _DELETED = unverified("file", "the file was deleted before its check had finished", expected=True)
+
+
+def _held_against_its_record(job: CheckJob, result: CheckResult) -> tuple[list[Finding], str]:
+    """The findings on a `ckpt_path`, and the report's basis. A record that cannot be used must not give a pass."""
+    try:
+        now = against_record.Evaluation(result, logged_numbers(job.live.logged), job.live.file_scores)
+        findings = against_record.blaming_the_live_model(now) + against_record.findings_against(job.record, now)
+        return findings, against_record.basis_of_evaluation(job.record, now)
+    except Exception as error:
+        reason = f"it could not be held against the file's record ({format_error(error)})"
+        return [*result.findings, unverified("record", reason)], ""
 
 
 class CheckRunner:
@@ -53,15 +64,7 @@ class CheckRunner:
 
     def run(self, job: CheckJob) -> FinishedCheck:
         """Never raises: what goes wrong makes the report unverified."""
-        fingerprint = ""
-        result = CheckResult()
-        try:
-            fingerprint = report_files.fingerprint(job.path)
-            result = self._ask(job, job.reload) if job.reload else result
-        except CheckpointError as error:
-            result = CheckResult([unverified("file", error.cause.rstrip("."), error.fix)]) if job.reload else result
-        except Exception as error:
-            result = self.reloader.no_result(error)
+        fingerprint, result = self._fingerprint_and_result(job)
         equal = self._of_the_same_step(job).get(result.digest)
         check = self._finished(job, equal.result if equal else result, fingerprint)
         if self._was_pruned(check):
@@ -70,6 +73,19 @@ class CheckRunner:
             check = dataclasses.replace(check, sidecar=self._kept_sidecar(job, check, equal))
             self._store.write_report(check, job.record)
         return self._remember(check)
+
+    def _fingerprint_and_result(self, job: CheckJob) -> tuple[str, CheckResult]:
+        fingerprint = ""
+        try:
+            fingerprint = report_files.fingerprint(job.path)
+            return fingerprint, self._ask(job, job.reload) if job.reload else CheckResult()
+        except CheckpointError as error:
+            # A job that is not to be reloaded, such as a folder of shards, has its reason already.
+            return fingerprint, CheckResult(
+                [unverified("file", error.cause.rstrip("."), error.fix)] if job.reload else []
+            )
+        except Exception as error:
+            return fingerprint, self.reloader.no_result(error)
 
     def _was_pruned(self, check: FinishedCheck) -> bool:
         """On a tight disk, a portable file does not wait for its check."""
@@ -132,22 +148,25 @@ class CheckRunner:
         return None
 
     def _finished(self, job: CheckJob, result: CheckResult, fingerprint: str) -> FinishedCheck:
-        findings = [*result.findings, *job.live.findings]
+        findings = list(result.findings)
         basis = _AFTER_THE_FIT if job.origin is Origin.EARLIER_RUN else _IN_THE_FIT
-        with self._log.warn_on_error("explaining the curves"):
-            if not any(finding.kind == "metric-not-reset" for finding in job.live.findings):
-                findings += curve_notes(result, job.live.logged, one_process=self._world_size == 1)
         if job.origin is Origin.CKPT_PATH:
-            with self._log.warn_on_error("holding ckpt_path against its record"):
-                now = against_record.Evaluation(result, logged_numbers(job.live.logged), job.live.file_scores)
-                basis = against_record.basis_of_evaluation(job.record, now)
-                findings += against_record.findings_against(job.record, now)
+            findings, basis = _held_against_its_record(job, result)
+        findings += job.live.findings
+        findings += self._curve_notes(job, result)
         if result.layer_error is None and ParityReport.of(findings).verdict == "pass":
             findings += self._faults_of_other_files(job, result)
         findings = [job.about_this_file(finding) for finding in findings]
         basis = basis if result.digest else ""  # without a digest, the worker has not even opened the file
         report = ParityReport.of(findings, result.scalars, job.path, job.live.epoch, job.live.step, basis)
         return FinishedCheck(job.origin, job.label, job.live, job.path, result, report, fingerprint)
+
+    def _curve_notes(self, job: CheckJob, result: CheckResult) -> list[Finding]:
+        """None if a metric that was not reset already explains why the curves are not what was logged."""
+        with self._log.warn_on_error("explaining the curves"):
+            if not any(finding.kind == "metric-not-reset" for finding in job.live.findings):
+                return curve_notes(result, job.live.logged, one_process=self._world_size == 1)
+        return []
 
     def _faults_of_other_files(self, job: CheckJob, result: CheckResult) -> list[Finding]:
         """What the run's other files have shown about the model's code, and this check had no means to see."""

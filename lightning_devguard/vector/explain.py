@@ -3,15 +3,15 @@
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding, format_names
 from lightning_devguard.state import modules
 from lightning_devguard.vector import layers as layer_facts
-from lightning_devguard.vector.format import TestVector
+from lightning_devguard.vector.format import Layer, TestVector
 from lightning_devguard.vector.limits import OUTPUT_LIMIT
 from lightning_devguard.vector.match import Subject, relative
-from lightning_devguard.vector.numbers import distance
+from lightning_devguard.vector.numbers import LAYER_WIDTH, distance, sketch
 from lightning_devguard.vector.trace import Trace
 
 CODE_CHANGED = "code-changed"
@@ -46,12 +46,32 @@ def _first_difference(subject: Subject, now: Trace, error: float, limit: float) 
 def _owner_of_other_weights(subject: Subject, vector: TestVector, first: str) -> str | None:
     """`first`, or a module around it, if its weights have the recorded size and other values."""
     tensors = layer_facts.tensors_by_layer(subject.module, vector.layers, subject.probe.path)
-    rounding = max(_SAME_WEIGHTS, 2 * torch.finfo(modules.float_dtype(subject.module)).eps)
     for path in (first, *layer_facts.ancestors(first)):
-        recorded = vector.layers[path].weights if path in vector.layers else None
-        now = layer_facts.sketch_weights(tensors.get(path)) if recorded else None
-        if recorded and now and recorded.count == now.count and distance(recorded, now) > rounding:
+        if path in vector.layers and _has_other_values(vector.layers[path], tensors.get(path)):
             return path
+    return None
+
+
+def _has_other_values(recorded: Layer, tensors: list[Tensor] | None) -> bool:
+    if recorded.weights is None or not tensors or recorded.weights.count != sum(one.numel() for one in tensors):
+        return False
+    rounding = max(_SAME_WEIGHTS, *(2 * torch.finfo(tensor.dtype).eps for tensor in tensors))
+    return distance(recorded.weights, sketch(tensors, LAYER_WIDTH)) > rounding
+
+
+def _other_weights(subject: Subject, path: str, effect: str) -> Finding:
+    message = f"{_named(subject, path)} has other weights than the file. {effect}"
+    fix = "load this file's weights with load_model(model, path), which accounts for every key."
+    return Finding("error", OTHER_WEIGHTS, subject.own_name(path) or "forward", message, fix)
+
+
+def other_embeddings(subject: Subject, vector: TestVector) -> Finding | None:
+    """For a model whose outputs agree. One input reaches nearly all other weights, but few rows of an embedding."""
+    for name, layer in modules.layers(subject.module).items():
+        path = modules.join(subject.probe.path, name)
+        is_recorded_table = isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and path in vector.layers
+        if is_recorded_table and _has_other_values(vector.layers[path], [layer.weight]):
+            return _other_weights(subject, path, "They differ in rows that the test vector does not look up.")
     return None
 
 
@@ -104,9 +124,7 @@ def explain_difference(subject: Subject, vector: TestVector, now: Trace, error: 
     first = _first_difference(subject, now, error, limit)
     effect = _effect(subject, now, error, limit)
     if (owner := _owner_of_other_weights(subject, vector, first)) is not None:
-        message = f"{_named(subject, owner)} has other weights than the file. {effect}"
-        fix = "load this file's weights with load_model(model, path), which accounts for every key."
-        return Finding("error", OTHER_WEIGHTS, subject.own_name(owner) or "forward", message, fix)
+        return _other_weights(subject, owner, effect)
     versions = versions_sentence(vector)
     sentences = [
         "The code has changed since the file was saved.",

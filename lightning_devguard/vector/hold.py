@@ -151,6 +151,8 @@ def _hold_in_its_mode(subject: Subject, vector: TestVector) -> Outcome:
     limit = _limit(subject)
     if error > limit:
         return Outcome((explain.explain_difference(subject, vector, now, error, limit),), error=error)
+    if (embedding := explain.other_embeddings(subject, vector)) is not None:
+        return Outcome((embedding,), error=error)
     if dtype not in modules.HALF:
         return Outcome(explain.swapped_activations(subject, vector), error=error)
     if limit > _MEANINGLESS_LIMIT:

@@ -55,15 +55,21 @@ def _container(kind: str, items: dict[str, Any]) -> Any:
 
 def _contents(value: Any) -> tuple[str, dict[str, Any]] | None:
     """The kind and the items of a container. None for any other value."""
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return "named tuple", dict(zip(value._fields, value, strict=True))
-    if isinstance(value, (list, tuple)) and sum(type(item) in (int, float) for item in value) <= _MOST_NUMBERS:
-        return "list" if isinstance(value, list) else "tuple", {str(index): item for index, item in enumerate(value)}
+    if isinstance(value, (list, tuple)):
+        return _sequence_contents(value)
     if isinstance(value, Mapping) and all(type(key) is str for key in value):
         return "dict", dict(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return "object", {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     return None
+
+
+def _sequence_contents(value: Any) -> tuple[str, dict[str, Any]] | None:
+    if hasattr(value, "_fields"):
+        return "named tuple", dict(zip(value._fields, value, strict=True))
+    if sum(type(item) in (int, float) for item in value) > _MOST_NUMBERS:
+        return None
+    return "list" if isinstance(value, list) else "tuple", {str(index): item for index, item in enumerate(value)}
 
 
 class Describer:

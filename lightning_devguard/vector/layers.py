@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.state import modules
-from lightning_devguard.vector.numbers import LAYER_WIDTH, Sketch, sketch
 
 _MOST_CHARACTERS = 120
 
@@ -40,10 +39,6 @@ def tensors_by_layer(model: nn.Module, recorded: Collection[str], prefix: str = 
             owner = next(path for path in ancestors(modules.join(prefix, key)) if path in recorded)
             found.setdefault(owner, []).append(tensor)
     return found
-
-
-def sketch_weights(tensors: list[Tensor] | None) -> Sketch | None:
-    return sketch(tensors, LAYER_WIDTH) if tensors else None
 
 
 def _version(name: str) -> str | None:

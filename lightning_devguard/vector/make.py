@@ -13,6 +13,7 @@ from lightning_devguard.vector import layers as layer_facts
 from lightning_devguard.vector.calls import CallCollector, RealCall
 from lightning_devguard.vector.format import MOST_PROBES, Layer, Probe, TestVector
 from lightning_devguard.vector.limits import FLOAT32_NOISE, OUTPUT_LIMIT, WIDEST_LIMIT, output_limit
+from lightning_devguard.vector.numbers import LAYER_WIDTH, sketch
 from lightning_devguard.vector.trace import Trace, hooked, output_error, result_tensors, sketch_outputs, trace
 
 # With these, a vector stays under 100 kB.
@@ -163,7 +164,7 @@ def _choose_layers(layers: Mapping[str, nn.Module], probes: list[Probe]) -> list
 
 def _with_layers(probe: Probe, recorded: list[str]) -> Probe:
     kept = set(recorded)
-    outputs = {path: sketch for path, sketch in probe.layer_outputs.items() if path in kept and sketch.is_finite}
+    outputs = {path: one for path, one in probe.layer_outputs.items() if path in kept and one.is_finite}
     return dataclasses.replace(probe, layer_outputs=outputs)
 
 
@@ -174,7 +175,7 @@ def _describe_layers(model: nn.Module, recorded: list[str]) -> dict[str, Layer]:
         path: Layer(
             kind=layer_facts.kind(layers[path]),
             parameters=layer_facts.count_parameters(layers[path]),
-            weights=layer_facts.sketch_weights(tensors.get(path)),
+            weights=sketch(tensors[path], LAYER_WIDTH) if path in tensors else None,
         )
         for path in recorded
     }

@@ -1,7 +1,8 @@
 """Find out which part of the recorded model a given model is: the whole, or a bare network from inside it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 
@@ -26,6 +27,20 @@ class Subject:
         return modules.join(self.path, relative(recorded_path, self.probe.path))
 
 
+class _Given(NamedTuple):
+    names: Collection[str]
+    parameters: int
+    class_name: str
+
+
+class _Likeness(NamedTuple):
+    """The fields are in the order of their weight."""
+
+    share_of_names: float
+    is_same_size: bool
+    is_same_class: bool
+
+
 def relative(path: str, parent: str) -> str:
     return path.removeprefix(parent).removeprefix(".") if parent else path
 
@@ -35,21 +50,24 @@ def matching_parts(model: nn.Module, vector: TestVector) -> list[str]:
 
     There are several if they are alike, as a student and its teacher are.
     """
-    names = modules.layers(model).keys()
-    parameters = count_parameters(model)
-    class_name = type(modules.unwrap_module(model)).__name__
-    probed = [probe.path for probe in vector.probes]
-    likeness = {}
-    for part in dict.fromkeys(["", *probed, *(holder for path in probed for holder in ancestors(path))]):
-        inside = [relative(path, part) for path in vector.layers if path != part and modules.is_under(path, part)]
-        share = sum(name in names for name in inside) / max(1, len(inside))
-        recorded = vector.layers.get(part)
-        is_same_size = recorded is not None and recorded.parameters == parameters
-        is_same_class = recorded is not None and recorded.kind.partition("(")[0] == class_name
-        if share >= _LEAST_SHARE or is_same_size:
-            likeness[part] = (share if share >= _LEAST_SHARE else 0, is_same_size, is_same_class)
-    best = max(likeness.values(), default=None)
-    return [part for part, value in likeness.items() if value == best]
+    given = _Given(modules.layers(model).keys(), count_parameters(model), type(modules.unwrap_module(model)).__name__)
+    parts = dict.fromkeys(part for probe in vector.probes for part in (probe.path, *ancestors(probe.path)))
+    likeness = {part: _likeness(given, vector, part) for part in parts if part in vector.layers}
+    best = max(likeness.values())
+    if not best.share_of_names and not best.is_same_size:
+        return []
+    return sorted(part for part, value in likeness.items() if value == best)
+
+
+def _likeness(given: _Given, vector: TestVector, part: str) -> _Likeness:
+    inside = [relative(path, part) for path in vector.layers if path != part and modules.is_under(path, part)]
+    share = sum(name in given.names for name in inside) / max(1, len(inside))
+    recorded = vector.layers[part]
+    return _Likeness(
+        share_of_names=share if share >= _LEAST_SHARE else 0.0,
+        is_same_size=recorded.parameters == given.parameters,
+        is_same_class=recorded.kind.partition("(")[0] == given.class_name,
+    )
 
 
 def outermost_probes(vector: TestVector, part: str) -> list[Probe]:

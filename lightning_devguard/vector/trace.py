@@ -98,10 +98,16 @@ def output_error(recorded: Mapping[str, Output], now: Mapping[str, Output]) -> f
     returning a by-product, such as its hidden states, but not its first output that is more than one number.
     """
     main = next((place for place, output in recorded.items() if output.shape), next(iter(recorded)))
-    worst = 0.0
+    moved = [output for place, output in now.items() if place not in recorded]
+    errors = []
     for place, output in recorded.items():
-        candidates = [now[place]] if place in now else [one for key, one in now.items() if key not in recorded]
-        errors = [distance(output.sketch, one.sketch) for one in candidates if one.shape == output.shape]
-        if errors or place in now or place == main:
-            worst = max(worst, min(errors, default=math.inf))
-    return worst
+        if place in now:
+            errors.append(_closest(output, [now[place]]))
+        elif place == main or any(other.shape == output.shape for other in moved):
+            errors.append(_closest(output, moved))
+    return max(errors)
+
+
+def _closest(output: Output, candidates: list[Output]) -> float:
+    alike = [one for one in candidates if one.shape == output.shape]
+    return min((distance(output.sketch, one.sketch) for one in alike), default=math.inf)

@@ -51,6 +51,7 @@ class Images(nn.Module):
 
 @pytest.fixture(scope="module")
 def images():
+    torch.manual_seed(0)
     model = Images().eval()
     return model, stored_vector(model, lambda model: model.forward(torch.rand(2, 3, 8, 8)))
 
@@ -63,7 +64,7 @@ def images():
         (lambda m: setattr(m, "scale", 1.0), ("code-changed", "net.0"), "the code that leads to it"),
         (lambda m: m.net.append(nn.Softmax(1)), ("code-changed", "net"), "The code has changed"),
         (lambda m: m.net.append(nn.Flatten(0)), ("code-changed", "forward"), "was (2, 5) and is now (10,)"),
-        (lambda m: m.net[5].weight.data[0, 0].add_(1), ("other-weights", "net.5"), "other weights"),
+        (lambda m: m.net[5].weight.data[0].add_(0.1), ("other-weights", "net.5"), "other weights"),
         (lambda m: m.net[1].running_var.mul_(2), ("other-weights", "net.1"), "other weights"),
         (lambda m: m.net[5].bias.data.fill_(torch.nan), ("other-weights", "net.5"), "NaN"),
         (lambda m: m.train(), ("train-mode", "net.1"), "is in train mode"),
@@ -149,6 +150,13 @@ def test_token_ids_a_mask_a_dict_and_keywords():
     assert held(model, stored).passed
     model.heeds_mask = False
     assert errors(held(model, stored)) == [("code-changed", "head")]
+
+
+def test_a_row_of_an_embedding_that_the_input_misses_counts_too():
+    model = nn.Sequential(nn.Embedding(1000, 4), nn.Linear(4, 2)).eval()
+    stored = stored_vector(model, lambda model: model(torch.arange(2, 10)[None]))
+    model[0].weight.data[999] = 0
+    assert errors(held(model, stored)) == [("other-weights", "0")]
 
 
 def test_each_column_of_a_table_keeps_its_range_and_no_value():

@@ -13,9 +13,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
-from lightning_devguard import DeviceGuard, load_model
+from lightning_devguard import DeviceGuard, load_model, verify
 from lightning_devguard.tools import cli
-from lightning_devguard.tools.verify_model import verify
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 pytestmark = pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
@@ -115,6 +114,12 @@ class TestAFileThatPassed:
         assert cli.main(["verify", PORTABLE]) == 1
         printed = capsys.readouterr().out
         assert (printed.count("error:"), "it was ReLU and is now GELU" in printed) == (1, True)
+
+    def test_a_model_that_is_built_otherwise_than_the_file_loads(self):
+        model = Net()
+        model.head[1] = nn.GELU()
+        (error,) = evaluate(model).errors()
+        assert (error.path, "the model in this call was built" in error.message) == ("head.1", True), error
 
     def test_the_same_data_in_other_batches_is_quiet(self):
         assert evaluate(Net(), batch_size=10).findings == []

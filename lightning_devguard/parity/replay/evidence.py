@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 import traceback
 from collections.abc import Iterator, Sequence
@@ -133,14 +134,9 @@ def _make(target: CheckpointTarget, ignore: Sequence[str], depth: Depth, most_se
 
 def _watch_a_step(target: CheckpointTarget, depth: Depth) -> CallCollector | None:
     """Replay the first few rows, or the whole first batch if the step needs that and the check could afford it."""
-    batch = target.batch(0, 0)
-    leaves = [leaf for _, leaf in tree.walk(batch, "").leaves]
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim() and leaf.numel()]
-    size = len(tensors[0]) if tensors else 1
-    values_per_row = sum(tensor.numel() for tensor in tensors) / size
-    rows = _ROWS_IF_CHEAP if count_parameters(target.module) * values_per_row <= _CHEAP else 1
+    leaves = [leaf for _, leaf in tree.walk(target.batch(0, 0), "").leaves]
     keep_text = not any(isinstance(leaf, str) for leaf in leaves)
-    scopes = [Scope(rows=rows), Scope()] if depth == "batches" else [Scope(rows=1)]
+    scopes = [Scope(rows=_rows(target.module, leaves)), Scope()] if depth == "batches" else [Scope(rows=1)]
     for scope in scopes:
         collector = CallCollector(target.module, keep_text=keep_text)
         with collector.watching():
@@ -148,3 +144,10 @@ def _watch_a_step(target: CheckpointTarget, depth: Depth) -> CallCollector | Non
         if error is None:
             return collector
     return None
+
+
+def _rows(model: nn.Module, leaves: list[Any]) -> int:
+    """How many rows of a batch with these leaves to probe the model with."""
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()]
+    values_per_row = sum(math.prod(tensor.shape[1:]) for tensor in tensors)
+    return _ROWS_IF_CHEAP if count_parameters(model) * values_per_row <= _CHEAP else 1
