@@ -37,6 +37,7 @@ class CheckRequest:
         project: The user's folder, in a check that comes later than the run.
         passed_in: The file with the weights that were passed to the constructor, and that the checkpoint lacks.
         is_portable: Whether the checkpoint's manifest must name the sidecar's run.
+        earlier_sources: The text that each of the user's files had when the fit started, if it has been edited since.
         checked: The digests of files that have been checked. A file with one of them is not replayed.
         test_vector: From the file's record, if it has one. The reloaded model is held against it.
     """
@@ -48,6 +49,7 @@ class CheckRequest:
     passed_in: str | None = None
     is_portable: bool = True
     checked: list[str] = field(default_factory=list)
+    earlier_sources: dict[str, str] = field(default_factory=dict)
     budget: Budget = Budget()
     test_vector: dict[str, Any] | None = None
 

@@ -8,6 +8,7 @@ from lightning_devguard.parity.protocol import Budget, CheckRequest, CheckResult
 from lightning_devguard.parity.record.load_spec import LoadSpec
 from lightning_devguard.parity.record.reference import to_bytes
 from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.sources import edited_since, read_sources
 from lightning_devguard.parity.worker_process import Worker, WorkerError
 from lightning_devguard.state.memory import available_bytes
 
@@ -33,6 +34,7 @@ class Reloader:
         self._whole_batches = whole_batches
         self.has_timed_out = False
         self._load_spec = load_spec
+        self._sources = read_sources() if load_spec else {}
         self._timeout_s = timeout_s
         self._depth: Depth = "batches"
         self._gave_up: WorkerError | None = None
@@ -50,7 +52,7 @@ class Reloader:
         """Never raises: what goes wrong makes the result unverified.
 
         Args:
-            request: The files. The budget and the load spec are filled in here.
+            request: The files. The budget, the load spec and the earlier sources are filled in here.
             model_bytes: The model's size when it is reloaded.
             with_load_spec: False for a file of another run, which is loaded as its own sidecar says.
         """
@@ -63,7 +65,7 @@ class Reloader:
             return CheckResult([unverified("memory", reason, "run `lightning-devguard verify` on the file later.")])
         try:
             load_spec = self._written_load_spec() if with_load_spec else None
-            request = dataclasses.replace(request, load_spec=load_spec)
+            request = dataclasses.replace(request, load_spec=load_spec, earlier_sources=edited_since(self._sources))
             return self._ask(request, spare_bytes=free - MODEL_COPIES * model_bytes)
         except Exception as error:
             return self.no_result(error)

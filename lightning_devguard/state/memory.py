@@ -2,12 +2,26 @@
 
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import psutil
 
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 _STATUS = Path("/proc/self/status")
+
+
+class _Layout(NamedTuple):
+    """The names that one version of cgroups gives to a group's files and statistics."""
+
+    folder: str
+    limit: str
+    usage: str
+    prefix: str
+
+
+_VERSION_1 = _Layout("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_VERSION_2 = _Layout("", "memory.max", "memory.current", "")
 
 
 def available_bytes() -> int:
@@ -25,22 +39,26 @@ def below_peak_bytes() -> int:
 def _room_in_cgroups() -> Iterator[int]:
     for line in _read(_MEMBERSHIP).splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers:
-            root, limit, usage, prefix = _CGROUPS, "memory.max", "memory.current", ""
-        elif "memory" in controllers.split(","):
-            root, limit, usage = _CGROUPS / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"
-            prefix = "total_"
-        else:
+        if controllers and "memory" not in controllers.split(","):
             continue
+        layout = _VERSION_1 if controllers else _VERSION_2
         # Any ancestor may hold the limit, and a container may see its own group mounted as the root.
         own = PurePosixPath(group.lstrip("/"))
-        for folder in (root / part for part in (own, *own.parents)):
-            allowed, used = _read(folder / limit), _read(folder / usage)
-            if allowed.isdigit() and used.isdigit():
-                # Usage counts the file cache, all of which the kernel gives back before it kills anything.
-                stats = dict(row.split() for row in _read(folder / "memory.stat").splitlines())
-                cache = sum(int(stats.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
-                yield int(allowed) - int(used) + cache
+        for part in (own, *own.parents):
+            if (room := _room_in(_CGROUPS / layout.folder / part, layout)) is not None:
+                yield room
+
+
+def _room_in(group: Path, layout: _Layout) -> int | None:
+    """None if the group has no limit."""
+    allowed = _read(group / layout.limit)
+    used = _read(group / layout.usage)
+    if not (allowed.isdigit() and used.isdigit()):
+        return None
+    # Usage counts the file cache, all of which the kernel gives back before it kills anything.
+    statistics = dict(row.split() for row in _read(group / "memory.stat").splitlines())
+    cache = sum(int(statistics.get(layout.prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    return int(allowed) - int(used) + cache
 
 
 def _read(path: Path) -> str:

@@ -144,7 +144,7 @@ NEEDS_ITS_WRITE = {
 @pytest.mark.parametrize("name", NEEDS_ITS_WRITE)
 def test_a_constructor_that_needs_its_write_is_unverified(name, mine):
     report = check(constructor=lambda: NEEDS_ITS_WRITE[name](mine))
-    assert report.verdict == "unverified"
+    assert (report.verdict, problems(report.findings)) == ("unverified", [])
     assert "the check may not change files" in str(report)
     assert "LIGHTNING_DEVGUARD_REPLAY" in str(report)
 

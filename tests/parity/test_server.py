@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_devguard import DeviceGuard
 from lightning_devguard.findings import Finding
@@ -21,6 +22,7 @@ from lightning_devguard.parity.reloader import Reloader
 from lightning_devguard.parity.replay.loading import ModelLoader
 from lightning_devguard.parity.replay.sandbox import Sandbox
 from lightning_devguard.parity.worker_process import Worker, WorkerError
+from lightning_devguard.tools.verify import verify_file
 from tests.end_to_end.processes import is_gone, wait_until
 from tests.toys import Classifier, loader, make_trainer
 
@@ -83,6 +85,18 @@ def test_the_next_fit_sees_an_edited_module_and_a_changed_environment(monkeypatc
     for gain, variable in (("1", "1"), ("float(os.environ['GAIN'])", "2"), ("float(os.environ['GAIN'])", "3")):
         monkeypatch.setenv("GAIN", variable)
         assert fit(define(monkeypatch, "project", "edited_model", gain, header)).verdict == "pass"
+
+
+def test_an_edit_during_a_fit_does_not_reach_its_checks(monkeypatch):
+    def edit(trainer, model):
+        Path("project/running_model.py").write_text(MODULE.format(gain="200", header=""))
+
+    model = define(monkeypatch, "project", "running_model", "1")
+    make_trainer(LambdaCallback(on_validation_end=edit), guard := DeviceGuard(), num_sanity_val_steps=0).fit(
+        model, loader(), loader()
+    )
+    assert guard.reports[0].verdict == "pass"
+    assert verify_file(guard.reports[0].checkpoint).verdict == "fail"
 
 
 def test_a_fit_that_is_stopped_cancels_its_check_and_keeps_the_server():

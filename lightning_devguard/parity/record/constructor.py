@@ -9,14 +9,20 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Constructor:
-    """`feeds` maps an attribute to the unsaved arguments that its assignment uses; `from_sets` are built from a set."""
+    """What the source of a model's `__init__` shows.
+
+    Attributes:
+        unsaved: The arguments that the checkpoint lacks.
+        feeds: For each attribute, the unsaved arguments that its value depends on.
+        from_sets: The attributes whose value depends on the order of a set, which differs in another process.
+    """
 
     unsaved: list[str] = field(default_factory=list)
     feeds: dict[str, list[str]] = field(default_factory=dict)
     from_sets: frozenset[str] = frozenset()
 
     def arguments_for(self, path: str) -> list[str]:
-        """The unsaved arguments that may have set the attribute at `path`, the likeliest alone if one stands out."""
+        """The unsaved arguments that may have set the attribute at `path`, or only the one of the same name."""
         parts = path.split(".")
         candidates = self.feeds.get(parts[0], []) if self.feeds else self.unsaved
         return [name for name in candidates if name == parts[-1].lstrip("_")] or candidates
@@ -62,6 +68,7 @@ def _targets(statement: ast.stmt) -> Iterable[str]:
 
 
 def _follow(statements: list[ast.stmt], known: dict[str, set[str]], conditions: set[str]) -> None:
+    """Note in `known` what each assigned name depends on. That includes the `conditions` of enclosing branches."""
     for statement in statements:
         if isinstance(statement, (ast.If, ast.For)):
             inner = conditions | _sources(statement.test if isinstance(statement, ast.If) else statement.iter, known)
@@ -72,11 +79,16 @@ def _follow(statements: list[ast.stmt], known: dict[str, set[str]], conditions: 
             known[target] = known.get(target, set()) | sources
 
 
+def _unsaved_arguments(cls: type, saved: Collection[str]) -> list[str]:
+    unsaved = [parameter.name for parameter in parameters(cls) if parameter.name not in saved]
+    keywords = inspect.getfullargspec(cls).varkw
+    # `save_hyperparameters` stores the contents of **kwargs under their own names.
+    return [*unsaved, keywords] if keywords and not saved else unsaved
+
+
 def read_constructor(cls: type, saved: Collection[str]) -> Constructor:
     """Read `cls.__init__`. Without its source, every unsaved argument is a candidate for every attribute."""
-    unsaved = [parameter.name for parameter in parameters(cls) if parameter.name not in saved]
-    if not saved:
-        unsaved += filter(None, [inspect.getfullargspec(cls).varkw])
+    unsaved = _unsaved_arguments(cls, saved)
     known = {name: {name} for name in unsaved}
     try:
         (function,) = ast.parse(textwrap.dedent(inspect.getsource(cls.__init__))).body  # type: ignore[misc]

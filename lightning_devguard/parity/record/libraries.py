@@ -10,7 +10,11 @@ from typing import Any
 from lightning_devguard.state.ownership import installed_package, is_framework_module
 
 
-def _homes(value: Any) -> list[str]:
+def _homes(values: Iterable[Any]) -> list[str]:
+    return [name for value in values for name in _homes_of(value)]
+
+
+def _homes_of(value: Any) -> list[str]:
     """The names of the modules that must be imported to get this module, function or class."""
     # `isinstance` would ask the value for its `__class__`, which wakes a lazy proxy.
     kind = type(value)
@@ -35,7 +39,7 @@ def libraries_in_use(code: Iterable[Any], by_value: Iterable[Any]) -> tuple[str,
     those count that they use.
     """
     used = [value for one in by_value if inspect.isfunction(one) for value in _values_used(one)]
-    waiting = [name for value in (*code, *used) for name in _homes(value)]
+    waiting = _homes([*code, *used])
     seen = {"__main__"}
     libraries = []
     while waiting:
@@ -46,5 +50,5 @@ def libraries_in_use(code: Iterable[Any], by_value: Iterable[Any]) -> tuple[str,
         if installed_package(name):
             libraries.append(name)
         elif not is_framework_module(name):
-            waiting += [home for value in list(vars(sys.modules[name]).values()) for home in _homes(value)]
+            waiting += _homes(list(vars(sys.modules[name]).values()))
     return tuple(sorted(libraries))

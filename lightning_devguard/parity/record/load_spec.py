@@ -1,10 +1,10 @@
 """What the worker needs to load a checkpoint as the user would. It is copied before training can change anything."""
 
-import contextlib
 import dataclasses
+import math
 import os
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_devguard.compat.lightning import CLI_CLASS_PATH, CLI_INSTANTIATOR, RUN_ATTRIBUTES
+from lightning_devguard.parity.environment import import_path
 from lightning_devguard.parity.record.constructor import Constructor, parameters, read_constructor
 from lightning_devguard.parity.record.device_names import names_a_device
 from lightning_devguard.parity.record.libraries import libraries_in_use
@@ -123,6 +124,27 @@ def _data_arguments(datamodule: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in (CLI_INSTANTIATOR, CLI_CLASS_PATH)}
 
 
+def _optional_copy(value: Any, references: Mapping[int, Hashable], limit: float = math.inf) -> Pickled | None:
+    """None if the value is too large or cannot be pickled. A check that needs it is then unverified."""
+    try:
+        return dumps(value, references, limit)
+    except Exception:
+        return None
+
+
+def _data_state(datamodule: Any, references: Mapping[int, Hashable]) -> dict[str, Pickled]:
+    state = {}
+    for name, value in getattr(datamodule, "__dict__", {}).items():
+        if name not in RUN_ATTRIBUTES and (copy := _optional_copy(value, references, _DATA_ATTRIBUTE_BYTES)):
+            state[name] = copy
+    return state
+
+
+def _device_variables(definitions: list[Any], device: str) -> list[str]:
+    scripts = {id(one.__globals__): one.__globals__ for one in definitions if not isinstance(one, type)}
+    return [name for script in scripts.values() for name, value in script.items() if names_a_device(value, device)]
+
+
 def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings, device: str) -> tuple[LoadSpec, list[Any]]:
     """Return the spec and the code that it holds by value, which later pickles must refer to and not repeat."""
     code = Code(type(model), settings.load_fn, None if datamodule is None else type(datamodule))
@@ -132,27 +154,21 @@ def make_load_spec(model: nn.Module, datamodule: Any, settings: Settings, device
         definitions = definitions_by_value((code, [cls for cls in classes if cls.__module__ == "__main__"]), saved)
         pickled_code = dumps((code, definitions), saved)
         references = saved | code_references(definitions)
-        untrained_model = data_arguments = None
-        with contextlib.suppress(Exception):  # needed only if the constructor cannot be called; the report says so then
-            untrained_model = dumps(model, references)
-        data_state = {}
-        for name, value in getattr(datamodule, "__dict__", {}).items():
-            with contextlib.suppress(Exception):  # too large or unpicklable; a step that needs it is "unverified"
-                if name not in RUN_ATTRIBUTES:
-                    data_state[name] = dumps(value, references, _DATA_ATTRIBUTE_BYTES)
+        untrained_model = _optional_copy(model, references)  # needed only if the constructor cannot be called
+        data_state = _data_state(datamodule, references)
+        data_arguments = None
         if settings.rebuild_data and datamodule is not None:
             data_arguments = dumps(_data_arguments(datamodule), references)
-    scripts = {id(one.__globals__): one.__globals__ for one in definitions if not isinstance(one, type)}.values()
     spec = LoadSpec(
         code=pickled_code,
         untrained_model=untrained_model,
         constructor=read_constructor(type(model), getattr(model, "hparams", {})),
         layer_classes={path: type(layer).__name__ for path, layer in modules.layers(model).items()},
-        device_variables=[name for script in scripts for name, one in script.items() if names_a_device(one, device)],
+        device_variables=_device_variables(definitions, device),
         data_state=data_state,
         data_arguments=data_arguments,
         ignore=settings.ignore,
-        sys_path=[os.path.abspath(entry) for entry in sys.path],
+        sys_path=import_path(),
         argv=sys.argv,
         cwd=os.getcwd(),
         libraries=libraries_in_use([*classes, code.load_fn, code.data_class], definitions),

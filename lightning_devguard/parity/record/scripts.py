@@ -11,12 +11,19 @@ import sys
 import tokenize
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_devguard.state.ownership import installed_package, is_users
 
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+class Digests(NamedTuple):
+    """Of the two parts of an `Excerpt`. They ignore comments and layout."""
+
+    definitions: str = ""
+    others: str = ""
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,8 @@ class Excerpt:
     others: list[ast.stmt]
 
     @property
-    def digests(self) -> tuple[str, str]:
-        """They ignore comments and layout."""
-        return _digest(self.definitions), _digest(self.others)
+    def digests(self) -> Digests:
+        return Digests(_digest(self.definitions), _digest(self.others))
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Script:
     module: str
     path: str | None
     names: tuple[str, ...]
-    digests: tuple[str, str] | None
+    digests: Digests
 
 
 def _digest(statements: list[ast.stmt]) -> str:
@@ -88,14 +94,25 @@ class _Statement:
     reads: set[str]
 
 
-def _statements(module: ast.Module) -> Iterator[_Statement]:
-    symbols = [_global_symbols(node) for node in module.body]
+def _statement(node: ast.stmt, imported: set[str]) -> _Statement:
+    symbols = _global_symbols(node)
+    bound = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    reads = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
     # A call such as `torch.save(...)` does not change the library.
-    imported = {symbol.get_name() for found in symbols for symbol in found if symbol.is_imported()}
-    for node, found in zip(module.body, symbols, strict=True):
-        bound = {symbol.get_name() for symbol in found if symbol.is_assigned() or symbol.is_imported()}
-        reads = {symbol.get_name() for symbol in found if symbol.is_referenced()}
-        yield _Statement(node, bound | (edited_in_place(node) - imported), reads)
+    return _Statement(node, bound | (edited_in_place(node) - imported), reads)
+
+
+def _statements(module: ast.Module) -> list[_Statement]:
+    imports = (node for node in ast.walk(module) if isinstance(node, ast.alias))
+    imported = {one.asname or one.name.partition(".")[0] for one in imports}
+    return [_statement(node, imported) for node in module.body]
+
+
+def _with_dependencies(names: Iterable[str], statements: list[_Statement]) -> set[str]:
+    wanted = set(names)
+    while more := {name for one in statements if one.sets & wanted for name in one.reads} - wanted:
+        wanted |= more
+    return wanted
 
 
 def _sets_unknown_names(node: ast.stmt) -> bool:
@@ -106,12 +123,10 @@ def read_excerpt(path: str, names: Iterable[str]) -> Excerpt | None:
     """None if the file cannot be read as Python."""
     try:
         with tokenize.open(path) as file:
-            statements = list(_statements(ast.parse(file.read())))
+            statements = _statements(ast.parse(file.read()))
     except (OSError, SyntaxError, ValueError):
         return None
-    wanted = set(names)
-    while more := {name for one in statements if one.sets & wanted for name in one.reads} - wanted:
-        wanted |= more
+    wanted = _with_dependencies(names, statements)
     needed = [one.node for one in statements if one.sets & wanted or _sets_unknown_names(one.node)]
     definitions = [node for node in needed if isinstance(node, (*_IMPORTS, *_DEFINITIONS))]
     return Excerpt(definitions, [node for node in needed if node not in definitions])
@@ -132,5 +147,5 @@ def scripts_of(by_value: Iterable[Any]) -> tuple[Script, ...]:
 def _script(module: str, names: tuple[str, ...]) -> Script:
     file = getattr(sys.modules[module], "__file__", None)
     if file is None or (excerpt := read_excerpt(file, names)) is None:
-        return Script(module, None, names, None)
+        return Script(module, None, names, Digests())
     return Script(module, os.path.abspath(file), names, excerpt.digests)

@@ -36,6 +36,7 @@ from lightning_devguard.parity.replay.exports import as_callable, put_export, re
 from lightning_devguard.parity.replay.loading import ModelLoader, NotLoadedError, is_lightning_module
 from lightning_devguard.parity.replay.sandbox import Sandbox
 from lightning_devguard.parity.report import UNVERIFIED, unverified
+from lightning_devguard.parity.sources import import_from
 from lightning_devguard.state.unsaved import StateKey
 
 
@@ -75,6 +76,8 @@ class _FileChecker:
         self._spec, self._reference = _read(request)
         assert self._reference.run is not None
         _act_as_the_script(self._spec, request.project, sandbox)
+        if request.earlier_sources:
+            import_from(request.earlier_sources)
         torch.set_default_dtype(self._reference.run.default_dtype)
         self._loader = ModelLoader(self._spec, self._reference, request, sandbox)
 
@@ -133,15 +136,15 @@ class _FileChecker:
         self._is_export = True
         return check_export(self._reference, export, original, paths, self._request.budget, self._spec.ignore)
 
+    def _exports_in(self, model: nn.Module) -> dict[str, Any]:
+        replaced = replaced_layers(model, self._spec.layer_classes, self._reference.weights.saved)
+        # What the live model had as well, such as a patched `forward`, is no export.
+        live_state = self._reference.state.at_save
+        return {path: one for path, one in replaced.items() if StateKey("attribute", path, "forward") not in live_state}
+
     def _check_users_model(self, model: nn.Module) -> tuple[CheckpointTarget, CheckResult]:
         reference = self._reference
-        exports = replaced_layers(model, self._spec.layer_classes, reference.weights.saved)
-        # What the live model had as well, such as a patched `forward`, is no export.
-        exports = {
-            path: one
-            for path, one in exports.items()
-            if StateKey("attribute", path, "forward") not in reference.state.at_save
-        }
+        exports = self._exports_in(model)
         for path, export in exports.items():
             put_export(model, path, export)
         target = self._target(model, self._loader)

@@ -39,13 +39,15 @@ def restriction_behind(error: BaseException, dropped: Sequence[str]) -> str | No
         return f"see the launcher's environment variable {withheld[0]}"
     if "CUDA" in text:  # the driver's device files are refused too, but a model must load without them
         return None
-    if _REFUSED_WRITE.search(text):
-        return WRITE_FILES
-    # The code looks for the effect of a change that was dropped, such as an empty folder or a file for native code.
+    return WRITE_FILES if _REFUSED_WRITE.search(text) or _misses_a_change(error, text, dropped) else None
+
+
+def _misses_a_change(error: BaseException, text: str, dropped: Sequence[str]) -> bool:
+    """Whether the code may have looked for the effect of a dropped change, such as an empty folder or a new file."""
     names = {os.path.basename(path) for path in dropped} - {""}
-    if any(name in text for name in names) or (names and isinstance(error, (OSError, AssertionError))):
-        return WRITE_FILES
-    return None
+    if names and isinstance(error, (OSError, AssertionError)):
+        return True
+    return any(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text) for name in names)
 
 
 def restrictions_in_log(log: Path) -> list[str]:

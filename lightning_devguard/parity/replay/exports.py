@@ -14,7 +14,7 @@ from lightning_devguard.state import modules, tree
 
 
 def _returning_tensors(export: Callable[..., Any]) -> Callable[..., Any]:
-    """A plain function is not copied with the model, as a runtime's session could not be."""
+    """Turn the export's arrays into tensors. The result is a plain function, so a copy of the model shares it."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         output = export(*args, **kwargs)
@@ -29,7 +29,8 @@ class _Export(nn.Module):
 
     def __init__(self, export: Any) -> None:
         super().__init__()
-        self.forward, self._export = _returning_tensors(export), lambda: export
+        self.forward = _returning_tensors(export)
+        self._export = lambda: export  # as an attribute, an export that is a module would become a layer
         self.train(False)
 
     def train(self, mode: bool = True) -> "_Export":
@@ -63,29 +64,40 @@ def replaced_layers(
 ) -> dict[str, Any]:
     """The exports that `load_fn` has put inside `model`, by their path. `classes` are the untrained model's.
 
-    A layer of another class that has the live model's keys is none: it can be compared tensor by tensor.
+    A layer of another class that has the live model's keys is no export, since it can be compared tensor by tensor.
     """
-    layers, own_keys = modules.layers(model), modules.saved_tensors(model)
+    layers = modules.layers(model)
+    own_keys = modules.saved_tensors(model)
     found: dict[str, Any] = {}
-    for path, name in classes.items():
-        owner, _, attribute = path.rpartition(".")
+    for path, class_name in classes.items():
         if any(modules.is_under(path, other) for other in found):
             continue
-        if (layer := layers.get(path)) is None:
-            if owner in layers and callable(stand_in := vars(layers[owner]).get(attribute)):
-                found[path] = stand_in
-        elif path and type(layer).__name__ != name:
-            is_program = isinstance(layer, (torch.jit.ScriptModule, torch.fx.GraphModule))
-            keys = [{key for key in side if modules.is_under(key, path)} for side in (own_keys, live_keys or ())]
-            if is_program or live_keys is None or keys[0] != keys[1]:
-                found[path] = layer
-        elif _has_foreign_forward(layer):
-            found[path] = vars(layer)["forward"]
+        layer = layers.get(path)
+        if layer is None:
+            export = _function_in_place_of(path, layers)
+        elif path and type(layer).__name__ != class_name:
+            export = None if _is_comparable(layer, path, own_keys, live_keys) else layer
+        else:
+            export = _foreign_forward(layer)
+        if export is not None:
+            found[path] = export
     return found
 
 
-def _has_foreign_forward(layer: nn.Module) -> bool:
-    """A method that is bound to the layer, or that wraps such a method, is the layer's own code."""
-    if isinstance(layer, torch.jit.ScriptModule) or (forward := vars(layer).get("forward")) is None:
+def _function_in_place_of(path: str, layers: Mapping[str, nn.Module]) -> Any:
+    owner, _, attribute = path.rpartition(".")
+    value = vars(layers[owner]).get(attribute) if owner in layers else None
+    return value if callable(value) else None
+
+
+def _is_comparable(layer: nn.Module, path: str, own_keys: Collection[str], live_keys: Collection[str] | None) -> bool:
+    if live_keys is None or isinstance(layer, (torch.jit.ScriptModule, torch.fx.GraphModule)):
         return False
-    return getattr(inspect.unwrap(forward), "__self__", None) is not layer
+    return not any(modules.is_under(key, path) for key in set(own_keys) ^ set(live_keys))
+
+
+def _foreign_forward(layer: nn.Module) -> Any:
+    """What has replaced the layer's `forward`. A method of the layer, even a wrapped one, is its own code."""
+    if isinstance(layer, torch.jit.ScriptModule) or (forward := vars(layer).get("forward")) is None:
+        return None
+    return None if getattr(inspect.unwrap(forward), "__self__", None) is layer else forward

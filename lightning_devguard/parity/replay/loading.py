@@ -180,7 +180,8 @@ class ModelLoader:
             if not self._is_export(loaded) or len(writes.dropped) == earlier_writes:
                 return loaded
         except Exception as error:
-            if len(writes.dropped) == earlier_writes and not blame.restriction_behind(error, ()):
+            was_hindered = len(writes.dropped) > earlier_writes or len(self._sandbox.refused) > earlier_refusals
+            if not was_hindered and not blame.restriction_behind(error, ()):
                 raise
         del writes.dropped[earlier_writes:]
         del self._sandbox.refused[earlier_refusals:]
@@ -237,7 +238,8 @@ class ModelLoader:
         loader = "load_fn" if self.code.load_fn else f"{self.code.model_class.__name__}.load_from_checkpoint"
         if load_errors.is_about_keys(error):
             return load_errors.key_error(loader, str(error), self.spec.constructor)
-        if restriction := blame.restriction_behind(error, self._sandbox.writes.dropped):
+        restriction = blame.restriction_behind(error, self._sandbox.writes.dropped)
+        if restriction := restriction or next(iter(self._sandbox.refused), None):
             reason = f"the check may not {restriction}, and {loader} raised {load_errors.describe(error)}"
-            return unverified(loader, reason, blame.SKIP_IT)
+            return unverified(loader, reason, blame.SKIP_IT, expected=True)
         return load_errors.load_error(loader, error, is_sharded=self._run.sharded)

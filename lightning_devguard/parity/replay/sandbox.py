@@ -51,7 +51,7 @@ class Sandbox:
     Attributes:
         is_enforced: Whether the kernel protects the files.
         refused: What the check was kept from doing, each as the end of the sentence "the check may not ...".
-        opened: The paths that Python has opened for reading.
+        opened: The paths that Python has opened while loading.
     """
 
     def __init__(self, scratch: str) -> None:
@@ -88,13 +88,19 @@ class Sandbox:
         if event in _NEW_PROGRAMS and not self._may_run_programs():
             raise self._refusal("run another program on this system")
         if event == "sqlite3.connect" and not self.is_enforced and args[0] != ":memory:":
-            event = "os.truncate"  # opening a database may create or change it
-        changed = _changed_paths(event, args)
-        for path in changed:
-            if not is_inside(path, [self._scratch]):
-                raise self._refusal(f"change {printable(os.fsdecode(path))}")
-        if event == "open" and not changed and not self._is_replaying and not isinstance(args[0], int):
-            self.opened.append(os.path.abspath(os.fsdecode(args[0])))
+            self._require_inside(args[0])  # opening a database may create or change it
+        for path in _changed_paths(event, args):
+            self._require_inside(path)
+        if event == "open":
+            self._note_opened(args[0])
+
+    def _require_inside(self, path: Any) -> None:
+        if not is_inside(path, [self._scratch]):
+            raise self._refusal(f"change {printable(os.fsdecode(path))}")
+
+    def _note_opened(self, path: Any) -> None:
+        if not self._is_replaying and not isinstance(path, int):
+            self.opened.append(os.path.abspath(os.fsdecode(path)))
 
     def _may_run_programs(self) -> bool:
         """Only the kernel can confine another program."""
@@ -108,7 +114,7 @@ class Sandbox:
         def noted(command: Any, status: int) -> int:
             if status:
                 text = " ".join(map(str, command)) if isinstance(command, (list, tuple)) else str(command)
-                self.refused.append(f"change files through a program, and `{printable(text[:100])}` failed there")
+                self.refused.append(f"change files through a program (`{printable(text[:100])}` failed)")
             return status
 
         def noting_wait(process: Any, timeout: float | None = None) -> int:

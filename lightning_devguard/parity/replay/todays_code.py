@@ -66,7 +66,9 @@ def _run_definitions(script: Script, path: str, excerpt: Excerpt, stored: list[A
 
 
 def _can_be_redefined(script: Script, excerpt: Excerpt) -> bool:
-    """Whether each name comes from one plain definition, which no other statement changes."""
+    """Whether only definitions were edited, and each name comes from one that no other statement uses."""
+    if excerpt.digests.others != script.digests.others:
+        return False
     defined = {getattr(statement, "name", None) for statement in excerpt.definitions}
     changed = {name for statement in excerpt.others for name in edited_in_place(statement)}
     for statement in excerpt.others:  # such as an instance, which would keep its stored class
@@ -83,7 +85,7 @@ def todays_code(script: Script, by_value: list[Any], entry_points: list[Any], tr
         entry_points: The model's class, and whatever else the check starts from.
         trained_in: The folder that training ran in.
     """
-    if script.path is None or script.digests is None:
+    if script.path is None:
         return _unknown(script, "it was defined in a notebook or at a prompt")
     path = _locate(script.path, trained_in)
     if (excerpt := read_excerpt(path, script.names)) is None:
@@ -91,9 +93,14 @@ def todays_code(script: Script, by_value: list[Any], entry_points: list[Any], tr
     if excerpt.digests == script.digests:
         return _known(script, path, "which is the same as in training", {})
     stored = [one for one in by_value if one.__module__ == script.module]
+    # Such as a class inside `main()`, or a lambda.
     is_nested = any(one in stored and one.__qualname__ not in script.names for one in entry_points)
-    if is_nested or excerpt.digests[1] != script.digests[1] or not _can_be_redefined(script, excerpt):
+    if is_nested or not _can_be_redefined(script, excerpt):
         return _unknown(script, f"{printable(path)} has been edited in a part that only running the script would show")
+    return _redefined(script, path, excerpt, stored)
+
+
+def _redefined(script: Script, path: str, excerpt: Excerpt, stored: list[Any]) -> TodaysCode:
     try:
         namespace = _run_definitions(script, path, excerpt, stored)
     except Exception as error:
