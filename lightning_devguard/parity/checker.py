@@ -144,7 +144,7 @@ class ParityChecker:
 
     def on_train_batch_start(self) -> bool:
         """Return whether there is anything to publish."""
-        recorder = self._live and self._live.recorder
+        recorder = None if self._live is None else self._live.recorder  # no property, since this runs at each step
         if recorder is not None and recorder.logger_step is not None:
             recorder.on_training_resumed()
         return self._queue is not None and bool(self._queue.finished)

@@ -69,8 +69,9 @@ def other_embeddings(subject: Subject, vector: TestVector) -> Finding | None:
     """For a model whose outputs agree. One input reaches nearly all other weights, but few rows of an embedding."""
     for name, layer in modules.layers(subject.module).items():
         path = modules.join(subject.probe.path, name)
-        is_recorded_table = isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) and path in vector.layers
-        if is_recorded_table and _has_other_values(vector.layers[path], [layer.weight]):
+        if not isinstance(layer, (nn.Embedding, nn.EmbeddingBag)) or path not in vector.layers:
+            continue
+        if _has_other_values(vector.layers[path], [layer.weight]):
             return _other_weights(subject, path, "They differ in rows that the test vector does not look up.")
     return None
 
