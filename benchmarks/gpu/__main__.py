@@ -50,9 +50,14 @@ def plan(simulated):
     }
 
 
-def run_phases(parts, accelerator, end):
+def phases_of(parts):
+    """The share of the time and the jobs of each phase that has any."""
     phases = [(share, [job for name in names for job in parts.get(name, [])]) for names, share in PHASES.items()]
-    phases = [(share, jobs) for share, jobs in phases if jobs]
+    return [(share, jobs) for share, jobs in phases if jobs]
+
+
+def run_phases(parts, accelerator, end):
+    phases = phases_of(parts)
     every_job = [job for _, jobs in phases for job in jobs]
     if accelerator == "simulated":  # no timing is judged
         phases = [(1.0, every_job)]
@@ -77,7 +82,7 @@ def heading(simulated):
     return f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, {versions}"
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     names = [name for phase in PHASES for name in phase]
     parser.add_argument("--parts", nargs="+", choices=names, default=names)
@@ -85,12 +90,31 @@ def main():
     parser.add_argument("--simulated", action="store_true", help="use the simulated device even if there is a GPU")
     parser.add_argument("--log", type=Path, default=Path(tempfile.gettempdir(), "devguard-gpu.log"))
     options = parser.parse_args()
-    began = psutil.Process().create_time()  # the imports count
-    began = began if 0 <= time.time() - began < 120 else time.time()  # a restored virtual machine's clock jumps
     try:
         options.log.write_text("")
     except OSError as error:
         parser.error(f"cannot write the log: {error}")
+    return options
+
+
+def start_time():
+    """When this process began, since its imports count. A restored virtual machine's clock may have jumped since."""
+    began = psutil.Process().create_time()
+    return began if 0 <= time.time() - began < 120 else time.time()
+
+
+def show_results(title, jobs, began, log):
+    """Print the table and write the log. Returns whether every row was met or not judged."""
+    lines = table_lines([row for row in ROWS if any(row in job.rows for job in jobs)], jobs)
+    table = f"{title}\n\n{format_table(lines)}\n\nTook {time.time() - began:.0f} s. The log is {log}."
+    print(f"\n{format_details(jobs)}\n{table}", flush=True)
+    log.write_text("".join(f"=== {job.name}\n{job.output}\n" for job in jobs) + f"{table}\n")
+    return all(line.status in (MET, NOT_JUDGED) for line in lines)
+
+
+def main():
+    options = parse_options()
+    began = start_time()
     simulated = options.simulated or not torch.cuda.is_available()
     print(title := heading(simulated), flush=True)
     parts = {name: jobs for name, jobs in plan(simulated).items() if name in options.parts}
@@ -101,11 +125,8 @@ def main():
     except KeyboardInterrupt:
         print("Interrupted.")
     finally:
-        lines = table_lines([row for row in ROWS if any(row in job.rows for job in jobs)], jobs)
-        table = f"{title}\n\n{format_table(lines)}\n\nTook {time.time() - began:.0f} s. The log is {options.log}."
-        print(f"\n{format_details(jobs)}\n{table}", flush=True)
-        options.log.write_text("".join(f"=== {job.name}\n{job.output}\n" for job in jobs) + f"{table}\n")
-    return int(any(line.status not in (MET, NOT_JUDGED) for line in lines))
+        is_met = show_results(title, jobs, began, options.log)
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder, rounding(job, precision):
         for arch, name in itertools.product(architectures, names):
             is_fault = name in FAULTS
-            row, case = f"{'faults' if is_fault else 'controls'} {precision}", f"{name}, {arch}"
+            row = f"{'faults' if is_fault else 'controls'} {precision}"
+            case = f"{name}, {arch}"
             with job.attempt(row, case):
                 with contextlib.redirect_stdout(io.StringIO()) as missed:
                     outcome = judge_case(name, arch, precision, folder)

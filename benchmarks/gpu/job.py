@@ -44,7 +44,8 @@ class Job:
 
     def __init__(self):
         path, self.accelerator, deadline, *self.arguments = sys.argv[1:]
-        self._path, self._deadline = Path(path), float(deadline)
+        self._path = Path(path)
+        self._deadline = float(deadline)
         self.simulated = self.accelerator == "simulated"
         if torch.cuda.is_available() == self.simulated:  # `rehearsal` would quietly take the other device
             raise RuntimeError(f"asked for {self.accelerator}, but torch.cuda.is_available() is {self.simulated}")

@@ -12,20 +12,29 @@ import psutil
 from benchmarks.gpu.job import read_results
 
 ROOT = Path(__file__).parents[2]
-DONE, FAILED, OUT_OF_TIME = "done", "FAILED", "OUT OF TIME"
+DONE = "done"
+FAILED = "FAILED"
+OUT_OF_TIME = "OUT OF TIME"
 
 
 class Launch:
     """The job `python -m module` with its own `arguments`. Until it has run, its `outcome` is OUT_OF_TIME."""
 
     def __init__(self, module, rows, *arguments):
-        self.module, self.rows, self.arguments = module, rows, [str(argument) for argument in arguments]
+        self.module = module
+        self.rows = rows
+        self.arguments = [str(argument) for argument in arguments]
         self.name = " ".join([module.rpartition(".")[2], *self.arguments])
-        self.outcome, self.seconds, self.results, self.output = OUT_OF_TIME, 0.0, [], ""
+        self.outcome = OUT_OF_TIME
+        self.seconds = 0.0
+        self.results = []
+        self.output = ""
 
     def start(self, folder, accelerator, deadline):
         folder.mkdir()
-        self._results, self._log, self._began = folder / "results", folder / "log", time.time()
+        self._results = folder / "results"
+        self._log = folder / "log"
+        self._began = time.time()
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "1", "TMPDIR": str(folder)}
         environment["OMP_WAIT_POLICY"] = "PASSIVE"  # the threads of many guards' workers must not spin on shared cores
@@ -57,12 +66,14 @@ class Launch:
             with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in the driver does not die
                 self._process.wait(2)
         self.seconds = time.time() - self._began
-        self.results, self.output = read_results(self._results), self._log.read_text(errors="replace")
+        self.results = read_results(self._results)
+        self.output = self._log.read_text(errors="replace")
 
 
 def run_jobs(jobs, scratch, accelerator, deadline, at_once):
     """Run up to `at_once` jobs side by side. At the deadline those that run are killed, and the rest never start."""
-    waiting, running = list(jobs), []
+    waiting = list(jobs)
+    running = []
 
     def finish(job):
         running.remove(job)

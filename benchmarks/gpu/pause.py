@@ -9,7 +9,8 @@ from benchmarks.gpu.job import Job
 from benchmarks.gpu.table import MOST_EXTRA_MB, MOST_PAUSE
 from benchmarks.save_pause import COPY, GUARD, measure
 
-MILLIONS, TIMED_SAVES = 336, 2
+MILLIONS = 336
+TIMED_SAVES = 2
 
 
 def main():
@@ -21,7 +22,8 @@ def main():
     gc.collect()  # the first model and its Trainer hold each other
 
     def report(pause_s, extra_bytes, ending, met=None):
-        ratio, extra_mb = pause_s / copy.median_s, (extra_bytes - copy.extra_device_bytes) / 1e6
+        ratio = pause_s / copy.median_s
+        extra_mb = (extra_bytes - copy.extra_device_bytes) / 1e6
         text = f"{ratio:.2f}x: {pause_s:.3f} s to {copy.median_s:.3f} s at {millions}M, {ending}"
         if job.simulated:
             job.report("pause", None if met else met, f"simulated {text}", final=met is not None)

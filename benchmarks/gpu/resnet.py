@@ -14,8 +14,12 @@ from benchmarks.gpu.table import MOST_COPIES, MOST_FIT
 from benchmarks.resnet_fit import ResNet50, timed_fit
 from lightning_devguard import DeviceGuard
 
-PRECISION, IMAGE, BATCH = "bf16-mixed", 224, 64
-EPOCHS, EPOCH_S, SHORTEST_EPOCH_S = 3, 20, 3
+PRECISION = "bf16-mixed"
+IMAGE = 224
+BATCH = 64
+EPOCHS = 3
+EPOCH_S = 20
+SHORTEST_EPOCH_S = 3
 # For building the models, the validations and saves, and the checks that the guarded fit waits for at its end.
 OTHER_S = 70
 
@@ -47,14 +51,16 @@ def main():
     precision, image, batch, epochs = ("32-true", 32, 8, 1) if job.simulated else (PRECISION, IMAGE, BATCH, EPOCHS)
     sizes = {"accelerator": job.accelerator, "image": image, "batch": batch}
     arguments = argparse.Namespace(**sizes, steps=steps_per_epoch(job, sizes, precision), epochs=epochs)
-    model_bytes, guard = sum(tensor.nbytes for tensor in ResNet50().state_dict().values()), DeviceGuard()
+    model_bytes = sum(tensor.nbytes for tensor in ResNet50().state_dict().values())
+    guard = DeviceGuard()
     forget_last_fit(job)
     stock_s, _ = timed_fit(arguments, precision)
     stock_bytes = peak_bytes(job)
     forget_last_fit(job)
 
     def report_checks(ending, final):
-        verdicts, findings = [report.verdict for report in guard.reports], "\n".join(map(str, guard.findings))
+        verdicts = [report.verdict for report in guard.reports]
+        findings = "\n".join(map(str, guard.findings))
         met = verdicts == ["pass"] * epochs if final else None
         job.report("resnet verdicts", met, f"{' '.join(verdicts) or 'none'}{ending}", detail=findings, final=final)
         extra = peak_bytes(job) - stock_bytes

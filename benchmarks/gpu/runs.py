@@ -49,7 +49,8 @@ def with_and_without(job, folder, options):
     """Two unguarded runs tell the device's own nondeterminism from the guard's doing."""
     guard = DeviceGuard(folder)
     plain, again, guarded = (seeded_fit(*callbacks, deterministic=True, **options) for callbacks in ([], [], [guard]))
-    own, difference = largest_difference(plain, again), largest_difference(plain, guarded)
+    own = largest_difference(plain, again)
+    difference = largest_difference(plain, guarded)
     text = f"off by {difference:.1e}, and by {own:.1e} without the guard" if difference or own else "same weights"
     verdicts = " ".join(report.verdict for report in guard.reports)
     met = not difference and passed(guard, 3)
@@ -59,7 +60,8 @@ def with_and_without(job, folder, options):
 def resume_here(path):
     """In a process without the device. It raises unless the run goes on from exactly the file's state."""
     assert not torch.cuda.is_available()
-    saved, guard = torch.load(path, weights_only=True), DeviceGuard(f"{os.path.dirname(path)}-resumed")
+    saved = torch.load(path, weights_only=True)
+    guard = DeviceGuard(f"{os.path.dirname(path)}-resumed")
 
     def compare(trainer, model):
         torch.testing.assert_close(model.state_dict(), saved["state_dict"], rtol=0, atol=0)
@@ -72,7 +74,8 @@ def resume_here(path):
 
 
 def from_device_to_cpu(job, folder, options):
-    guard, precision = DeviceGuard(f"{folder}/device"), "32-true" if job.simulated else "16-mixed"
+    guard = DeviceGuard(f"{folder}/device")
+    precision = "32-true" if job.simulated else "16-mixed"
     seeded_fit(guard, epochs=1, precision=precision, deterministic=False, **options)
     code = "import sys; from benchmarks.gpu.runs import resume_here; resume_here(sys.argv[1])"
     resumed = subprocess.run(

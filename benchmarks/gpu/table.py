@@ -5,8 +5,13 @@ from typing import NamedTuple
 from benchmarks.gpu.launch import DONE, FAILED, OUT_OF_TIME
 
 PRECISIONS = ("tf32", "16-mixed", "bf16-mixed", "bf16-true")
-MOST_PAUSE, MOST_FIT, MOST_EXTRA_MB, MOST_COPIES = 1.3, 1.02, 32, 1.25
-MET, MISSED, NOT_JUDGED = "met", "MISSED", "not judged"
+MOST_PAUSE = 1.3
+MOST_FIT = 1.02
+MOST_EXTRA_MB = 32
+MOST_COPIES = 1.25
+MET = "met"
+MISSED = "MISSED"
+NOT_JUDGED = "not judged"
 # By the key under which jobs report: the row's name and its target.
 ROWS = {
     "tests": ("Tests that take the device", "all pass"),
@@ -24,7 +29,8 @@ ROWS = {
     "resnet verdicts": ("ResNet-50 reload checks", "all pass"),
     "resnet memory": ("Extra device memory in that fit", f"at most {MOST_COPIES} copies"),
 }
-_DETAIL_CHARS, _ALL_DETAILS_CHARS = 700, 6000
+_DETAIL_CHARS = 700
+_ALL_DETAILS_CHARS = 6000
 
 
 class Line(NamedTuple):
@@ -38,17 +44,24 @@ def _results(row, jobs):
     return list({one.case: one for job in jobs for one in job.results if one.row == row}.values())
 
 
+def _line_of_cases(name, target, results, broken):
+    good = sum(bool(one.met) for one in results)
+    text = f"{good} of {len(results)}"
+    if broken:
+        return Line(name, f"{text} so far", target, broken)
+    return Line(name, text, target, MET if good == len(results) else MISSED)
+
+
 def _line(row, jobs):
     jobs = [job for job in jobs if row in job.rows]
-    results, (name, target) = _results(row, jobs), ROWS[row]
+    results = _results(row, jobs)
+    (name, target) = ROWS[row]
     # A job that ends well without reporting has failed too.
     broken = next((job.outcome for job in jobs if job.outcome != DONE), None)
     if not results:
         return Line(name, "no result", target, broken or FAILED)
     if results[0].case:
-        good = sum(bool(one.met) for one in results)
-        text = f"{good} of {len(results)}" + " so far" * bool(broken)
-        return Line(name, text, target, broken or (MET if good == len(results) else MISSED))
+        return _line_of_cases(name, target, results, broken)
     (one,) = results
     status = {True: MET, False: MISSED, None: NOT_JUDGED}[one.met]
     return Line(name, one.text, target, status if one.final else broken or FAILED)

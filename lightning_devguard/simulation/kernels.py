@@ -5,7 +5,7 @@ The dispatcher's tables and guards have no public interface, hence the private n
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -79,13 +79,13 @@ class _Kernel:
         ):
             host_args = [_each(send, value, key) for key, value in zip(self.keys, args, strict=False)]
             result = self.op(*host_args, **{key: _each(send, value, key) for key, value in kwargs.items()})
-            for host, tensor in mutated.values():
-                if host is not tensor:
-                    as_device(host, into=tensor)  # the op may have resized it
+            _follow_resizes(mutated.values())
             return _each(receive, result)
 
     def to_host(self, value: Any, key: str, args: tuple[Any, ...]) -> Any:
         """The argument named `key` as the CPU's kernel takes it. Raises where CUDA would refuse its device."""
+        if isinstance(value, Tensor):
+            return self._tensor_to_host(value, key)
         if isinstance(value, torch.device) and value.type == storage.NAME:
             if value.index:
                 raise RuntimeError(f"invalid device ordinal: {value}")
@@ -93,16 +93,25 @@ class _Kernel:
         if key in self.boxed and isinstance(value, (int, float, complex)):  # a number passed for a tensor
             other = next(arg for arg in args if isinstance(arg, Tensor))
             return torch.tensor(value, dtype=torch.result_type(other, value), device="cpu")
-        if not isinstance(value, Tensor):
-            return value
-        if value.device.type == storage.NAME:
-            return as_host(value)
-        if key not in _CPU_OK.get(self.name, ()) and (value.dim() or key in self.written):
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{storage.NAME}:0 and {value.device}! (when checking argument {key} of {self.op})"
-            )
         return value
+
+    def _tensor_to_host(self, tensor: Tensor, key: str) -> Tensor:
+        if tensor.device.type == storage.NAME:
+            return as_host(tensor)
+        is_scalar_input = not tensor.dim() and key not in self.written
+        if is_scalar_input or key in _CPU_OK.get(self.name, ()):
+            return tensor
+        raise RuntimeError(
+            "Expected all tensors to be on the same device, but found at least two devices, "
+            f"{storage.NAME}:0 and {tensor.device}! (when checking argument {key} of {self.op})"
+        )
+
+
+def _follow_resizes(written: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Point each written device tensor at its host tensor's memory again, which the operator may have replaced."""
+    for host, tensor in written:
+        if host is not tensor:
+            as_device(host, into=tensor)
 
 
 _kernel = functools.cache(_Kernel)

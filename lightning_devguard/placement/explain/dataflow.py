@@ -87,7 +87,8 @@ class Tracer:
             found = getattr(value, self._prop)
         else:
             found = ARRAY if self._prop == "device" else getattr(torch, value.dtype.name, None)
-        scalar = not nn.parameter.is_lazy(value) and value.ndim == 0
+        is_lazy = isinstance(value, Tensor) and nn.parameter.is_lazy(value)
+        scalar = not is_lazy and value.ndim == 0
         if named := self._objects.get(id(value)):
             return Origin(named.source, named.path, found, scalar)
         return Origin("variable", name, found, scalar, named=False)

@@ -200,7 +200,8 @@ def _parts(value: ast.expr, targets: list[ast.expr]) -> list[ast.expr]:
 
 def _end_of_block(node: Any) -> Position:
     """The end of the branch or loop that holds `node`. Code after it may have run without `node`."""
-    while not isinstance(node, ast.stmt) or isinstance(node.parent, ast.With):
-        node = node.parent
-    blocks = (block for _, block in ast.iter_fields(node.parent) if isinstance(block, list))
+    parent = node.parent
+    if not isinstance(node, ast.stmt) or isinstance(parent, ast.With):
+        return _end_of_block(parent)
+    blocks = (block for _, block in ast.iter_fields(parent) if isinstance(block, list))
     return next(end_of(block[-1]) for block in blocks if node in block)
