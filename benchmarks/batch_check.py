@@ -55,11 +55,19 @@ class TakeTurns(pl.Callback):
         self.other.release()
 
 
-def measure(callback, batch, steps):
+def from_loader(batch, steps):
+    return DataLoader(range(steps), collate_fn=lambda _: batch)
+
+
+def from_generator(batch, steps):
+    return (batch for _ in range(steps))
+
+
+def measure(callback, source, batch, steps):
     def fit(callback, turns):
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         trainer = pl.Trainer(max_epochs=1, devices=1, callbacks=[callback, turns], enable_model_summary=False, **quiet)
-        trainer.fit(Smallest(), DataLoader(range(steps), collate_fn=lambda _: batch))
+        trainer.fit(Smallest(), source(batch, steps))
         return trainer.strategy.root_device
 
     first, second = threading.Semaphore(1), threading.Semaphore(0)
@@ -84,14 +92,14 @@ def main():
     batch = {"x": torch.randn(4, 4), "y": torch.randn(4, 4), "weight": torch.ones(4)}
     folder = tempfile.TemporaryDirectory()
     rows = [
-        ("another empty callback (noise)", pl.Callback(), batch),
-        ("DeviceGuard", DeviceGuard(folder.name), batch),
-        ("DeviceGuard(every_n_epochs=0)", DeviceGuard(every_n_epochs=0), batch),
-        ("the same, with float64 weights", DeviceGuard(every_n_epochs=0), batch | {"weight": torch.ones(4).double()}),
+        ("another empty callback (noise)", pl.Callback(), from_loader),
+        ("DeviceGuard, DataLoader", DeviceGuard(folder.name), from_loader),
+        ("DeviceGuard, generator", DeviceGuard(folder.name), from_generator),
+        ("every_n_epochs=0, generator", DeviceGuard(every_n_epochs=0), from_generator),
     ]
     print(f"{'callback':34}{'device':>8}{'empty step, us':>16}{'ratio':>7}")
-    for name, callback, data in rows:
-        empty, ratio, device = measure(callback, data, steps)
+    for name, callback, source in rows:
+        empty, ratio, device = measure(callback, source, batch, steps)
         print(f"{name:34}{device!s:>8}{empty:16.0f}{ratio:7.3f}")
 
 

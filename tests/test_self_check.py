@@ -25,7 +25,7 @@ NOT_IN_THE_TABLE = {
     *("_normal_accessor",),  # of Python 3.10's pathlib
     # These belong to `load_model`.
     *("_metadata", "_weight_norm"),
-    # These belong to tensor subclasses and older storages, and `tests/test_compat_serialization.py` pins them.
+    # These are read only from a TypedStorage in a checkpoint. If they moved, that save would fail with a warning.
     *("_untyped_storage", "_pickle_storage_type"),
     # These are used only under Lightning 2.4, which cannot change, and on FSDP's flat parameters.
     *("_set_sampler_epoch", "_param_infos", "_shared_param_infos"),

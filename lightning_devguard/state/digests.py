@@ -2,6 +2,7 @@
 
 import ast
 import enum
+import functools
 import io
 import itertools
 import marshal
@@ -14,9 +15,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from lightning_devguard.state.modules import is_freed
 from lightning_devguard.state.objects import SCALARS
+from lightning_devguard.state.ownership import installed_package, is_users
 
 _NUMBERS = frozenset({bool, int, float})
 ITERATOR = "<iterator>"
@@ -90,6 +93,14 @@ def _is_container(cls: type) -> bool:
     return not any(isinstance(method, FunctionType) for method in methods)
 
 
+@functools.lru_cache(maxsize=1024)
+def _hides_its_place(cls: type) -> bool:
+    """Whether this is a library's iterator. One of the user's keeps its place in attributes, as a dataset does."""
+    if not hasattr(cls, "__next__") or issubclass(cls, (io.IOBase, Dataset)) or cls.__name__ == "CombinedLoader":
+        return False
+    return not is_users(cls) or installed_package(cls.__module__) is not None
+
+
 def digest(value: Any, budget: int = _SAMPLED_ITEMS) -> str:
     """A scalar gives its `repr`. An object that is not plain data gives the name of its class.
 
@@ -108,7 +119,7 @@ def digest(value: Any, budget: int = _SAMPLED_ITEMS) -> str:
         return f"<{value!s}>"
     if cls in (FunctionType, type):
         return f"<{value.__qualname__}>"
-    return ITERATOR if hasattr(cls, "__next__") and not issubclass(cls, io.IOBase) else f"<{cls.__name__}>"
+    return ITERATOR if _hides_its_place(cls) else f"<{cls.__name__}>"
 
 
 def scalar_of(text: str) -> tuple[Any, ...]:

@@ -154,10 +154,10 @@ class Inventory:
         for path, name in (*self._inherited, *self._before_start):
             earlier[path].add(name)
         for path, (owner, digests) in (reading or self.read()).items():
-            if path not in self._start:
-                continue
-            names = {name for name, _ in digests.items() ^ self._start[path].items()} | earlier.get(path, set())
-            names.update(name for name, text in digests.items() if text == ITERATOR)
+            names = set(earlier.get(path, ()))
+            if path in self._start:
+                names.update(name for name, _ in digests.items() ^ self._start[path].items())
+                names.update(name for name, text in digests.items() if text == ITERATOR)
             found += filter(None, (self._change(path, owner, name, encoder) for name in sorted(names)))
         return found
 
@@ -165,6 +165,8 @@ class Inventory:
         key = path, name
         if key in self._inherited:
             return self._inherited[key]
+        if path not in self._start:
+            return [self._before_start[key]]
         start = self._start[path].get(name) or _class_default(owner.node, name)
         return [self._before_start[key], start] if key in self._before_start else [start]
 
@@ -183,7 +185,7 @@ class Inventory:
         elif not by_validation or _is_summary(value):
             with contextlib.suppress(NotPlainError):
                 encoded = encoder.encode(value)
-        in_place = self._start_ids[path].get(name) == id(value)
+        in_place = self._start_ids.get(path, {}).get(name) == id(value)
         return Change(path, name, given, saved, encoded, in_place, by_validation)
 
 

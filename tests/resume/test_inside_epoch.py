@@ -3,6 +3,7 @@ import multiprocessing
 import random
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
@@ -19,10 +20,12 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_devguard import DeviceGuard
-from tests.resume.runs import LOGS, Samples, batches, cosine, noise, plateau, same_weights, seed
+from lightning_devguard.resume.data import dealing
+from lightning_devguard.resume.data.place import LoaderFacts
+from tests.resume.runs import LOGS, Noisy, Samples, batches, cosine, noise, plateau, same_weights, seed
 from tests.resume.stops import Kill, Logging, assert_same_run, in_parts, joined, run_part, unbroken
 from tests.resume.test_exact import OwnGenerators, Shards, Stream, own_generator, weighted
-from tests.toys import make_trainer, problems
+from tests.toys import X, Y, make_trainer, problems
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*set_vital", "ignore:This DataLoader will create")
 
@@ -520,3 +523,25 @@ def test_an_object_that_a_start_hook_made_is_said_to_be_lost():
     _, findings = in_parts(lambda: Sampling(small), [3])
     (finding,) = problems(findings)
     assert (finding.kind, finding.path) == ("attribute-lost", "model.prior")
+
+
+@pytest.mark.parametrize(("size", "sizes"), [(4, [4, 4, 3, 2]), (2, [2] * 7), (1, [1] * 13)])
+def test_no_batch_of_one_is_dealt_unless_every_batch_is_one(size, sizes):
+    facts = LoaderFacts(16, size, 0, False, order="random", left_out=dealing.pack(np.arange(16) < 3))
+    dealt = dealing.deal(np.arange(16), facts, epoch=0)
+    assert [len(batch) for batch in dealt] == sizes
+    assert set(itertools.chain(*dealt)) >= set(range(3, 16))
+
+
+def test_a_stream_of_text_that_gives_other_lines_is_said_to_differ():
+    class Lines(IterableDataset):
+        def __iter__(self):
+            return (str(index) for index in random.SystemRandom().sample(range(128), 32))
+
+    class Tokenising(Noisy):
+        def training_step(self, batch, batch_idx):
+            rows = torch.tensor([int(line) for line in batch])
+            return super().training_step((X[rows], Y[rows], rows), batch_idx)
+
+    _, findings = in_parts(lambda: Tokenising(lambda: DataLoader(Lines(), 4)), [3])
+    assert [finding.kind for finding in problems(findings)] == ["data-differs"]

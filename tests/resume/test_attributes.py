@@ -1,0 +1,252 @@
+"""The rule for what a resume puts back: plain functions first, and then whole fits."""
+
+import itertools
+import time
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
+from types import SimpleNamespace
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lightning_devguard import DeviceGuard, latest_checkpoint
+from lightning_devguard.resume.put_back import PutBack
+from lightning_devguard.state import inventory as inventories
+from lightning_devguard.state.digests import digest
+from lightning_devguard.state.inventory import Inventory, Owner
+from lightning_devguard.state.plain_values import Encoder, decode
+from tests.resume.runs import Noisy, Samples, fit, found, portable, same_weights, seed
+from tests.toys import Classifier, X, loader, make_trainer, problems
+
+CPU = torch.device("cpu")
+VALUES = [
+    *(3, -0.5, float("inf"), True, None, "text \udc80", [1, 2.0, "a"], (1, (2, [3])), {1, 2}, {(1, 2): [3]}),
+    *(deque([1], maxlen=4), Counter(a=2), OrderedDict(b=1), defaultdict(list, a=[1]), Path("a/b"), torch.Size([2])),
+    *(torch.arange(3), torch.ones(2, dtype=torch.bfloat16), torch.tensor(True), np.arange(3.0), np.int64(4)),
+]
+
+
+@pytest.mark.parametrize("value", VALUES, ids=ascii)
+def test_a_plain_value_comes_back_as_itself_under_weights_only(value):
+    torch.save(Encoder(10_000).encode(value), "value.pt")
+    back = decode(torch.load("value.pt", weights_only=True), CPU)
+    assert (type(back), digest(back), repr(back)) == (type(value), digest(value), repr(value))
+
+
+def test_digests_tell_values_apart():
+    big = torch.zeros(2**19)
+    edited = big.clone()
+    edited[1000:3000] = 1
+    many = {index: [index] for index in range(200)}
+    others = [1.0, "3", [1, 2], [2, 1], {(1, 2): [4]}, big, edited, many, many | {7: [8]}, lambda: 0]
+    assert len({digest(value) for value in (*VALUES, *others)}) == len(VALUES) + len(others)
+
+
+def test_a_container_that_holds_itself_has_a_digest_and_is_not_plain():
+    (cyclic := []).append(cyclic)
+    assert digest(cyclic).startswith("<list 1")
+    with pytest.raises(ValueError, match=r"too large|recursion"):
+        Encoder(10**9).encode(cyclic)
+
+
+def inventory_of(node):
+    inventory = Inventory(lambda: {"model": Owner(node, vars(node))})
+    inventory.note_start()
+    return inventory
+
+
+def resume(start, train, now):
+    """The object after a resume, the paths put back, and the findings by kind."""
+    inventory = inventory_of(node := SimpleNamespace(**start))
+    train(node)
+    changes = inventory.changes()
+    put_back = PutBack(inventory_of(resumed := SimpleNamespace(**now)), [changes], CPU)
+    put_back.apply(changes)
+    return vars(resumed), put_back.restored(), {finding.kind: finding for finding in put_back.findings()}
+
+
+def sets(**values):
+    return lambda node: vars(node).update(values)
+
+
+def test_what_training_changed_is_put_back_and_what_the_user_changed_is_kept():
+    start = {"count": 0, "alpha": 0.1, "temperature": 1.0}
+    now = {"count": 0, "alpha": 0.9, "temperature": 2.0}
+    values, restored, findings = resume(start, sets(count=7, temperature=0.5, added=[1]), now)
+    assert values == now | {"count": 7, "added": [1]}
+    assert restored == ["model.added", "model.count"]
+    assert (findings["attribute-kept"].severity, findings["attribute-kept"].path) == ("warning", "model.temperature")
+    assert "alpha" not in str(findings["attribute-kept"])
+
+
+def test_a_value_that_the_user_has_restored_needs_no_word():
+    assert resume({"count": 0}, sets(count=7), {"count": 7}) == ({"count": 7}, [], {})
+
+
+def test_a_clock_reading_is_no_cause_for_a_warning():
+    _, _, findings = resume({"since": time.time() - 9}, sets(since=time.time() - 5), {"since": time.time()})
+    assert findings["attribute-kept"].severity == "note"
+
+
+def test_a_removed_attribute_is_removed_again():
+    assert resume({"warm": True}, lambda node: delattr(node, "warm"), {"warm": True})[0] == {}
+
+
+@pytest.mark.parametrize("data", [object(), torch.zeros(1000), itertools.count()], ids=["object", "large", "iterator"])
+def test_a_flag_does_not_return_without_its_data(data, monkeypatch):
+    monkeypatch.setattr(inventories, "BUDGET_BYTES", 3000)
+    start = {"ready": False, "data": None}
+    values, restored, findings = resume(start, sets(ready=True, data=data), start)
+    assert (values, restored) == (start, [])
+    assert findings["attribute-lost"].severity == "warning"
+    assert "changed model.data" in findings["attribute-lost"].message
+    assert "Therefore model.ready" in findings["attribute-lost"].message
+
+
+def test_a_container_is_edited_in_place_only_if_training_did_that():
+    def train(node):
+        node.edited.reverse()
+        node.replaced = node.replaced[::-1]
+
+    edited, replaced = [1, 2], [1, 2]
+    values, _, _ = resume({"edited": [1, 2], "replaced": [1, 2]}, train, {"edited": edited, "replaced": replaced})
+    assert values == {"edited": [2, 1], "replaced": [2, 1]}
+    assert (edited, replaced) == ([2, 1], [1, 2])
+
+
+class Seeded(Samples):
+    def __init__(self, seed):
+        super().__init__()
+        self.seed = seed
+
+
+def test_a_seed_and_an_argument_that_the_user_changed_are_kept():
+    def model(seed, alpha):
+        built = Noisy(lambda: DataLoader(Seeded(seed), 8))
+        built.alpha = alpha
+        return built
+
+    fit(model(1, 0.1), max_epochs=None, max_steps=6)
+    guard = fit(resumed := model(2, 0.9), ckpt_path=latest_checkpoint("run"), max_epochs=3)
+    assert (resumed.alpha, resumed.trainer.train_dataloader.dataset.seed) == (0.9, 2)
+    assert problems(guard.findings) == []
+
+
+def test_what_on_train_start_sets_is_the_codes():
+    class Planning(Noisy):
+        def on_train_start(self):
+            self.total = self.trainer.max_epochs
+
+    fit(Planning(), max_epochs=1)
+    guard = fit(resumed := Planning(), ckpt_path=portable(0), max_epochs=2)
+    assert (resumed.total, guard.findings) == (2, [])
+
+
+def test_one_line_lists_what_was_put_back(capsys):
+    class Counting(pl.callbacks.ModelCheckpoint):
+        epochs = 0
+
+        def on_train_epoch_start(self, trainer, model):
+            self.epochs += 1
+            model.dropout.p = 0.1
+
+    fit(Noisy(), callbacks=[Counting()], enable_checkpointing=True)
+    guard = fit(Noisy(), ckpt_path=portable(0), callbacks=[Counting()], enable_checkpointing=True, max_epochs=2)
+    assert "  Put back: model.dropout.p, Counting#0.epochs, as training left them.\n" in capsys.readouterr().err
+    assert problems(guard.findings) == []
+
+
+def test_a_validation_sample_stays_out_of_the_file_and_a_history_of_scores_goes_in():
+    class Showing(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.history = []
+
+        def on_validation_batch_end(self, outputs, batch, *args):
+            self.example = X[:2].clone()
+
+    class Scoring(pl.Callback):
+        def on_validation_end(self, trainer, model):
+            self.history = [*getattr(self, "history", []), {"step": trainer.global_step}]
+
+    fit(Showing(), callbacks=[Scoring()], num_sanity_val_steps=0)
+    assert X[0].numpy().tobytes() not in Path(portable(0)).read_bytes()
+    options = {"num_sanity_val_steps": 0, "max_epochs": 2}
+    guard = fit(Showing(), ckpt_path=portable(0), callbacks=[scoring := Scoring()], **options)
+    assert scoring.history == [{"step": 4}, {"step": 8}]
+    assert [(one.severity, one.path) for one in found(guard, "attribute-lost")] == [("note", "model.example")]
+
+
+def test_ignore_is_the_fix_for_a_cache():
+    class Caching(Noisy):
+        scale = 1.0
+
+        def on_train_batch_end(self, *args):
+            self.cache = object()
+            self.scale *= 0.9
+            self.head.bias.data *= self.scale
+
+    def job(folder, epochs, **arguments):
+        seed(0)
+        guard = DeviceGuard(folder, parity_batches=0, **arguments)
+        make_trainer(guard, max_epochs=epochs).fit(model := Caching(), ckpt_path=latest_checkpoint(folder))
+        return model, problems(guard.findings)
+
+    job("plain", 1)
+    (finding,) = job("plain", 2)[1]
+    assert 'ignore=["*.cache"]' in finding.fix
+    job("ignoring", 1, ignore=["*.cache"])
+    resumed, findings = job("ignoring", 2, ignore=["*.cache"])
+    assert same_weights(resumed, job("whole", 2)[0])
+    assert findings == []
+
+
+def test_a_hook_that_gives_the_next_shard_is_called_once_for_each():
+    class Shards(pl.LightningDataModule):
+        next_shard = 0
+
+        def train_dataloader(self):
+            asked.append(self.next_shard)
+            self.next_shard += 1
+            return DataLoader(Samples(), 8)
+
+        def state_dict(self):
+            return {"next_shard": self.next_shard}
+
+        def load_state_dict(self, state):
+            self.next_shard = state["next_shard"]
+
+    asked = []
+    for steps in (2, 8, 10, 16):
+        options = {"max_epochs": 9, "max_steps": steps, "reload_dataloaders_every_n_epochs": 1, "limit_val_batches": 0}
+        make_trainer(DeviceGuard("run", parity_batches=0), **options).fit(
+            Noisy(), Shards(), ckpt_path=latest_checkpoint("run")
+        )
+    assert asked == [0, *(0, 1), 2, *(2, 3)]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tuner_that_discards_the_progress_is_named():
+    def job(epochs):
+        model = Noisy()
+        model.lr = 0.02
+        finder = pl.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
+        return model, fit(model, ckpt_path=latest_checkpoint("run"), callbacks=[finder], max_epochs=epochs)
+
+    job(1)
+    model, guard = job(2)
+    assert [finding.kind for finding in problems(guard.findings)] == ["resume-discarded"]
+    assert len(model.seen) == 3 + 8
+
+
+def test_a_resume_without_the_validation_loader_is_no_fault():
+    def job(*loaders, **options):
+        guard = DeviceGuard("run", parity_batches=0)
+        make_trainer(guard, **options).fit(Classifier(), *loaders, ckpt_path=latest_checkpoint("run"))
+        return guard.findings
+
+    job(loader(), loader())
+    assert job(loader(), max_epochs=2) == []
