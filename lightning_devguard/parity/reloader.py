@@ -35,6 +35,7 @@ class Reloader:
         self.has_timed_out = False
         self._load_spec = load_spec
         self._sources = read_sources() if load_spec else {}
+        self._users_timeout_s = timeout_s
         self._timeout_s = timeout_s
         self._depth: Depth = "batches"
         self._gave_up: WorkerError | None = None
@@ -90,7 +91,7 @@ class Reloader:
                 result = self._worker.ask(dataclasses.replace(request, budget=budget), self._timeout_s)
             except WorkerError as error:
                 if error.ending == "timeout":
-                    self._after_timeout(depth, error)
+                    raise self._after_timeout(depth, error) from None
                 if error.ending != "memory" or depth not in _CHEAPER:
                     raise
                 depth = _CHEAPER[depth]
@@ -98,7 +99,11 @@ class Reloader:
                 self._depth = depth
                 return result
 
-    def _after_timeout(self, depth: Depth, error: WorkerError) -> None:
+    def _after_timeout(self, depth: Depth, error: WorkerError) -> WorkerError:
+        """Lower the next check's depth and time. Return the error to report for this one."""
+        if self._timeout_s < self._users_timeout_s:
+            reason = f"the check timed out after {self._timeout_s:g} s, which is all it had after an earlier timeout"
+            error = WorkerError("timeout", unverified("timeout_s", reason, error.finding.fix))
         self.has_timed_out = True
         self._timeout_s = max(self._timeout_s / 4, min(self._timeout_s, _SHORTEST_TIMEOUT_S))
         if depth in _CHEAPER:
@@ -106,6 +111,7 @@ class Reloader:
         else:
             reason = "even the cheapest check of an earlier file timed out, so this one was not tried"
             self._gave_up = WorkerError("timeout", unverified("timeout_s", reason, error.finding.fix))
+        return error
 
     def stop(self) -> None:
         """From now on every check is unverified. Any thread may call this."""

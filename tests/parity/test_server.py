@@ -176,7 +176,7 @@ def run_reloader(monkeypatch, endings, files):
 def test_each_timeout_makes_later_checks_cheaper_and_shorter_until_none_is_tried(monkeypatch):
     asked, found = run_reloader(monkeypatch, ["timeout", "done", "timeout", "timeout"], files=5)
     assert asked == [("batches", 600), ("rows", 150), ("rows", 150), ("state", 37.5)]
-    assert found == [["timeout"], [], ["timeout"], ["timeout"], ["timeout_s"]]
+    assert found == [["timeout"], [], ["timeout_s"], ["timeout_s"], ["timeout_s"]]
 
 
 def test_a_lack_of_memory_is_met_with_a_cheaper_check_and_a_crash_is_not(monkeypatch):

@@ -235,10 +235,16 @@ class WriteRedirector:
             "open": self._open_descriptor,
             "stat": self._look,
             "mkdir": self._make_folder,
-            **dict.fromkeys(("remove", "unlink", "rmdir"), self._remove),
-            **dict.fromkeys(("chmod", "utime", "truncate"), self._change),
-            **dict.fromkeys(("rename", "replace"), self._move),
-            **dict.fromkeys(("link", "symlink"), self._link),
+            "remove": self._remove,
+            "unlink": self._remove,
+            "rmdir": self._remove,
+            "chmod": self._change,
+            "utime": self._change,
+            "truncate": self._change,
+            "rename": self._move,
+            "replace": self._move,
+            "link": self._link,
+            "symlink": self._link,
         }
         patches = [(os, name, through) for name, through in in_os.items()]
         patches += [

@@ -128,7 +128,7 @@ def read_excerpt(path: str, names: Iterable[str]) -> Excerpt | None:
         return None
     wanted = _with_dependencies(names, statements)
     needed = [one.node for one in statements if one.sets & wanted or _sets_unknown_names(one.node)]
-    definitions = [node for node in needed if isinstance(node, (*_IMPORTS, *_DEFINITIONS))]
+    definitions: list[ast.stmt] = [node for node in needed if isinstance(node, (*_IMPORTS, *_DEFINITIONS))]
     return Excerpt(definitions, [node for node in needed if node not in definitions])
 
 

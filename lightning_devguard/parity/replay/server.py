@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -217,7 +218,7 @@ def serve(parent_pid: int, folder: Path) -> None:
         pass
     except BaseException:
         # The parent reads the log, and starts a new server in this folder.
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        traceback.print_exc()
         _kill(_descendants())
         os._exit(1)
     lifetime.parent_has_left.set()

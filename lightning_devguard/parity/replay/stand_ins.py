@@ -41,7 +41,7 @@ def share_no_memory() -> None:
     synchronize: Any = multiprocessing.synchronize
     synchronize.Lock = lambda *, ctx: threading.Lock()
     synchronize.RLock = lambda *, ctx: threading.RLock()
-    torch.Tensor.share_memory_ = lambda tensor: tensor  # type: ignore[assignment]
+    torch.Tensor.share_memory_ = lambda tensor: tensor  # type: ignore[method-assign]
 
 
 def redirect_exports(redirector: WriteRedirector) -> None:
