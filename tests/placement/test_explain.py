@@ -124,6 +124,19 @@ def used_an_opaque_call(model, device):
     model(X.to(device)) + functools.partial(torch.ones, 8)()
 
 
+def called_a_layer_with_hooks(model, device):
+    lstm = nn.LSTM(16, 8).to(device)
+    lstm.register_forward_hook(lambda *args: None)
+    state = torch.zeros(1, 8)
+    lstm(X.to(device), (state, state))
+
+
+def called_it_under_a_mode(model, device):
+    labels = Y.float().to(device)
+    with torch.device("cpu"):
+        functional.cross_entropy(model(X.to(device)), labels)
+
+
 def raised_it_anew(model, device):
     stray = torch.ones(8)
     try:
@@ -161,6 +174,8 @@ SHAPES = {
     added_an_array: ("centre", "torch.as_tensor"),
     converted_a_call: ("torch.cat([model(X.to(device))])", ".cpu()"),
     used_an_opaque_call: ("functools.partial(torch.ones, 8)()", ".to(device)"),
+    called_a_layer_with_hooks: ("state", "device=device"),
+    called_it_under_a_mode: ("labels", ".long()"),
     raised_it_anew: ("stray", "device=device"),
     indexed_with_floats: ("rows", ".long()"),
     failed_in_backward: ("target", ".float()"),
@@ -192,6 +207,17 @@ def test_a_functions_input_keeps_its_own_name(model):
         return (model(images).argmax(1) == labels).float().mean()
 
     assert explained(model, accuracy, X, Y).path == "images"
+
+
+def scaled_rows():
+    scale = torch.ones(8)
+    return sum(row * scale for row in NET(ROWS))  # noqa: F821
+
+
+def test_a_fix_takes_the_device_from_a_global_and_not_from_a_comprehensions_variable(model, device, monkeypatch):
+    monkeypatch.setitem(globals(), "NET", model)
+    monkeypatch.setitem(globals(), "ROWS", X.to(device))
+    assert explained(model, scaled_rows).fix == "create it with device=ROWS.device."
 
 
 def test_without_source(model, device):

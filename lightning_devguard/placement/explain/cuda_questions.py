@@ -65,7 +65,7 @@ def _compares_with_cuda(node: ast.AST) -> bool:
 
 def _asks(node: ast.AST) -> bool:
     match node:
-        case ast.Attribute(attr="is_cuda"):
+        case ast.Attribute(attr="is_cuda") | ast.Call(func=ast.Name(id="is_available")):
             return True
         case ast.Call(func=ast.Attribute(value=owner, attr="is_available" | "device_count")):
             return _last_name(owner) == "cuda"

@@ -179,12 +179,17 @@ def traceback_frames(error: BaseException) -> list[Frame]:
         frame = Frame(running.f_code, dict(running.f_locals), running.f_globals, frames[-1] if frames else None, entry)
         if frame.module.startswith(_BELOW_THE_OPERATOR):
             break
-        if frame.code.co_name in _COMPREHENSIONS and frames and frame.code in frames[-1].code.co_consts:
-            # A comprehension may have a frame of its own, but its code is a part of the function around it.
+        if frames and _is_part_of(frame, frames[-1]):
             outer = frames.pop()
             frame = replace(outer, variables={**outer.variables, **frame.variables}, entry=entry)
         frames.append(frame)
     return frames
+
+
+def _is_part_of(inner: Frame, outer: Frame) -> bool:
+    """Whether `inner` only continues `outer`: as a comprehension, or as the closure that runs a module with hooks."""
+    is_closure = inner.is_framework and not inner.parameters
+    return inner.code in outer.code.co_consts and (inner.code.co_name in _COMPREHENSIONS or is_closure)
 
 
 def _entries(traceback: TracebackType | None) -> list[TracebackType]:

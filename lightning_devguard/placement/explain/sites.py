@@ -72,8 +72,8 @@ class Site:
         """The variables that had their present value before this place's line, parameters first."""
         frame = self.frame
         variables = {**_arguments(frame), **frame.variables}
-        if "device" in frame.globals and not frame.is_local("device"):
-            variables.setdefault("device", frame.globals["device"])
+        for name, value in _globals_in_use(frame).items():
+            variables.setdefault(name, value)
         names = sorted(filter(str.isidentifier, variables), key=lambda name: name not in frame.parameters)
         until = frame.position if frame.entry else (self.line, 0)
         return {name: variables[name] for name in names if not frame.body.assigns(name, (self.line, 0), until)}
@@ -135,6 +135,12 @@ def _converted(code: str, held: Any, tensor: Tensor, call: str) -> str | None:
     if isinstance(held, dict):
         return f"{{key: each{call} for key, each in {code}.items()}}"
     return f"[each{call} for each in {code}]"
+
+
+def _globals_in_use(frame: Frame) -> dict[str, Any]:
+    """The global variables that the function reads, and one that is called `device`."""
+    names = ["device", *(node.id for node in frame.body.nodes if isinstance(node, ast.Name))]
+    return {name: frame.globals[name] for name in names if name in frame.globals and not frame.is_local(name)}
 
 
 def _arguments(frame: Frame) -> dict[str, Any]:
