@@ -1,0 +1,201 @@
+"""Replay the recorded samples of one dataloader in other batches than the recorded ones."""
+
+import copy
+import dataclasses
+import itertools
+import operator
+import time
+from collections.abc import MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_devguard.parity.checks.score_gaps import batch_values
+from lightning_devguard.parity.protocol import Budget
+from lightning_devguard.parity.record.eval_record import EvalRecord, StepRecord
+from lightning_devguard.parity.record.intercept import OutputHook
+from lightning_devguard.parity.record.rows import row_count
+from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
+from lightning_devguard.parity.replay.experiments import Replayed
+from lightning_devguard.parity.replay.rows import NotStackedError, take_rows
+from lightning_devguard.parity.replay.target import Override, Scope
+from lightning_devguard.state.tree import is_ignored, stored_attributes
+
+# The shares of the check's planned seconds for one of these replays, and for all of them. Its own pass has the rest.
+_RUN_SHARE = 1 / 8
+_TOTAL_SHARE = 1 / 2
+_MEMORY_SHARE = 1 / 4
+_MOST_ROWS = 1024
+_MOST_BATCHES = 64
+
+
+class Row(NamedTuple):
+    """One sample: the index of its recorded batch, and its place there."""
+
+    batch: int
+    index: int
+
+
+# The samples of each step.
+Split = Sequence[Sequence[Row]]
+
+
+class NoScoresError(Exception):
+    """The step does not run on these batches, or there is no time left for it."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What one replay has logged.
+
+    Attributes:
+        final: The values at its end. Torchmetrics are among them.
+        by_batch: For each name that Lightning averages over the batches, the value of each batch.
+    """
+
+    final: dict[str, float]
+    by_batch: dict[str, list[float]]
+    steps: list[StepRecord]
+
+
+def _join_arrays(parts: Sequence[Any]) -> Any:
+    if len({tuple(part.shape[1:]) for part in parts}) > 1:
+        raise NotStackedError  # each batch was padded to its own length
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else np.concatenate(parts)
+
+
+def _join_sequences(parts: Sequence[Any], sizes: list[int]) -> Any:
+    first = parts[0]
+    is_plain = all(isinstance(item, (str, int, float)) for item in first)
+    if is_plain and list(map(len, parts)) == sizes:
+        return type(first)(itertools.chain(*parts))
+    if len(set(map(len, parts))) > 1:
+        raise NotStackedError
+    items = [join_batches(column, sizes) for column in zip(*parts, strict=True)]
+    return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+
+
+def _join_records(parts: Sequence[Any], sizes: list[int]) -> Any:
+    joined = copy.copy(parts[0])
+    is_mapping = isinstance(joined, MutableMapping)
+    fields = parts if is_mapping else [stored_attributes(part) for part in parts]
+    if any(one.keys() != fields[0].keys() for one in fields):
+        raise NotStackedError
+    put: Any = operator.setitem if is_mapping else object.__setattr__  # a dataclass may be frozen
+    for key in fields[0]:
+        put(joined, key, join_batches([one[key] for one in fields], sizes))
+    return joined
+
+
+def join_batches(parts: Sequence[Any], sizes: list[int]) -> Any:
+    """One batch of all the samples in `parts`, which `take_rows` has made. Raises NotStackedError."""
+    first = parts[0]
+    if len(set(map(type, parts))) > 1:
+        raise NotStackedError
+    if isinstance(first, (Tensor, np.ndarray)) and first.ndim:
+        return _join_arrays(parts)
+    if isinstance(first, (list, tuple)):
+        return _join_sequences(parts, sizes)
+    if isinstance(first, MutableMapping) or dataclasses.is_dataclass(first):
+        return _join_records(parts, sizes)
+    if any(part != first for part in parts):
+        raise NotStackedError  # it describes its whole batch, as a count of tokens does
+    return first
+
+
+class Splitter:
+    """Replays one dataloader's leading batches, as many as the time allows.
+
+    Attributes:
+        recorded: Those batches, as the live run had them. Empty if not even one is affordable.
+    """
+
+    def __init__(
+        self, replayed: Replayed, dataloader_idx: int, budget: Budget, deadline: float, ignore: Sequence[str]
+    ) -> None:
+        assert isinstance(replayed.target, CheckpointTarget)
+        self.dataloader_idx = dataloader_idx
+        self.target = replayed.target
+        self._budget = budget
+        self._deadline = deadline
+        self._ignore = ignore
+        done = replayed.state.as_loaded
+        size = max(done.record.steps[dataloader_idx][0].size, 1)
+        self._bytes_per_row = done.cost.peak_bytes / size
+        self._seconds_per_row = max(done.cost.cpu_s, done.cost.wall_s / 2) / len(done.record.by_position()) / size
+        most_rows = _RUN_SHARE * budget.seconds / max(self._seconds_per_row, 1e-9)
+        batches = min(most_rows // size, max(_MOST_ROWS // size, 2), _MOST_BATCHES)
+        count = len(done.record.steps[dataloader_idx])
+        if batches < count:  # the pass has computed the torchmetrics after 1, 2, 4... steps, and after the last
+            count = (1 << int(batches).bit_length()) // 2
+        sizes = [row_count(self.target.batch(dataloader_idx, batch)) for batch in range(count)]
+        self.recorded = [[Row(batch, index) for index in range(rows)] for batch, rows in enumerate(sizes)]
+        self._pass = done.record.steps[dataloader_idx][:count]
+        earlier = [steps[-1].metrics for steps in done.record.steps[:dataloader_idx] if steps]
+        self._of_earlier_loaders = {name for metrics in earlier for name in metrics}
+
+    @property
+    def rows(self) -> list[Row]:
+        return list(itertools.chain(*self.recorded))
+
+    def _scores(self, steps: list[StepRecord]) -> Scores:
+        final = {
+            name: metric.value
+            for name, metric in steps[-1].metrics.items()
+            if name not in self._of_earlier_loaders and not is_ignored(name, self._ignore)
+        }
+        return Scores(final, batch_values(step.metrics for step in steps), steps)
+
+    def most_rows_in_a_batch(self, bytes_per_row: float) -> int:
+        """How many the memory allows, if each takes at least `bytes_per_row`. It is never less than were recorded."""
+        affordable = _MEMORY_SHARE * self._budget.memory_bytes / max(bytes_per_row, self._bytes_per_row, 1)
+        return max(int(affordable), len(self.recorded[0]))
+
+    def as_recorded(self) -> Scores:
+        """What the check's own pass has logged for the `recorded` batches. This runs nothing."""
+        return self._scores(self._pass)
+
+    def batch(self, rows: Sequence[Row]) -> Any:
+        """A new batch of these samples. Raises NotStackedError."""
+        parts = []
+        sizes = []
+        for batch, group in itertools.groupby(rows, key=lambda row: row.batch):
+            indices = [row.index for row in group]
+            parts.append(take_rows(self.target.batch(self.dataloader_idx, batch), len(self.recorded[batch]), indices))
+            sizes.append(len(indices))
+        return parts[0] if len(parts) == 1 else join_batches(parts, sizes)
+
+    def _with_steps(self, count: int) -> CheckpointTarget:
+        """A target runs one step for each in its live record, and computes the torchmetrics where that has them."""
+        plain = StepRecord({}, {}, [], None, None)
+        steps: list[list[StepRecord]] = [[] for _ in self.target.live.steps]
+        steps[self.dataloader_idx] = [*[plain] * (count - 1), dataclasses.replace(plain, torchmetrics=[])]
+        target = copy.copy(self.target)
+        target.live = EvalRecord(steps)
+        return target
+
+    def run(
+        self, split: Split, overrides: Sequence[Override] = (), *, seed: int = 1, hook: OutputHook | None = None
+    ) -> Scores:
+        """Raises NoScoresError."""
+        if time.monotonic() + self._seconds_per_row * sum(map(len, split)) > self._deadline:
+            raise NoScoresError
+        replay = self._with_steps(len(split)).run(
+            overrides, Scope(len(split)), seed=seed, hook=hook, read=lambda _, index: self.batch(split[index])
+        )
+        if replay.error is not None or replay.record.batches != len(split):
+            raise NoScoresError
+        return self._scores(replay.record.steps[self.dataloader_idx])
+
+
+def splitters(replayed: Replayed, budget: Budget, ignore: Sequence[str]) -> list[Splitter]:
+    """One for each dataloader of which whole batches can be replayed again. They share one allowance of time."""
+    if replayed.plan.scope.rows is not None or replayed.reference.is_example:
+        return []
+    deadline = time.monotonic() + _TOTAL_SHARE * budget.seconds
+    loaders = [index for index, steps in enumerate(replayed.state.as_loaded.record.steps) if steps]
+    found = [Splitter(replayed, index, budget, deadline, ignore) for index in loaders]
+    return [splitter for splitter in found if splitter.rows]
