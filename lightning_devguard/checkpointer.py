@@ -99,7 +99,8 @@ class Checkpointer:
         self._points.watch_epochs(self._events)
         if gradients is not None:
             self._cleanup.enter_context(self._signals.holding(self._events))
-            self._points.watch_batches(self._events)
+            tracker = self._sources.tracker
+            self._points.watch_batches(self._events, tracker.data.after_batch if tracker else lambda: None)
             self._events.after(Event.TRAINING_END, self._after_training, "waiting for the last checkpoint")
 
     def on_train_start(self) -> None:

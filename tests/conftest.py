@@ -56,8 +56,3 @@ def accelerator(request):
 @pytest.fixture
 def device(accelerator):
     return accelerator["strategy"].root_device if "strategy" in accelerator else torch.device("cuda", 0)
-
-
-@pytest.fixture
-def _one_worker():
-    """Every fit of a process shares one server by itself."""

@@ -22,8 +22,6 @@ from torch.utils.data import DataLoader
 from lightning_devguard import DeviceGuard
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
-
 
 @pytest.mark.parametrize(
     ("name", "value", "error", "expected"),

@@ -24,7 +24,6 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.DOTALL | re.MULTILINE))
 
 
-@pytest.mark.usefixtures("_one_worker")
 @pytest.mark.parametrize("page", [page for page in MANUAL if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     code = code_of(page)
@@ -40,7 +39,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     assert "The guard could not finish" not in capsys.readouterr().err
 
 
-@pytest.mark.usefixtures("_one_worker")
 def test_the_readmes_usage_runs(capsys):
     trainer = functools.partial(Trainer, max_epochs=1, devices=1)
     (stock := trainer()).fit(Classifier(), loader(), loader())

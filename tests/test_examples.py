@@ -13,7 +13,6 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from tests.end_to_end.processes import ROOT, run_python
 
-pytestmark = pytest.mark.usefixtures("_one_worker")
 EXAMPLES, CONFIGS = ROOT / "examples", ROOT / "configs"
 
 

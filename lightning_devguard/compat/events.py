@@ -9,9 +9,9 @@ import enum
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_devguard.compat.patching import ContextFactory, patched, wrap_method
+from lightning_devguard.compat.patching import ContextFactory, WrappedMethod, patched, wrap_method
 from lightning_devguard.findings import FindingError, FindingLog
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Called as `wrapper(method, *args, **kwargs)`.
 Wrapper = Callable[..., Any]
 Subscription = contextlib.ExitStack
+Caught = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class Event(enum.Enum):
@@ -88,6 +89,11 @@ class _Call:
         return self.result
 
 
+class _Patch(NamedTuple):
+    method: WrappedMethod
+    undo: contextlib.ExitStack
+
+
 class Events:
     """The subscriptions of one Trainer call. Each ends when its result is closed, or with `close`.
 
@@ -97,8 +103,8 @@ class Events:
     def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
         self._trainer = trainer
         self._log = log
-        self._wrappers: dict[Event, tuple[Wrapper, ...]] = {}
-        self._patches: dict[Event, contextlib.ExitStack] = {}
+        self._wrappers: dict[Event, list[Wrapper]] = {}
+        self._patches: dict[Event, _Patch] = {}
 
     def before(self, event: Event, action: Callable[[], object], activity: str) -> Subscription:
         def act_first(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -110,11 +116,22 @@ class Events:
 
     def after(self, event: Event, action: Callable[[], object], activity: str) -> Subscription:
         """`action` does not run if the method raises."""
+        return self.after_catching(event, (), lambda _: action(), activity)
+
+    def after_catching(
+        self, event: Event, caught: Caught, action: Callable[[BaseException | None], object], activity: str
+    ) -> Subscription:
+        """`action` gets the exception if the method raises one of the `caught` type, and None if it returns."""
 
         def act_last(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            result = method(*args, **kwargs)
+            result = None
+            raised = None
+            try:
+                result = method(*args, **kwargs)
+            except caught as exception:
+                raised = exception
             try:  # This runs in every training step, where a `with` block would cost more than most actions.
-                action()
+                action(raised)
             except Exception as error:
                 self._log.add_fault(activity, error)
             return result
@@ -162,30 +179,36 @@ class Events:
         self._wrappers.clear()
         while self._patches:
             _, patch = self._patches.popitem()
-            patch.close()
+            patch.undo.close()
 
     def _subscribe(self, event: Event, wrapper: Wrapper) -> Subscription:
         if event not in self._patches:
             path, _, name = event.value.rpartition(".")
             owner = operator.attrgetter(path)(self._trainer) if path else self._trainer
-            patch = contextlib.ExitStack()
-            patch.enter_context(wrap_method(owner, name, functools.partial(self._dispatch, event)))
-            self._patches[event] = patch
-        self._wrappers[event] = (*self._wrappers.get(event, ()), wrapper)
+            undo = contextlib.ExitStack()
+            self._patches[event] = _Patch(undo.enter_context(wrap_method(owner, name, wrapper)), undo)
+        self._set_wrappers(event, [*self._wrappers.get(event, ()), wrapper])
         subscription = contextlib.ExitStack()
         subscription.callback(self._unsubscribe, event, wrapper)
         return subscription
 
     def _unsubscribe(self, event: Event, wrapper: Wrapper) -> None:
-        others = tuple(one for one in self._wrappers.get(event, ()) if one is not wrapper)
-        self._wrappers[event] = others
-        if not others and event in self._patches:
-            self._patches.pop(event).close()
+        if event in self._patches:
+            self._set_wrappers(event, [one for one in self._wrappers[event] if one is not wrapper])
 
-    def _dispatch(self, event: Event, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        for wrapper in self._wrappers.get(event, ()):
-            method = functools.partial(wrapper, method)
-        return method(*args, **kwargs)
+    def _set_wrappers(self, event: Event, wrappers: list[Wrapper]) -> None:
+        self._wrappers[event] = wrappers
+        if wrappers:
+            self._patches[event].method.through = functools.reduce(_nested, wrappers)
+        else:
+            self._patches.pop(event).undo.close()
+
+
+def _nested(inner: Wrapper, outer: Wrapper) -> Wrapper:
+    def both(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return outer(functools.partial(inner, method), *args, **kwargs)
+
+    return both
 
 
 @contextlib.contextmanager

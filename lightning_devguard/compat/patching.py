@@ -23,14 +23,16 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
             setattr(owner, name, before)
 
 
-class _WrappedMethod:
+class WrappedMethod:
     """Stands in for a method. A copy or pickle of its owner gets the plain method back, and none of the guard."""
 
     def __init__(self, through: Callable[..., Any], method: Callable[..., Any], name: str, hides_own: bool) -> None:
         self.through: Callable[..., Any] | None = through
-        self.method, self.name, self.hides_own = method, name, hides_own
+        self.method = method
+        self.name = name
+        self.hides_own = hides_own
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.through(self.method, *args, **kwargs) if self.through else self.method(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,15 +44,15 @@ class _WrappedMethod:
 
 
 @contextlib.contextmanager
-def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> Iterator[None]:
+def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> Iterator[WrappedMethod]:
     """Send the calls of a method to `through(method, *args, **kwargs)`. Several wrappers may end in any order."""
-    wrapper = _WrappedMethod(through, getattr(owner, name), name, name in vars(owner))
+    wrapper = WrappedMethod(through, getattr(owner, name), name, name in vars(owner))
     setattr(owner, name, wrapper)
     try:
-        yield
+        yield wrapper
     finally:
         wrapper.through = None
-        while isinstance(outer := vars(owner).get(name), _WrappedMethod) and outer.through is None:
+        while isinstance(outer := vars(owner).get(name), WrappedMethod) and outer.through is None:
             if outer.hides_own:
                 setattr(owner, name, outer.method)
             else:

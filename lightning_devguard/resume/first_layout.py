@@ -130,6 +130,7 @@ def _process_state(
         workers=process["workers"],
         reload_epochs=dict(zip((TRAIN, VAL), process["reload_epochs"], strict=True)),
         requests={hook: Snapshot(_from_texts(texts)) for hook, texts in draws.items()},
+        sampler_seed=process["streams"].get(f"{VAL}[0].sampler.seed"),
         states=states or [],
     )
     parts = {"latest_metrics": process["metrics"], GENERATORS: final.generators}

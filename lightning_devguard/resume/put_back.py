@@ -117,13 +117,17 @@ class PutBack:
 
     def _decide(self, owner: Owner, name: str, changes: list[Change]) -> None:
         last = changes[-1]
-        present = self._present[last.key] = present_digest(owner, name)
+        present = present_digest(owner, name)
+        # The object is of another kind now, as a sampler is with another number of processes.
+        if present == ABSENT and (
+            name.endswith(REQUIRES_GRAD) or (last.given and ABSENT not in (*last.given, last.saved))
+        ):
+            return
+        self._present[last.key] = present
         self._present_ids[last.key] = id(owner.values.get(name))
         # Lightning or the user's own load hook may have restored the value already.
         known = {*last.given, *(change.saved for change in changes)}
         if _is_record(last) or (last.given and present not in known):  # an older file has no value from the start
-            return
-        if name.endswith(REQUIRES_GRAD) and present == ABSENT:
             return
         self._accepted[last.key] = last
         if last.given and (original := self._original(owner, last, present)) is not None:

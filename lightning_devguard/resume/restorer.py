@@ -13,7 +13,7 @@ from lightning_devguard.compat.lightning import lightning_package
 from lightning_devguard.compat.loops import TRAIN, VAL
 from lightning_devguard.findings import Finding, FindingLog, format_names
 from lightning_devguard.resume.data.place import DataPlace
-from lightning_devguard.resume.data.requests import TrainRequests, ValidationRequests
+from lightning_devguard.resume.data.requests import TrainRequests, ValidationRequests, keep_sampler_seed
 from lightning_devguard.resume.data.restore import DataRestorer, SavedEpoch, starts_again, workers_drew_finding
 from lightning_devguard.resume.data.workers import WorkerDraws
 from lightning_devguard.resume.owners import Inventories, all_generators
@@ -82,6 +82,8 @@ class Restorer:
         self._train = TrainRequests(trainer, events, self._own, inventories, epoch)
         self._validation = ValidationRequests(trainer, events, self._own, epoch)
         self._first_batches = events.after(Event.BATCHES_START, self._before_batches, _PLACE)
+        if self._own.loaders.sampler_seed is not None:
+            keep_sampler_seed(trainer, events, self._own.loaders.sampler_seed)
         if tracker is not None:
             tracker.sampler_seed = self._own.loaders.sampler_seed
 

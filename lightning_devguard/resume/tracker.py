@@ -47,7 +47,7 @@ def _injected_seed(trainer: "Trainer") -> int | None:
 
 
 class RunTracker:
-    """Call `state` on every rank, and then `prepare` with the checkpoint of the same moment."""
+    """Call `data.after_batch` after each batch. For a save call `state` on every rank, and then `prepare`."""
 
     def __init__(
         self, trainer: "Trainer", events: Events, log: FindingLog, inventories: Inventories, gradients: PendingGradients
@@ -56,7 +56,7 @@ class RunTracker:
         self._log = log
         self._inventories = inventories
         self._capturing = Capturing(trainer, gradients)
-        self.data = DataTracker(trainer, events, inventories.data)
+        self.data = DataTracker(trainer, events, log, inventories.data)
         self.sampler_seed: int | None = None  # of the saved run, once a resume has put it back
         self._requests: dict[str, Snapshot] = {}
         self._first_datasets: Datasets = {}
@@ -65,7 +65,6 @@ class RunTracker:
         for hook, event in ((loops.TRAIN, Event.TRAIN_LOADERS_SETUP), (loops.VAL, Event.VALIDATION_LOADERS_SETUP)):
             events.through(event, functools.partial(self._through_request, hook), _ACTIVITY)
         events.before(Event.EPOCH_START, self._before_epoch, _ACTIVITY)
-        events.after(Event.BATCH_END, self.data.after_batch, _ACTIVITY)
         events.around(Event.VALIDATION, self._around_validation, _ACTIVITY)
         events.after(Event.BATCHES, self._after_batches, _ACTIVITY)
 

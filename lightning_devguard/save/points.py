@@ -79,16 +79,20 @@ class SavePoints:
         self._act = act
         self._polls = ValidationPolls(trainer, signals)
         self._is_alone = trainer.world_size == 1
-        self._sigterm_exception = stopping.sigterm_exception(trainer)
+        self._track_batch: Callable[[], None] = lambda: None
         self._callbacks: list[Any] = []
 
     def watch_epochs(self, events: Events) -> None:
         events.through(Event.EPOCH_COUNT, self._through_epoch_count, _ACTIVITY)
         events.around(Event.VALIDATION, self._around_validation, _ACTIVITY)
 
-    def watch_batches(self, events: Events) -> None:
-        events.through(Event.BATCH_END, self._through_batch_end, _ACTIVITY)
-        events.through(Event.VALIDATION_BATCH, self._through_validation_batch, _ACTIVITY)
+    def watch_batches(self, events: Events, after_batch: Callable[[], None]) -> None:
+        """`after_batch` runs after each training batch. A subscription of its own would show in a tiny step's time."""
+        self._track_batch = after_batch
+        # Lightning raises its exit last of all, so the batch is complete by then.
+        exit_type = stopping.sigterm_exception(self._trainer)
+        events.after_catching(Event.BATCH_END, exit_type, self._after_batch, _ACTIVITY)
+        events.after_catching(Event.VALIDATION_BATCH, exit_type, self._after_validation_batch, _ACTIVITY)
         events.around(Event.VALIDATION, self._polls.validation, _ACTIVITY)
         events.around(Event.BATCHES, self._exit_despite_errors, _ACTIVITY)
         if self._is_alone:
@@ -123,11 +127,10 @@ class SavePoints:
                 raise
             raise self._signals.leave() from error
 
-    def _through_batch_end(self, end_batch: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        try:
-            end_batch(*args, **kwargs)
-        except self._sigterm_exception as exception:  # Lightning raises it last of all
-            self._signals.hold(exception)
+    def _after_batch(self, lightnings_exit: BaseException | None) -> None:
+        if lightnings_exit is not None:
+            self._signals.hold(lightnings_exit)
+        self._track_batch()
         # Reading the step shows in the time of a tiny one.
         step = self._trainer.global_step if self._schedule.every_n_train_steps else 0
         is_due = self._schedule.due(step, time.monotonic()) or (self._monitor is not None and self._monitor.wants_save)
@@ -184,17 +187,16 @@ class SavePoints:
         if not self._trainer.sanity_checking:
             self._schedule.after_validation(counted_in_steps=_validates_by_steps(self._trainer))
 
-    def _through_validation_batch(self, evaluate: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _after_validation_batch(self, lightnings_exit: BaseException | None) -> None:
         if self._trainer.sanity_checking:  # nothing has been trained, so nothing can be lost
-            return evaluate(*args, **kwargs)
-        try:
-            evaluate(*args, **kwargs)
-        except self._sigterm_exception as exception:
-            self._signals.hold(exception)
+            if lightnings_exit is not None:
+                raise lightnings_exit
+            return
+        if lightnings_exit is not None:
+            self._signals.hold(lightnings_exit)
         if self._polls.after_batch() and not self._any_rank(self._would_lose_gradients() or self._polls.must_finish()):
             agreed = self._agree(is_due=False)
             self._reach(SavePoint(True, agreed.signals), must_exit=agreed.exit_is_wanted)
-        return None
 
     @contextlib.contextmanager
     def _acting(self, point: SavePoint) -> Iterator[None]:

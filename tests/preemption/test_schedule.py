@@ -105,7 +105,6 @@ def test_saving_at_every_step_leaves_the_run_as_it_is():
     assert same_weights(model, unbroken(lambda: Noisy(schedule=plateau), **options))
 
 
-@pytest.mark.usefixtures("_one_worker")
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, [3, 6, 9]), (2, [1, 3, 4, 6])])
 def test_each_validation_of_a_run_by_steps_gets_a_full_check(accumulate, steps):
     guard, options = DeviceGuard(), BY_STEPS | {"max_steps": steps[-1], "accumulate_grad_batches": accumulate}
@@ -115,7 +114,6 @@ def test_each_validation_of_a_run_by_steps_gets_a_full_check(accumulate, steps):
     assert guard.findings == []
 
 
-@pytest.mark.usefixtures("_one_worker")
 @pytest.mark.parametrize("sanity_steps", [0, 2])
 def test_files_between_validations_are_checked_without_noise(sanity_steps, capsys):
     guard = DeviceGuard(every_n_train_steps=1)

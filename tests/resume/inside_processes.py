@@ -20,7 +20,7 @@ class Shard(IterableDataset):
     def __iter__(self):
         for _ in range(16 - self.at % 16):
             self.at += 1
-            yield Samples(noise)[(self.at - 1) % 32]
+            yield Samples()[(self.at - 1) % 32]
 
     def state_dict(self):
         return {"at": self.at}

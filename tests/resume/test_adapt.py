@@ -50,7 +50,6 @@ def test_weight_averaging_gets_both_sets_of_weights_renamed():
 
 
 @pytest.mark.parametrize("strict", [True, False])
-@pytest.mark.usefixtures("_one_worker")
 def test_validation_from_a_stock_file_gets_its_keys_adapted(strict, capsys):
     path = stock(trained := wrapped("compiled"))
     model = Noisy()

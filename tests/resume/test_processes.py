@@ -85,7 +85,8 @@ def test_other_processes_finish_the_epoch_with_each_remaining_sample_once(result
     parts = [result(f"{case}-{number}", rank) for number, count in enumerate(counts) for rank in range(count)]
     seen = [index for part in parts for index in itertools.chain(*part["seen"])]
     assert set(seen) == set(range(31))
-    assert len(seen) == 30 + counts[-1]
+    # Two processes pad their shares to one length, and to no batch of a single sample, which their epochs never have.
+    assert len(seen) == {"two to one": 31, "less than a batch left": 32}.get(case, 34)
     assert len(parts[-1]["validations"]) == 1
     assert "their order, their augmentation and" in parts[-1]["findings"]["samples-dealt-anew"][1]
     assert set(warnings(parts[-1])) == {"steps-per-epoch-changed"}

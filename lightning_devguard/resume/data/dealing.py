@@ -1,6 +1,7 @@
 """Work out which samples the saved processes had used, and deal the others out to the present ones."""
 
 import copy
+import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -120,6 +121,8 @@ def deal(samples: np.ndarray, facts: LoaderFacts, epoch: int) -> Batches:
         each += 1
     own = np.resize(unused, each * share.replicas)[share.rank :: share.replicas]
     batches = list(BatchSampler(own.tolist(), facts.batch_size, facts.drop_last))
-    if len(batches[-1]) == 1 < min(facts.batch_size, len(samples)):
+    whole_share = (math.floor if share.drop_last else math.ceil)(len(samples) / share.replicas)
+    has_batch_of_one_anyway = 1 in (facts.batch_size, whole_share % facts.batch_size)
+    if len(batches[-1]) == 1 and not has_batch_of_one_anyway:
         return _without_batch_of_one(batches, samples[:2].tolist())
     return batches

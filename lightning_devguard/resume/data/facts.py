@@ -74,10 +74,10 @@ def cycle_lengths(trainer: "Trainer") -> list[int]:
 
 
 def injected_samplers(trainer: "Trainer") -> list[DistributedSampler]:
-    """The samplers that Lightning has put into the training loaders. It gives them the seed of `seed_everything`."""
+    """The samplers that Lightning has put into the loaders. It gives them the seed of `seed_everything`."""
     if not trainer.distributed_sampler_kwargs:
         return []
-    found = fit_loaders(trainer)[TRAIN]
+    found = [loader for of_hook in fit_loaders(trainer).values() for loader in of_hook]
     holders = [*found, *(getattr(loader, "batch_sampler", None) for loader in found)]
     samplers = (getattr(holder, "sampler", None) for holder in holders)
     seed = int(os.environ.get("PL_GLOBAL_SEED", "0"))

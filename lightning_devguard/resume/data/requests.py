@@ -44,6 +44,17 @@ def _drawing_from(generators: Generators, states: States) -> Iterator[None]:
         generators.restore({name: own[name] for name in states if name in own})
 
 
+def keep_sampler_seed(trainer: "Trainer", events: Events, seed: int) -> None:
+    """Give the saved run's seed to the samplers that Lightning injects, which it does again at every reload."""
+
+    def set_seed() -> None:
+        for sampler in injected_samplers(trainer):
+            sampler.seed = seed
+
+    events.before(Event.TRAIN_LOADERS_READY, set_seed, _ACTIVITY)
+    events.after(Event.VALIDATION_LOADERS_SETUP, set_seed, _ACTIVITY)
+
+
 class TrainRequests:
     """Serves `train_dataloader()` until training goes on with `epoch`.
 
@@ -70,8 +81,6 @@ class TrainRequests:
         self.put_back: PutBack | None = None
         self.data_put_back: PutBack | None = None
         self._subscription = events.through(Event.TRAIN_LOADERS_SETUP, self._through_setup, _ACTIVITY)
-        if saved.loaders.sampler_seed is not None:
-            events.before(Event.TRAIN_LOADERS_READY, self._seed_samplers, _ACTIVITY)
 
     def close(self) -> None:
         self._subscription.close()
@@ -80,11 +89,6 @@ class TrainRequests:
         """Whether Lightning still has the empty iterators that stood in for the real ones."""
         unread = self._unread()
         return unread is not None and unread is fetching.iterator_reference(self._trainer)()
-
-    def _seed_samplers(self) -> None:
-        """Every reload gets a new sampler, with this run's seed."""
-        for sampler in injected_samplers(self._trainer):
-            sampler.seed = self._saved.loaders.sampler_seed or 0
 
     def _through_setup(self, set_up: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not loops.will_request_loaders(self._trainer, TRAIN):

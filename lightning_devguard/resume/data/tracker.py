@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.compat import fetching, loaders, loops
 from lightning_devguard.compat.events import Event, Events
+from lightning_devguard.findings import FindingLog
 from lightning_devguard.resume.data.checksum import fetch_checksums
 from lightning_devguard.resume.data.facts import cycle_lengths, loader_facts
 from lightning_devguard.resume.data.place import DataPlace, Mark, Snapshot
@@ -42,13 +43,14 @@ def _needed(marks: list[Mark], cycles: list[int]) -> list[Mark]:
 class DataTracker:
     """Notes what each epoch's iterators start from, and marks a few of their fetches."""
 
-    def __init__(self, trainer: "Trainer", events: Events, inventory: Inventory) -> None:
+    def __init__(self, trainer: "Trainer", events: Events, log: FindingLog, inventory: Inventory) -> None:
         self._trainer = trainer
         self._events = events
+        self._log = log
         self._inventory = inventory
         self._place: DataPlace | None = None
         self._cycles: list[int] = []
-        self._next_mark: float = math.inf
+        self._batches_to_mark: float = math.inf
         self._awaiting_batch = contextlib.ExitStack()
         events.after(Event.TRAIN_LOADERS_READY, self._on_new_loaders, _ACTIVITY)
         events.around(Event.BATCHES_START, self._around_batches_start, _ACTIVITY)
@@ -62,16 +64,19 @@ class DataTracker:
         """Go on from `place`, at which the iterators stand. None if that is not known."""
         self._place = place
         if place is None:
-            self._next_mark = math.inf
+            self._batches_to_mark = math.inf
             return
         self._cycles = cycle_lengths(self._trainer)
         fetches = fetching.fetch_count(self._trainer)
-        self._next_mark = next_mark(fetches, self._cycles)
-        self.after_batch()
+        self._batches_to_mark = next_mark(fetches, self._cycles) - fetches
+        if not self._batches_to_mark:
+            self._mark_next_fetch()
 
     def after_batch(self) -> None:
-        if fetching.fetch_count(self._trainer) >= self._next_mark:
-            self._mark_next_fetch()
+        self._batches_to_mark -= 1
+        if self._batches_to_mark <= 0:
+            with self._log.warn_on_error(_ACTIVITY):
+                self._mark_next_fetch()
 
     def place(self) -> DataPlace | None:
         """None if the guard has lost track."""
@@ -115,7 +120,7 @@ class DataTracker:
     def _mark_next_fetch(self) -> None:
         assert self._place is not None
         count = fetching.fetch_count(self._trainer)
-        self._next_mark = next_mark(count + 1, self._cycles)
+        self._batches_to_mark = next_mark(count + 1, self._cycles) - count
         # A loader that has not fetched yet may still show the state of its last pass.
         mark = Mark(count, data_generators(self._trainer).states(), self._loader_states() if count else None)
         earlier = [one for one in self._place.marks if one.fetch < count]
