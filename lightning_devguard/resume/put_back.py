@@ -86,6 +86,12 @@ def _is_record(change: Change) -> bool:
     return change.given == [digest(())] and change.value is not None and change.value[0] == "tuple"
 
 
+def _always_existed(change: Change) -> bool:
+    if change.name.endswith(REQUIRES_GRAD):
+        return True
+    return bool(change.given) and ABSENT not in (*change.given, change.saved)
+
+
 def _is_as_saved(owners: dict[str, Owner], change: Change) -> bool:
     return change.owner not in owners or present_digest(owners[change.owner], change.name) == change.saved
 

@@ -10,7 +10,7 @@ import math
 import pathlib
 import zlib
 from collections import deque
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -117,8 +117,9 @@ def digest(value: Any, budget: int = _SAMPLED_ITEMS) -> str:
         return _container_digest(value, budget)
     if issubclass(cls, (pathlib.PurePath, enum.Enum)):
         return f"<{value!s}>"
-    if cls in (FunctionType, type):
-        return f"<{value.__qualname__}>"
+    # A method has the digest of its function, since DDP leaves a module's own `forward` behind as an attribute.
+    if cls in (FunctionType, MethodType, type):
+        return f"<{getattr(value, '__qualname__', cls.__name__)}>"
     return ITERATOR if _hides_its_place(cls) else f"<{cls.__name__}>"
 
 
