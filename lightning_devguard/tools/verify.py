@@ -34,23 +34,23 @@ def verify_file(path: str, folders: Sequence[str] = ()) -> ParityReport:
     content = read_metadata(path, identify(path)).content
     is_portable = manifest_of(content, path) is not None
     record = find_report(path, folders)
-    has_vector = record is not None and record.test_vector is not None
     sidecar = _sidecar(path, is_portable, record)
-    if sidecar is not None:
-        vector = record.test_vector if record else None
-        is_beside = sidecar == path + SIDECAR_SUFFIX
-        request = CheckRequest(path, sidecar, project=os.getcwd(), is_portable=is_beside, test_vector=vector)
-        result = ask_once(request, _TIMEOUT_S)
-        # Without a digest the worker could not read the sidecar, which needs the Python and the release that wrote it.
-        if result.digest or not has_vector:
-            findings = _findings(result, record)
-            basis = _basis(result, sidecar, record)
-            return ParityReport.of(
-                findings, result.scalars, path, content.get("epoch"), content.get("global_step"), basis
-            )
-    if record is None or not (has_vector or record.location == path):
-        raise _nothing_to_go_by(path, is_portable, record)
-    return _by_test_vector(path, record)
+    if sidecar is None:
+        if record is None or not (record.test_vector or record.location == path):
+            raise _nothing_to_go_by(path, is_portable, record)
+        return _by_test_vector(path, record)
+    vector = record.test_vector if record else None
+    is_beside = sidecar == path + SIDECAR_SUFFIX
+    request = CheckRequest(path, sidecar, project=os.getcwd(), is_portable=is_beside, test_vector=vector)
+    result = ask_once(request, _TIMEOUT_S)
+    # Without a digest the worker could not read the sidecar, which needs the Python and the release that wrote it.
+    if not result.digest and record is not None and vector is not None:
+        by_vector = _by_test_vector(path, record)
+        if by_vector.verdict != "unverified":
+            return by_vector
+    basis = _basis(result, sidecar, record)
+    findings = _findings(result, record)
+    return ParityReport.of(findings, result.scalars, path, content.get("epoch"), content.get("global_step"), basis)
 
 
 def _sidecar(path: str, is_portable: bool, record: StoredReport | None) -> str | None:
