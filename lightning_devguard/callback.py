@@ -45,7 +45,7 @@ class DeviceGuard(Callback):
             export. By default, the class's load_from_checkpoint.
         rebuild_data: Also rebuild the DataModule in the new process, and compare its batches.
         timeout_s: How many seconds one check may take before it is "unverified".
-        ignore: Globs of batch or attribute paths to leave alone.
+        ignore: Globs of batch paths, attribute paths or logged names to leave alone.
     """
 
     _session: "Session | None" = None  # of the Trainer call that is under way

@@ -16,6 +16,7 @@ from lightning_devguard.compat.self_check import Feature, turned_off
 from lightning_devguard.distributed import Results, share_findings
 from lightning_devguard.findings import FindingError, FindingLog, echo
 from lightning_devguard.parity.checker import ParityChecker
+from lightning_devguard.parity.process_shares import ProcessShares
 from lightning_devguard.placement.checker import PlacementChecker
 from lightning_devguard.resume.owners import Inventories
 from lightning_devguard.resume.resumer import Resumer
@@ -51,6 +52,7 @@ class Session:
         self._resumer: Resumer | None = None
         self._changes: TrainingChanges | None = None
         self._parity: ParityChecker | None = None
+        self._shares: ProcessShares | None = None
         self._checkpointer: Checkpointer | None = None
 
     def start(self, stage: str, off: set[Feature]) -> None:
@@ -67,6 +69,8 @@ class Session:
         if checks_files and trainer.is_global_zero:
             with self._log.warn_on_error(_CHECKING):
                 self._start_checking(is_on=Feature.RELOAD not in off, saves=saves)
+        if checks_files and trainer.world_size > 1 and self._settings.parity_batches and Feature.RELOAD not in off:
+            self._shares = ProcessShares(trainer, self._events, self._log, self._settings.ignore)
         if saves:
             with self._log.warn_on_error("preparing to save"):
                 self._start_saving(tracker, None if Feature.PREEMPTION in off else gradients)
@@ -180,6 +184,8 @@ class Session:
         if monitor:
             with self._log.warn_on_error("naming the best file"):
                 monitor.finish()
+        if self._shares is not None:
+            self._shares.compare()
         with self._log.warn_on_error("gathering the findings"):
             share_findings(trainer, self._log)
         if trainer.is_global_zero:
@@ -240,6 +246,8 @@ class Session:
             yield
             if self._trainer.ckpt_path:
                 until_checked.enter_context(other_ranks_waiting(self._trainer))
+        if self._shares is not None:
+            self._shares.compare()
         for _, report in self._parity.publisher.other_reports if self._parity else ():
             echo(evaluation_summary(report))
         self._stop_on_verdict(final=bool(self._trainer.ckpt_path))

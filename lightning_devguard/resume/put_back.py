@@ -125,9 +125,7 @@ class PutBack:
         last = changes[-1]
         present = present_digest(owner, name)
         # The object is of another kind now, as a sampler is with another number of processes.
-        if present == ABSENT and (
-            name.endswith(REQUIRES_GRAD) or (last.given and ABSENT not in (*last.given, last.saved))
-        ):
+        if present == ABSENT and _always_existed(last):
             return
         self._present[last.key] = present
         self._present_ids[last.key] = id(owner.values.get(name))
