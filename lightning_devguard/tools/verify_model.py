@@ -90,14 +90,16 @@ def _hold_without_a_trace(model: nn.Module, vector: TestVector) -> Outcome:
     device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
     dtype = modules.strict_dtype(modules.float_dtype(model))
     read_only = ReadOnly(one for one in model.parameters() if not nn.parameter.is_lazy(one))
+    # The globals of the root's package are copied too. Under a neutral root, those of a library are left alone.
+    holder = nn.ModuleList([model])
     with fork_rng(device), strict_precision(device, dtype):
         try:
-            with restore_module_on_exit(model, share_above=_MOST_COPIED_ELEMENTS), read_only:
+            with restore_module_on_exit(holder, share_above=_MOST_COPIED_ELEMENTS), read_only:
                 outcome = hold(model, vector)
             if not read_only.was_hit:
                 return outcome
         except RuntimeError:
             if not read_only.was_hit:
                 raise
-        with restore_module_on_exit(model):
+        with restore_module_on_exit(holder):
             return hold(model, vector)

@@ -78,7 +78,7 @@ def sketch(tensors: Iterable[Tensor], width: int) -> Sketch:
         for index, piece in enumerate(flat.split(_ROWS * _COLUMNS)):
             piece = piece.float()
             piece_square = float(piece @ piece)
-            if piece_square >= _MASKED_BELOW**2:
+            if piece_square >= _MASKED_BELOW**2 and float(piece.min()) < _MASKED_BELOW:
                 piece = piece.masked_fill(piece < _MASKED_BELOW, 0)
                 piece_square = float(piece @ piece)
             square += piece_square

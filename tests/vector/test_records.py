@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import callbacks
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
@@ -48,7 +48,7 @@ class Net(Classifier):
 def _fitted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fitted")
     torch.manual_seed(0)
-    best = ModelCheckpoint(folder / "checkpoints", "best", monitor="val_loss")
+    best = callbacks.ModelCheckpoint(folder / "checkpoints", "best", monitor="val_loss")
     guard = DeviceGuard(folder / "portable", every_n_epochs=3)
     make_trainer(best, guard, max_epochs=3, enable_checkpointing=True).fit(Net(), loader(), loader(VAL_X, VAL_Y))
     return folder
@@ -220,6 +220,19 @@ def test_lost_state_stays_a_failure_until_the_code_gives_the_trained_results():
     assert evaluate(Mended(), path=path).verdict == "pass"
     assert json.loads(Path(f"{path}.json").read_text())["verdict"] == "fail"
     assert [verify(load_model(cls, path), path).verdict for cls in (Mended, Forgets)] == ["pass", "fail"]
+
+
+@pytest.mark.parametrize(
+    ("callback", "precision"),
+    [(lambda: callbacks.EMAWeightAveraging(decay=0.5), "32-true"), (callbacks.Callback, "bf16-true")],
+    ids=["averaged", "bf16"],
+)
+def test_a_resume_with_the_same_code_is_quiet(callback, precision):
+    for epochs, path in ((1, None), (2, "portable/epoch=0-step=4.ckpt")):
+        trainer = make_trainer(callback(), guard := DeviceGuard(), max_epochs=epochs, precision=precision)
+        trainer.fit(Net(), loader(), loader(), ckpt_path=path)
+        assert verify(load_model(Net, guard.reports[0].checkpoint), guard.reports[0].checkpoint).verdict == "pass"
+    assert not {"code-changed", "code-not-checked", "guard-fault"} & {finding.kind for finding in guard.findings}
 
 
 def test_the_stored_sample_still_verifies():
