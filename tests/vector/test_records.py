@@ -230,8 +230,10 @@ def test_lost_state_stays_a_failure_until_the_code_gives_the_trained_results():
 def test_a_resume_with_the_same_code_is_quiet(callback, precision):
     for epochs, path in ((1, None), (2, "portable/epoch=0-step=4.ckpt")):
         trainer = make_trainer(callback(), guard := DeviceGuard(), max_epochs=epochs, precision=precision)
-        trainer.fit(Net(), loader(), loader(), ckpt_path=path)
-        assert verify(load_model(Net, guard.reports[0].checkpoint), guard.reports[0].checkpoint).verdict == "pass"
+        trainer.fit(Classifier(), loader(), loader(), ckpt_path=path)
+        assert (
+            verify(load_model(Classifier, guard.reports[0].checkpoint), guard.reports[0].checkpoint).verdict == "pass"
+        )
     assert not {"code-changed", "code-not-checked", "guard-fault"} & {finding.kind for finding in guard.findings}
 
 
