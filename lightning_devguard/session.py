@@ -57,25 +57,21 @@ class Session:
 
     def start(self, stage: str, off: set[Feature]) -> None:
         trainer = self._trainer
-        checks_files = stage != "predict" and self._settings.saves and not trainer.fast_dev_run  # type: ignore[attr-defined]
-        saves = checks_files and stage == "fit" and Feature.SAVING not in off and self._strategy_can_save()
         # A tuner sets the callbacks aside, so that no hook tells the guard when it fails.
         self._events.after(Event.TEARDOWN, self._close_if_interrupted, "cleaning up")
+        has_files = stage != "predict" and self._settings.saves and not trainer.fast_dev_run  # type: ignore[attr-defined]
+        saves = has_files and stage == "fit" and Feature.SAVING not in off and self._strategy_can_save()
         gradients = PendingGradients(trainer, self._events) if saves else None
         tracker = None
         if Feature.RESUME not in off:
             with self._log.warn_on_error(_RESUMING):
                 tracker = self._start_resuming(stage, gradients)
-        if checks_files and trainer.is_global_zero:
+        if has_files:
             with self._log.warn_on_error(_CHECKING):
-                self._start_checking(is_on=Feature.RELOAD not in off, saves=saves)
-        if checks_files and trainer.world_size > 1 and self._settings.parity_batches and Feature.RELOAD not in off:
-            self._shares = ProcessShares(trainer, self._events, self._log, self._settings.ignore)
+                self._start_checking(stage, is_on=Feature.RELOAD not in off, saves=saves)
         if saves:
             with self._log.warn_on_error("preparing to save"):
                 self._start_saving(tracker, None if Feature.PREEMPTION in off else gradients)
-        elif checks_files and stage != "fit" and Feature.RELOAD not in off:
-            self._events.around(Event.EVALUATION, self._evaluation, "checking ckpt_path")
 
     def _strategy_can_save(self) -> bool:
         finding = unsupported_strategy(self._trainer)
@@ -87,7 +83,7 @@ class Session:
         """Only a fit that saves has `gradients`, and only such a fit is tracked."""
         trainer = self._trainer
         inventories = Inventories(trainer, self._settings.ignore)
-        tracker = gradients and RunTracker(trainer, self._events, self._log, inventories, gradients)
+        tracker = RunTracker(trainer, self._events, self._log, inventories, gradients) if gradients else None
         self._resumer = Resumer(trainer, self._events, self._log, self._settings.dirpath, inventories, tracker)
         self._cleanup.callback(self._resumer.close)
         if stage == "fit":
@@ -95,11 +91,18 @@ class Session:
             self._cleanup.callback(self._changes.close)
         return tracker
 
-    def _start_checking(self, *, is_on: bool, saves: bool) -> None:
+    def _start_checking(self, stage: str, *, is_on: bool, saves: bool) -> None:
+        trainer = self._trainer
+        settings = self._settings
+        # What every rank takes part in comes first, so that a fault on rank 0 does not leave the others waiting.
+        if is_on and stage != "fit":
+            self._events.around(Event.EVALUATION, self._evaluation, "checking ckpt_path")
+        if is_on and trainer.world_size > 1 and settings.parity_batches:
+            self._shares = ProcessShares(trainer, self._events, self._log, settings.ignore)
+        if not trainer.is_global_zero:
+            return
         verdicts = self._results.verdicts
-        self._parity = ParityChecker(
-            self._trainer, self._events, self._settings, self._log, verdicts, self._run_id, is_on=is_on
-        )
+        self._parity = ParityChecker(trainer, self._events, settings, self._log, verdicts, self._run_id, is_on=is_on)
         self._cleanup.callback(self._parity.close)  # after the saver's, so that it finds the last file written
         if saves:
             self._parity.watch_fit()

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 # Called as `wrapper(method, *args, **kwargs)`.
 Wrapper = Callable[..., Any]
 Subscription = contextlib.ExitStack
-Caught = type[BaseException] | tuple[type[BaseException], ...]
 
 
 class Event(enum.Enum):
@@ -119,9 +118,13 @@ class Events:
         return self.after_catching(event, (), lambda _: action(), activity)
 
     def after_catching(
-        self, event: Event, caught: Caught, action: Callable[[BaseException | None], object], activity: str
+        self,
+        event: Event,
+        caught: tuple[type[BaseException], ...],
+        action: Callable[[BaseException | None], object],
+        activity: str,
     ) -> Subscription:
-        """`action` gets the exception if the method raises one of the `caught` type, and None if it returns."""
+        """`action` gets the exception if the method raises one of the `caught` types, and None if it returns."""
 
         def act_last(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             result = None

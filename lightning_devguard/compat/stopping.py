@@ -54,7 +54,7 @@ def sigterm_exception(trainer: "Trainer") -> type[SystemExit]:
     return lightning_package(trainer).utilities.exceptions.SIGTERMException
 
 
-def _after_handlers(action: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+def _after_handlers(action: Callable[[], None]) -> contextlib.AbstractContextManager[object]:
     def act_last(set_handlers: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         set_handlers(*args, **kwargs)
         action()

@@ -66,33 +66,40 @@ def _marks(saved: Mapping[str, Any], root: str, fetches: int, *, is_alone: bool)
     return marks
 
 
+def _start_states(passes: Sequence[Mapping[str, Any]]) -> States:
+    """The first loader's pass has the global generators as they were before any iterator was made."""
+    states: States = {}
+    for index, saved in enumerate(passes):
+        states = _from_texts(saved["start"], f"{TRAIN}[{index}]") | states
+    return states
+
+
+def _merged_marks(passes: Sequence[Mapping[str, Any]], fetches: int) -> list[Mark]:
+    """Each loader had marks of its own, and only the last fetch had checksums."""
+    marks = {fetches - 1: Mark(fetches - 1, {})}
+    for index, saved in enumerate(passes):
+        for mark in _marks(saved, f"{TRAIN}[{index}]", fetches, is_alone=len(passes) == 1):
+            earlier = marks.get(mark.fetch, mark)
+            marks[mark.fetch] = dataclasses.replace(mark, generators=mark.generators | earlier.generators)
+    if any(checksums := list(map(_last_checksum, passes))):
+        marks[fetches - 1] = dataclasses.replace(marks[fetches - 1], checksums=checksums)
+    return [marks[number] for number in sorted(marks)]
+
+
 def _place(data: Mapping[str, Any], hook_changes: Sequence[Change], generators: States) -> DataPlace:
     counts = data["counts"]
     passes = data["passes"]
     fetches = max(saved["batches"] for saved in passes) if passes[0]["left_out"] else counts["batches"]
-    marks: dict[int, Mark] = {}
-    start: States = {}
-    for index, saved in enumerate(passes):
-        root = f"{TRAIN}[{index}]"
-        # The first pass to begin has the global generators as they were before any iterator was made.
-        own = _from_texts(saved["start"], root)
-        start = own | start if saved["batches"] >= fetches and not start else start | _without_globals(own)
-        for mark in _marks(saved, root, fetches, is_alone=len(passes) == 1):
-            earlier = marks.get(mark.fetch, mark)
-            marks[mark.fetch] = dataclasses.replace(mark, generators=mark.generators | earlier.generators)
-    checksums = [_last_checksum(saved) for saved in passes]
-    last = marks.get(fetches - 1, Mark(fetches - 1, {}))
-    marks[last.fetch] = dataclasses.replace(last, checksums=checksums if any(checksums) else [])
-    made = _snapshot(start)
+    made = _snapshot(_start_states(passes))
     is_before_hooks = passes[0]["before_hooks"]
     with_hooks = [*made.attributes, *hook_changes]
     return DataPlace(
         loaders=[_facts(saved) for saved in passes],
         made=made if is_before_hooks else Snapshot(made.generators, with_hooks),
         after_hooks=with_hooks if is_before_hooks else None,
-        marks=[marks[number] for number in sorted(marks)],
+        marks=_merged_marks(passes, fetches),
         fetches=fetches,
-        waiting=checksums if counts["prefetched"] else None,
+        waiting=list(map(_last_checksum, passes)) if counts["prefetched"] else None,
         used_up=counts["used_up"],
         generators=generators,
         has_every_draw=not any(saved["workers"] for saved in passes),
@@ -103,13 +110,26 @@ def _last_checksum(saved: Mapping[str, Any]) -> list[int]:
     return [] if saved["batch_checksum"] is None or saved["finished"] else [saved["batch_checksum"]]
 
 
-def _without_globals(states: States) -> States:
-    return {name: state for name, state in states.items() if name.startswith(TRAIN)}
-
-
 def _facts(saved: Mapping[str, Any]) -> LoaderFacts:
     names = ("length", "batch_size", "workers", "reused_workers", "left_out", "used")
     return LoaderFacts(**{name: saved[name] for name in names})
+
+
+def _loader_history(resume: Mapping[str, Any], rank: int, position: Position | None) -> LoaderHistory:
+    process = resume["processes"][rank]
+    draws = resume["loader_draws"][rank] if "loader_draws" in resume else {}
+    states_of_rank_zero = position.loader_states if position else []
+    return LoaderHistory(
+        workers=process["workers"],
+        reload_epochs=dict(zip((TRAIN, VAL), process["reload_epochs"], strict=True)),
+        requests={hook: Snapshot(_from_texts(texts)) for hook, texts in draws.items()},
+        sampler_seed=process["streams"].get(f"{VAL}[0].sampler.seed"),
+        states=resume["loader_states"][rank] if "loader_states" in resume else states_of_rank_zero,
+    )
+
+
+def _in_data(changes: Sequence[Change]) -> list[Change]:
+    return [change for change in changes if change.owner.startswith(TRAIN)]
 
 
 def _process_state(
@@ -118,30 +138,17 @@ def _process_state(
     process = resume["processes"][rank]
     epoch = resume["epoch"][rank] if "epoch" in resume else {}
     final = _snapshot(process["streams"])
-    counters = [change for change in final.attributes if change.owner.startswith(TRAIN)]
-    by_hooks = [
-        Change(owner, name, [], _UNKNOWN, value, in_place)
-        for owner, name, in_place, _, value in epoch.get("attributes", ())
-    ]
-    in_data = [change for change in by_hooks if change.owner.startswith(TRAIN)]
-    draws = resume["loader_draws"][rank] if "loader_draws" in resume else {}
-    states = resume["loader_states"][rank] if "loader_states" in resume else position and position.loader_states
-    loaders = LoaderHistory(
-        workers=process["workers"],
-        reload_epochs=dict(zip((TRAIN, VAL), process["reload_epochs"], strict=True)),
-        requests={hook: Snapshot(_from_texts(texts)) for hook, texts in draws.items()},
-        sampler_seed=process["streams"].get(f"{VAL}[0].sampler.seed"),
-        states=states or [],
-    )
+    attributes = epoch.get("attributes", ())
+    by_hooks = [Change(owner, name, [], _UNKNOWN, value, in_place) for owner, name, in_place, _, value in attributes]
     parts = {"latest_metrics": process["metrics"], GENERATORS: final.generators}
     parts["gradients"] = epoch.get("gradients", [])
     return ProcessState(
         parts=parts | epoch.get("metrics", {}),
-        loaders=loaders,
+        loaders=_loader_history(resume, rank, position),
         attributes=[*flags, *(change for change in by_hooks if not change.owner.startswith(TRAIN))],
-        data_attributes=[*counters, *in_data],
+        data_attributes=_in_data([*final.attributes, *by_hooks]),
         inside_epoch=bool(epoch),
-        place=_place(epoch["data"], in_data, final.generators) if epoch.get("data") else None,
+        place=_place(epoch["data"], _in_data(by_hooks), final.generators) if epoch.get("data") else None,
         validation_pending=epoch.get("validation_pending", False),
         changed_at_stop=epoch.get("changed_at_stop", []),
     )

@@ -85,7 +85,7 @@ def rebuild(optimizer: Optimizer, named: Mapping[str, Tensor], saved: Layout, pa
     return Finding("note", "optimizer-rebuilt", path, message)
 
 
-def skip_repeated_groups(optimizer: Any, restored: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+def skip_repeated_groups(optimizer: Any, restored: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
     """Ignore `add_param_group` for `restored` parameters. Code that forgot having added them would raise."""
     known = set(map(id, restored))
 

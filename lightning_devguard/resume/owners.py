@@ -113,7 +113,7 @@ def _module_values(module: nn.Module) -> dict[str, Any]:
 
 
 def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
-    cls = type(node)
+    cls: type = type(node)
     if issubclass(cls, nn.Module):
         return _module_values(node)
     if _has_state_dict(cls) and not is_root and not issubclass(cls, _DATA):
@@ -124,7 +124,7 @@ def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
 
 def _may_hold_state(part: Any, home: type) -> bool:
     """Objects of other libraries stay closed unless they offer a state: a logger's run belongs to one process."""
-    cls = type(part)
+    cls: type = type(part)
     if issubclass(cls, (nn.Module, torch.Tensor, type)):
         return False
     if issubclass(cls, _HOLDERS) or is_hyperparameter_dict(cls) or _has_state_dict(cls):

@@ -30,7 +30,8 @@ class LoaderHistory:
 
     @classmethod
     def of(cls, data: dict[str, Any]) -> "LoaderHistory":
-        return cls(**data | {"requests": {hook: Snapshot.of(one) for hook, one in data["requests"].items()}})
+        requests = {hook: Snapshot.of(one) for hook, one in data["requests"].items()}
+        return dataclasses.replace(cls(**data), requests=requests)
 
 
 @dataclass(frozen=True)

@@ -213,21 +213,26 @@ class PutBack:
 
     def _kept_findings(self) -> Iterator[Finding]:
         refused = [one for one in self._final if one.key in self._present and one.key not in self._accepted]
-        if records := [change.path for change in refused if _is_record(change)]:
+        if records := [change.path for change in filter(_is_record, refused)]:
             message = f"{format_names(records)} starts empty again, since a tuple that began empty counts as a log."
             yield Finding("note", "attribute-kept", records[0], message, "if training reads it, make it a list.")
-        # A value that only the sanity check or a dataloader hook has set is the code's to give again.
-        kept = [one for one in refused if not _is_record(one) and one.saved not in one.given[-1:] and one.value]
-        if not kept:
-            return
-        paths = [change.path for change in kept]
-        is_harmless = all(_is_clock_reading(self._present[change.key]) for change in kept)
-        message = (
-            f"Training had changed {format_names(paths, _NAMES_SHOWN)}, but your code now starts from another value "
-            "than in the saved run. That value is kept, and the saved one is not put back."
-        )
-        fix = "if the value is drawn at random, use the saved run's seed. If you changed it on purpose, all is well."
-        yield Finding("note" if is_harmless else "warning", "attribute-kept", paths[0], message, fix)
+        if kept := list(filter(_would_have_been_put_back, refused)):
+            is_harmless = all(_is_clock_reading(self._present[change.key]) for change in kept)
+            yield _kept_finding([change.path for change in kept], "note" if is_harmless else "warning")
+
+
+def _would_have_been_put_back(change: Change) -> bool:
+    """A value that only the sanity check or a dataloader hook has set is the code's to give again."""
+    return change.value is not None and not _is_record(change) and change.saved not in change.given[-1:]
+
+
+def _kept_finding(paths: Sequence[str], severity: Severity) -> Finding:
+    message = (
+        f"Training had changed {format_names(paths, _NAMES_SHOWN)}, but your code now starts from another value "
+        "than in the saved run. That value is kept, and the saved one is not put back."
+    )
+    fix = "if the value is drawn at random, use the saved run's seed. If you changed it on purpose, all is well."
+    return Finding(severity, "attribute-kept", paths[0], message, fix)
 
 
 def _lost_finding(lost: Sequence[Change], withheld: Sequence[Change], *, by_validation: bool) -> Finding:

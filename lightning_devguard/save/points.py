@@ -90,7 +90,7 @@ class SavePoints:
         """`after_batch` runs after each training batch. A subscription of its own would show in a tiny step's time."""
         self._track_batch = after_batch
         # Lightning raises its exit last of all, so the batch is complete by then.
-        exit_type = stopping.sigterm_exception(self._trainer)
+        exit_type = (stopping.sigterm_exception(self._trainer),)
         events.after_catching(Event.BATCH_END, exit_type, self._after_batch, _ACTIVITY)
         events.after_catching(Event.VALIDATION_BATCH, exit_type, self._after_validation_batch, _ACTIVITY)
         events.around(Event.VALIDATION, self._polls.validation, _ACTIVITY)

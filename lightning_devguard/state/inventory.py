@@ -149,7 +149,7 @@ class Inventory:
     def changes(self, reading: Reading | None = None) -> list[Change]:
         """`reading` is one of the present values, if the caller has it already."""
         encoder = Encoder(BUDGET_BYTES)
-        found = []
+        found: list[Change] = []
         earlier = defaultdict(set)
         for path, name in (*self._inherited, *self._before_start):
             earlier[path].add(name)

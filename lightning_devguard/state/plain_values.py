@@ -1,8 +1,10 @@
 """Turn an attribute's value into data that `weights_only=True` accepts, and back, without losing its type."""
 
+import enum
 import json
 import pathlib
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any
@@ -38,6 +40,21 @@ def _full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
+def _find_class(module: str, name: str) -> Any:
+    """Only among the modules that are imported already, so that a file cannot make any code run."""
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _enum_member(module: str, name: str, value: Any) -> Any:
+    cls = _find_class(module, name)
+    if not isinstance(cls, enum.EnumMeta):
+        raise NotPlainError(f"{module}.{name} is no enumeration")
+    return cls(value)
+
+
 class Encoder:
     """Encodes values until they add up to `budget` bytes. A value that is refused uses up nothing."""
 
@@ -65,6 +82,8 @@ class Encoder:
             return "generator", _full_name(cls)
         if issubclass(cls, pathlib.Path):
             return "path", str(value)
+        if issubclass(cls, enum.Enum) and _find_class(cls.__module__, cls.__qualname__) is cls:
+            return "enum", (cls.__module__, cls.__qualname__, self._encode(value.value))
         return self._encode_container(value)
 
     def _encode_array(self, value: Any) -> Encoded:
@@ -105,6 +124,7 @@ def decode(encoded: Encoded, device: torch.device) -> Any:
         return _MAPPINGS[kind](dict(decode(pair, device) for pair in data))
     decoders: dict[str, Callable[[], Any]] = {
         "json": lambda: json.loads(data),
+        "enum": lambda: _enum_member(data[0], data[1], decode(data[2], device)),
         "path": lambda: pathlib.Path(data),
         "deque": lambda: deque(decode(data[1], device), data[0]),
         "defaultdict": lambda: defaultdict(_FACTORIES[data[0]], decode(data[1], device)),

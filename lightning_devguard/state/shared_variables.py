@@ -39,7 +39,7 @@ class Variable:
 
 
 def _is_user_function(value: Any, home: type) -> bool:
-    return isinstance(value, types.FunctionType) and is_project_code(value, home)
+    return type(value) is types.FunctionType and is_project_code(value, home)
 
 
 @functools.cache
@@ -64,6 +64,15 @@ def _closure_variables(function: types.FunctionType) -> list[Variable]:
 
 def _members(cls: type) -> dict[str, Any]:
     return {name: getattr(member, "__func__", member) for name, member in vars(cls).items()}
+
+
+def _project_classes(objects: list[Any], home: type) -> list[type]:
+    bases = dict.fromkeys(base for leaf in dict.fromkeys(map(type, objects)) for base in leaf.__mro__)
+    return [cls for cls in bases if is_project_code(cls, home)]
+
+
+def _class_variables(cls: type) -> list[Variable]:
+    return [Variable("class", cls.__name__, name, cls) for name, value in _members(cls).items() if _is_data(value)]
 
 
 def _variables_of_functions(functions: list[Any], home: type) -> list[Variable]:
@@ -94,11 +103,11 @@ def shared_variables(objects: Iterable[Any]) -> list[Variable]:
     home = type(objects[0])
     found: list[Variable] = []
     functions: list[Any] = []
-    for cls in dict.fromkeys(base for leaf in dict.fromkeys(map(type, objects)) for base in leaf.__mro__):
-        members = _members(cls) if is_project_code(cls, home) else {}
+    for cls in _project_classes(objects, home):
+        members = _members(cls)
         if methods := [member for member in members.values() if _is_user_function(member, home)]:
             functions += methods
-            found += [Variable("class", cls.__name__, name, cls) for name, one in members.items() if _is_data(one)]
-    functions += [one for one in objects if type(one) is types.FunctionType and is_project_code(one, home)]
+            found += _class_variables(cls)
+    functions += [one for one in objects if _is_user_function(one, home)]
     found += _variables_of_functions(functions, home)
     return list({(id(one.holder), one.name): one for one in found if not one.name.startswith("__")}.values())

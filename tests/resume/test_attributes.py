@@ -1,6 +1,8 @@
 """The rule for what a resume puts back: plain functions first, and then whole fits."""
 
 import itertools
+import re
+import signal
 import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
@@ -23,6 +25,7 @@ from tests.toys import Classifier, X, loader, make_trainer, problems
 
 CPU = torch.device("cpu")
 VALUES = [
+    *(signal.Signals.SIGTERM, re.IGNORECASE | re.DOTALL),
     *(3, -0.5, float("inf"), True, None, "text \udc80", [1, 2.0, "a"], (1, (2, [3])), {1, 2}, {(1, 2): [3]}),
     *(deque([1], maxlen=4), Counter(a=2), OrderedDict(b=1), defaultdict(list, a=[1]), Path("a/b"), torch.Size([2])),
     *(torch.arange(3), torch.ones(2, dtype=torch.bfloat16), torch.tensor(True), np.arange(3.0), np.int64(4)),

@@ -1,6 +1,6 @@
 """The place of one process in its training data. Checkpoints store these records under their field names."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lightning_devguard.resume.data.checksum import Checksum
@@ -72,7 +72,7 @@ class LoaderFacts:
 
     @classmethod
     def of(cls, data: dict[str, Any]) -> "LoaderFacts":
-        return cls(**data | {"share": data["share"] and Share(**data["share"])})
+        return replace(cls(**data), share=data["share"] and Share(**data["share"]))
 
 
 @dataclass(frozen=True)
