@@ -109,6 +109,3 @@ def handlers_deferred() -> Iterator[None]:
             signal.signal(number, handler)
         for number in arrived:
             signal.raise_signal(number)
-
-
-requeue_deferred = handlers_deferred

@@ -161,7 +161,7 @@ def test_a_batch_that_does_not_fit_passes_on_a_few_rows_with_curves(fit, capsys)
     report = fit(Hungry(), memory_bytes=200 * MB)
     assert (report.verdict, [finding.kind for finding in report.findings]) == ("pass", ["coverage"])
     assert "first 2 of the 32 samples" in report.findings[0].message
-    assert "on the first 2 samples of the first validation batch" in capsys.readouterr().err
+    assert "first 2 of the 32 samples" in capsys.readouterr().err
     assert (report.metrics["parity/agreement"], report.metrics["parity/accuracy/gap"]) == (1, 0)
     assert report.metrics["parity/output_error"] < 1e-5
     assert report.metrics["parity/val_acc/cpu_reload"] == report.metrics["parity/accuracy/live"]

@@ -90,6 +90,18 @@ def test_a_limit_that_would_excuse_another_function_earns_no_pass():
     assert "a fault of that size would be too" in str(report)
 
 
+def test_a_loss_that_half_precision_rounds_away_is_no_fault():
+    class Confident(Classifier):
+        def validation_step(self, batch, batch_idx):
+            scores = self(batch[0])
+            margins = 8 * nn.functional.one_hot(batch[1], 8) + scores / 100
+            self.log("val_loss", margins.softmax(1).max(1).values.add(1).div(2).log().neg().mean())
+
+    report = check(Confident(), precision="bf16-true")
+    assert (report.verdict, problems(report.findings)) == ("pass", []), report
+    assert abs(report.metrics["parity/val_loss/gap"]) > 3e-4
+
+
 class Detects(Classifier):
     """Two boxes have almost one score, so that rounding decides their order."""
 

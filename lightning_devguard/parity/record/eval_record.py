@@ -226,8 +226,8 @@ class StepCollector:
         return watcher.watching(self.add_call, repeats=self.outputs.repeats, on_inner=self.add_inner)
 
     def add_inner(self, layer: str, output: Any) -> None:
-        """Note a call inside an outermost one. If that returns only a loss, the last such output stands in for it."""
-        if self._size and type(output) is Tensor and output.dim() > 1:
+        """Note the last output inside the next outermost call. If that returns only a loss, this stands in for it."""
+        if self._size:
             self._last_inner = layer, output
 
     def add_call(self, layer: str, arguments: Arguments, output: Any) -> None:

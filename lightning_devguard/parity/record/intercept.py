@@ -98,7 +98,8 @@ class CallWatcher:
         """Call `on_input(layer, args)` before each outermost call of this thread, and `on_output` after it.
 
         While a layer has a list with room in `repeats`, its small outputs are only put there. That keeps a loop
-        over a thousand tokens fast. `on_inner(layer, output)` follows each call that is not outermost.
+        over a thousand tokens fast. Just before `on_output`, `on_inner(layer, output)` gets the last output with
+        several axes that a layer returned inside that call.
         """
         self._depth = self._first_depth
         self._thread = get_ident()
@@ -107,12 +108,13 @@ class CallWatcher:
         self._on_output = torch.compiler.disable(on_output)
         self._on_input = on_input and torch.compiler.disable(on_input)
         self._on_inner = on_inner and torch.compiler.disable(on_inner)
+        self._last_inner: tuple[str, Tensor] | None = None
         self._uncounted = set() if on_input else self._simple  # their calls do not count towards the depth
         self._repeats = {} if repeats is None else repeats
         with contextlib.ExitStack() as stack:
             self._step_around_compiled_modules(stack)
             # They lead back to this watcher, and the cycle would keep the step's tensors alive.
-            stack.callback(vars(self).update, _on_output=None, _on_input=None, _on_inner=None)
+            stack.callback(vars(self).update, _on_output=None, _on_input=None, _on_inner=None, _last_inner=None)
             stack.callback(self._unhook)
             self._remove_hooks = add_global_hooks(self._before, self._after)
             yield
@@ -140,8 +142,16 @@ class CallWatcher:
         if not self._depth and path in self._repeats and self._hold(self._repeats[path], module, rest[-1]):
             return
         self._note_autocast()
-        if path is not None and not is_torchmetric(module):
-            self._report(path, args, rest)
+        if path is None:
+            return
+        if self._depth > 0:
+            self._keep_inner(path, rest[-1])
+        elif self._depth == 0:
+            self._report(path, module, args, rest)
+
+    def _keep_inner(self, path: str, output: Any) -> None:
+        if self._on_inner and type(output) is Tensor and output.dim() > 1 and not under_function_transform():
+            self._last_inner = path, output
 
     def _hold(self, held: list[Tensor], module: nn.Module, output: Any) -> bool:
         """Put a looped layer's small output aside, if there is room."""
@@ -149,6 +159,7 @@ class CallWatcher:
             return False
         tensors = output if type(output) is tuple else (output,)
         held += tensors if type(module) in _SIMPLE_LAYERS else [tensor.clone() for tensor in tensors]
+        self._last_inner = None
         return True
 
     def _note_autocast(self) -> None:
@@ -156,13 +167,17 @@ class CallWatcher:
             if torch.is_autocast_enabled(kind):
                 self.dtypes.add(torch.get_autocast_dtype(kind))
 
-    def _report(self, path: str, args: Any, rest: tuple[Any, ...]) -> None:
-        if self._depth == 0:
-            self.raised = path if len(rest) == 1 else None
-            if self.raised is None and not holds_no_values():
-                self._on_output(path, (args, rest[0]), rest[1])
-        elif self._on_inner and self._depth > 0 and not holds_no_values():
-            self._on_inner(path, rest[-1])
+    def _report(self, path: str, module: nn.Module, args: Any, rest: tuple[Any, ...]) -> None:
+        inner = self._last_inner
+        self._last_inner = None
+        if is_torchmetric(module):
+            return
+        self.raised = path if len(rest) == 1 else None
+        if self.raised is not None or holds_no_values():
+            return
+        if inner is not None and self._on_inner:
+            self._on_inner(*inner)
+        self._on_output(path, (args, rest[0]), rest[1])
 
     def _step_around_compiled_modules(self, stack: contextlib.ExitStack) -> None:
         """Take the hooks off for each call of a compiled module. Code compiled under them is compiled again later."""

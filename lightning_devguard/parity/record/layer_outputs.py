@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_devguard.compat.stopping import requeue_deferred
+from lightning_devguard.compat.stopping import handlers_deferred
 from lightning_devguard.compat.torch import holds_no_values, no_collectives
 from lightning_devguard.findings import format_error
 from lightning_devguard.parity.record.clone import temporary_clone
@@ -73,7 +73,7 @@ class LayerOutputs:
 def no_side_effects(device: torch.device) -> Iterator[None]:
     """Keep code that runs a second time from writing files or log lines, printing, and using up random numbers."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(requeue_deferred())  # its file must not be among the writes that are dropped
+        stack.enter_context(handlers_deferred())  # its file must not be among the writes that are dropped
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.callback(logging.disable, logging.root.manager.disable)

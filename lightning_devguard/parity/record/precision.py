@@ -15,6 +15,8 @@ from lightning_devguard.findings import dtype_name
 # The relative rounding error of one operation. TF32 has the mantissa of float16.
 EPS = {torch.bfloat16: 2**-8, torch.float16: 2**-11}
 _TF32 = EPS[torch.float16]
+_TF32_NAME = "TF32 or fused kernels"
+_MEDIUM_NAME = 'float32 matmul precision "medium"'
 
 
 class Precision(NamedTuple):
@@ -22,6 +24,10 @@ class Precision(NamedTuple):
 
     name: str
     eps: float
+
+    @property
+    def is_half(self) -> bool:
+        return self.eps > 0 and self.name not in (_TF32_NAME, _MEDIUM_NAME)
 
 
 def _matmul_precision() -> str:
@@ -38,9 +44,9 @@ def live_precision(setting: str, dtypes: Collection[torch.dtype], device: torch.
     found = [Precision(setting, EPS[named])] if named else []
     found += [Precision(dtype_name(dtype), EPS[dtype]) for dtype in dtypes if dtype in EPS]
     if torch.float32 in dtypes and (device.type != "cpu" or matmul != "highest"):
-        found.append(Precision("TF32 or fused kernels", _TF32))
+        found.append(Precision(_TF32_NAME, _TF32))
     if matmul == "medium" and device.type != "cuda":
-        found.append(Precision('float32 matmul precision "medium"', EPS[torch.bfloat16]))
+        found.append(Precision(_MEDIUM_NAME, EPS[torch.bfloat16]))
     return max(found, key=lambda precision: precision.eps, default=Precision(setting, 0.0))
 
 

@@ -228,7 +228,15 @@ class _Unexplained:
         fix = UNEXPLAINED_FIX
         if self._comparison.device != "cpu":
             fix = f"look for a branch on the device or a custom kernel. Then {fix}"
-        message = f"{self._what}. Neither lost state nor {self._judge.rounding} explains that."
+        rounding = "rounding"
+        if self._judge.precision.eps:
+            rounding = f"the rounding of {self._judge.rounding}"
+        if self._judge.precision.is_half:
+            fix = (
+                "validate once in float32. If that passes, look for values that overflow or underflow in half "
+                f"precision, or for code that depends on autocast or on a dtype. Otherwise {fix}"
+            )
+        message = f"{self._what}. Neither lost state nor {rounding} explains that."
         return Finding("error", "unexplained", self._path, message, fix, cause=self._what)
 
 
@@ -282,22 +290,24 @@ def _within_noise(key: OutputKey, error: float, cause: str, fix: str, reference:
 
 def _limit_too_wide(judge: Judge, reference: Reference, layers_agree: bool) -> Finding | None:
     """A limit that would excuse another function earns no pass. Sampling may hide some outputs, but not all."""
-    errors = judge.typical_errors()
-    for key, error in errors.items():
-        if error > WIDEST_FOR_ROUNDING and key not in judge.sampled:
+    steady = judge.typical_errors(sampled=False)
+    for key, error in steady.items():
+        if error > WIDEST_FOR_ROUNDING:
             return _within_noise(key, error, judge.rounding, SENSITIVE_FIX, reference)
-    if layers_agree or min(errors.values(), default=0.0) <= WIDEST_FOR_SAMPLING:
+    sampled = judge.typical_errors(sampled=True)
+    if steady or layers_agree or min(sampled.values(), default=0.0) <= WIDEST_FOR_SAMPLING:
         return None
     fix = "turn sampling off in validation, or draw the noise on the CPU."
-    return _within_noise(*next(iter(errors.items())), "its own sampling", fix, reference)
+    return _within_noise(*next(iter(sampled.items())), "its own sampling", fix, reference)
 
 
 def _why_curves_may_differ(judge: Judge, comparison: Comparison, reference: Reference) -> list[Finding]:
     if sampled := next((place.key for place in judge.gaps if place.key in judge.sampled), None):
         name = _name(sampled, reference)
         message = (
-            f"{name} changes with the random numbers that validation draws, so the live and reloaded curves may "
-            "differ. If it is not meant to sample, turn that off when self.training is False."
+            f"{name} changes with the random numbers that validation draws, so it was compared only up to "
+            "that noise, and the live and reloaded curves may differ. If it is not meant to sample, "
+            "turn that off when self.training is False."
         )
         return [Finding("note", "sampling", name, message)]
     worst = max(output_errors(comparison.live, comparison.replay.record).values(), default=0.0)

@@ -75,7 +75,7 @@ class Judge:
         if comparison.replay.asks_for_eps > self.precision.eps:
             self.precision = Precision("autocast", comparison.replay.asks_for_eps)
         self.gaps = gaps(comparison.live, comparison.replay.record, same_calls=False)
-        self.open = {place: gap for place, gap in self.gaps.items() if gap.relative > self.floor(place)}
+        self.open = {place: gap for place, gap in self.gaps.items() if not self._is_below_floor(place)}
         self.sampled: set[ResultKey] = set()
         self._for_sampling: _Allowances = defaultdict(float)
         self._for_rounding: _Allowances = defaultdict(float)
@@ -88,6 +88,17 @@ class Judge:
     def floor(self, place: Place) -> float:
         least = OUTPUT_LIMIT if isinstance(place.key, OutputKey) else METRIC_LIMIT
         return max(least, MARGIN * self.precision.eps)
+
+    def _is_below_floor(self, place: Place) -> bool:
+        """A small loss is the difference of two numbers near 1, so rounding costs it an absolute error."""
+        gap = self.gaps[place]
+        if gap.relative <= self.floor(place):
+            return True
+        if isinstance(place.key, str):
+            return gap.size / (place.batch + 1) <= self.precision.eps
+        sketch = sketch_at(self._comparison.live, place)
+        reloaded = sketch_at(self._comparison.replay.record, place)
+        return not sketch.shape and gap.relative * max(sketch.norm, reloaded.norm) <= self.precision.eps
 
     def limit(self, place: Place) -> float:
         key = place.dataloader_idx, place.key
@@ -170,21 +181,21 @@ class Judge:
         return other.error is None and MARGIN * max(sizes, default=0.0) >= self.open[place].size
 
     def _error(self, place: Place, is_in_list: bool) -> float:
-        """Rounding may reorder the entries of a record, such as two boxes with almost one score. Its norm stays."""
-        if not is_in_list:
+        """Only the norms can agree where the random numbers differ, or rounding swaps two boxes with one score."""
+        if not is_in_list and place.key not in self.sampled:
             return self.gaps[place].relative
         live = sketch_at(self._comparison.live, place).norm
         replayed = sketch_at(self._comparison.replay.record, place).norm
         return abs(live - replayed) / max(live, replayed, 1e-30)
 
-    def typical_errors(self) -> dict[OutputKey, float]:
+    def typical_errors(self, *, sampled: bool) -> dict[OutputKey, float]:
         """For each floating-point output of a layer's first call in a step, the median of its errors.
 
         Rounding may flip a choice in some samples, such as a token and all that follow it. Another function differs in
-        most samples, and from the first call on.
+        most samples, and from the first call on. `sampled` chooses the outputs that are, or the others.
         """
         groups: dict[OutputKey, list[float]] = defaultdict(list)
-        for place in self.gaps:
+        for place in (place for place in self.gaps if (place.key in self.sampled) == sampled):
             key = place.key
             if isinstance(key, OutputKey) and is_layer_output(key) and key.run == 0:
                 sketch = sketch_at(self._comparison.live, place)
