@@ -18,7 +18,8 @@ from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.compat.lightning import dataloader_index, logged_by_evaluation
 from lightning_devguard.compat.reductions import Reduction, log_calls
 from lightning_devguard.findings import Finding, FindingLog, format_names, printable
-from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, batch_values, relative_gap, variance, words_in
+from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, batch_values, relative_gap, variance
+from lightning_devguard.parity.checks.score_names import is_diagnostic
 from lightning_devguard.parity.record.metric_values import MetricValue, logged_values
 from lightning_devguard.parity.record.rows import row_count
 from lightning_devguard.state.tree import is_ignored
@@ -30,11 +31,6 @@ _ACTIVITY = "comparing the scores of the processes"
 # Reading a logged value waits for the device, so only this many steps of each dataloader are read.
 _MOST_STEPS = 16
 _STANDARD_ERRORS = 3
-# A value with such a word in its name is about the process, and not about the samples.
-_ABOUT_THE_PROCESS = frozenset(
-    {"time", "duration", "elapsed", "latency", "seconds", "secs", "sec", "ms", "s", "speed", "throughput", "fps"}
-    | {"memory", "mem", "ram", "vram", "mb", "gb", "gpu", "cpu", "device", "rank", "local", "pid", "seed", "runtime"}
-)
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ def stands_apart(shares: Sequence[Share]) -> bool:
     if not all(math.isfinite(share.value) for share in shares):
         return False
     if own.reduction == "sum":  # if all are equal, each process may have validated every sample
-        return any(share.value != own.value for share in shares) and relative_gap(own.value, _overall(shares)) > 0
+        return any(share.value != own.value for share in shares) and own.value != _overall(shares)
     overall = _overall(shares)
     # A few batches may agree by chance. So samples are taken to differ by at least the size of the score.
     least_variance = overall**2 / max(own.samples, 1)
@@ -147,7 +143,7 @@ class ProcessShares:
         return returned
 
     def _is_a_score(self, name: str) -> bool:
-        return not words_in(name) & _ABOUT_THE_PROCESS and not is_ignored(name, self._ignore)
+        return not is_diagnostic(name) and not is_ignored(name, self._ignore)
 
     def _shares(self) -> dict[str, Share]:
         if not self._loaders:

@@ -1,7 +1,6 @@
 """When do two values of one score differ by enough to tell the user?"""
 
 import math
-import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,11 +8,6 @@ from lightning_devguard.parity.record.metric_values import MetricValue
 
 # A smaller part of a score is not worth a warning, however certain it is.
 SMALL_GAP = 0.05
-
-
-def words_in(name: str) -> set[str]:
-    """Such as {"val", "f1"} for "val/F1", and {"binary", "auroc"} for "BinaryAUROC"."""
-    return set(re.findall(r"[a-z]+\d*", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def batch_values(running: Iterable[Mapping[str, MetricValue]]) -> dict[str, list[float]]:

@@ -1,65 +1,24 @@
 """Lightning averages what each step logs. Is that the score of the samples, whatever the batch size?"""
 
+import contextlib
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_devguard.findings import Finding, format_names, printable
-from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, relative_gap, variance, words_in
+from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, relative_gap, variance
+from lightning_devguard.parity.checks.score_names import is_loss
 from lightning_devguard.parity.record.reference import Reference
+from lightning_devguard.parity.replay.probe import probe
 from lightning_devguard.parity.replay.splits import NoScoresError, Row, Scores, Split, Splitter
-from lightning_devguard.state.sketches import dense_tensors
 
 # A gap of this part of the score counts even if the batches differ more among themselves.
-_LARGE_GAP = 0.2
+_LARGE_GAP = 0.1
+# The same for a score that can be negative. It may lie near zero, where every gap is a large part of it.
+_LARGE_SIGNED_GAP = 0.5
 # The gap must be this many times what other random numbers, or another order of the samples, do to a batch's value.
 _OVER_NOISE = 10
-# Few other axes have these lengths, so the batch's is easy to tell.
-_PROBE_SIZES = (7, 5)
-# A step holds about this many tensors of the size of its largest at a time.
-_TENSORS_HELD = 8
-
-
-class _Probe(TorchFunctionMode):
-    """Watches steps on a few samples, to learn whether a large batch of them is meaningful, and what it would take.
-
-    Attributes:
-        squares: The batch sizes from which a step made a square matrix, such as of similarities or covariances.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.squares: set[int] = set()
-        self.bytes_per_row = 0.0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if type(result) is Tensor and not result.is_nested:
-            self._note(result, args)
-        return result
-
-    def _note(self, result: Tensor, args: Any) -> None:
-        shape = result.shape
-        is_square = len(shape) == 2 and shape[0] == shape[1] > 2 and result.is_floating_point()
-        for size in _PROBE_SIZES:
-            if any(length % size == 0 for length in shape[:2]) and not result.requires_grad:
-                self.bytes_per_row = max(self.bytes_per_row, _TENSORS_HELD * result.numel() * result.itemsize / size)
-            if is_square and any({size, 2 * size} & set(one.shape) for _, one in dense_tensors(args)):
-                self.squares.add(size)
-
-
-def _probe(splitter: Splitter) -> _Probe:
-    """The samples are spread over the first batch, and repeated if it has fewer."""
-    first = splitter.recorded[0]
-    split = [[first[index * len(first) // size] for index in range(size)] for size in _PROBE_SIZES]
-    with _Probe() as probe:
-        splitter.run(split)
-    return probe
 
 
 @dataclass(frozen=True)
@@ -79,7 +38,7 @@ class Gap:
     def _is_a_loss_of_the_batch(self) -> bool:
         """A loss that sets samples against each other is no kind of mean: a large batch outdoes each of its parts."""
         is_between = min(self.small_batches) <= self.large <= max(self.small_batches)
-        return "loss" in words_in(self.name) and not is_between
+        return is_loss(self.name) and not is_between
 
     def counts(self) -> bool:
         """Whether it is more than a small part of the score, and more than the score's own standard error."""
@@ -87,8 +46,8 @@ class Gap:
         if relative <= SMALL_GAP or len(self.small_batches) < 2 or self._is_a_sum() or self._is_a_loss_of_the_batch():
             return False
         standard_error = math.sqrt(variance(self.small_batches) / len(self.small_batches))
-        has_one_sign = min(self.small_batches) >= 0
-        return abs(self.small - self.large) > standard_error or (has_one_sign and relative > _LARGE_GAP)
+        large_gap = _LARGE_GAP if min(self.small_batches) >= 0 else _LARGE_SIGNED_GAP
+        return abs(self.small - self.large) > standard_error or relative > large_gap
 
 
 def _gaps(small: Scores, large: Scores) -> list[Gap]:
@@ -137,10 +96,8 @@ def _other_split(splitter: Splitter, bytes_per_row: float) -> tuple[Split, Score
     size = len(splitter.recorded[0])
     joined = _in_batches_of(splitter.most_rows_in_a_batch(bytes_per_row) // size * size, splitter.rows)
     if len(joined) < len(splitter.recorded):
-        try:
+        with contextlib.suppress(NoScoresError):
             return joined, splitter.run(joined)
-        except NoScoresError:
-            pass
     halves = _halves(splitter.recorded)
     return halves, splitter.run(halves)
 
@@ -177,10 +134,10 @@ def check_batch_average(splitter: Splitter, reference: Reference) -> Finding | N
     recorded = splitter.as_recorded()
     if not recorded.by_batch or not _has_batches_to_average(splitter, reference):
         return None
-    probe = _probe(splitter)
-    if len(probe.squares) == len(_PROBE_SIZES):
-        return None  # a contrastive score is meant to depend on the batch
-    other, scores = _other_split(splitter, probe.bytes_per_row)
+    probed = probe(splitter)
+    if probed.is_contrastive:  # such a score is meant to depend on the batch
+        return None
+    other, scores = _other_split(splitter, probed.bytes_per_row)
     sides = [(splitter.recorded, recorded), (other, scores)]
     (large, in_large), (small, in_small) = sorted(sides, key=lambda side: len(side[0]))
     gaps = [gap for gap in _gaps(in_small, in_large) if gap.counts()]

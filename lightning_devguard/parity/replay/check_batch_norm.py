@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_devguard.findings import Finding, format_count, printable
 from lightning_devguard.parity.checks.scalars import reloaded_scalars
-from lightning_devguard.parity.checks.score_gaps import words_in
+from lightning_devguard.parity.checks.score_names import direction
 from lightning_devguard.parity.record.eval_record import EvalRecord
 from lightning_devguard.parity.record.intercept import Arguments
 from lightning_devguard.parity.record.reference import Reference
@@ -20,14 +20,6 @@ from lightning_devguard.state import modules
 from lightning_devguard.state.unsaved import StateKey
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-# Only a score's name tells which way is better.
-_LOWER_IS_BETTER = frozenset(
-    {"loss", "err", "error", "mse", "rmse", "mae", "mape", "l1", "l2", "nll", "ce", "bce", "ppl", "perplexity", "wer"}
-)
-_HIGHER_IS_BETTER = frozenset(
-    {"acc", "acc1", "acc5", "accuracy", "top1", "top5", "f1", "auc", "auroc", "ap", "map", "precision", "recall"}
-    | {"iou", "miou", "jaccard", "dice", "r2", "corr", "pearson", "spearman", "mcc", "kappa", "psnr", "ssim"}
-)
 # "Much better" is by this part of a score such as accuracy, or by this part of a loss.
 _MUCH_HIGHER = 0.15
 _MUCH_LOWER = 1 / 3
@@ -35,9 +27,10 @@ _MUCH_LOWER = 1 / 3
 _PART_OF_SKILL = 0.25
 # Running statistics may lag for this many updates divided by their momentum.
 _LAG = 10
-# No common library has a smaller momentum by default. Statistics with a smaller one are not waited for.
-_LEAST_USUAL_MOMENTUM = 0.01
 _DEFAULT_MOMENTUM = 0.1
+# No common library has a smaller momentum by default. A smaller one is blamed once the default would have caught up.
+_LEAST_USUAL_MOMENTUM = 0.01
+_STEPS_TO_CATCH_UP = 30
 
 
 @dataclass(frozen=True)
@@ -62,10 +55,8 @@ class Gain:
 
 def gains(running: dict[str, float], batch: dict[str, float]) -> list[Gain]:
     """Of the scores that can judge. A loss does only if there is no other, since it may double and cost no accuracy."""
-    names = [name for name in running if name in batch]
-    losses = [name for name in names if words_in(name) & _LOWER_IS_BETTER]
-    others = [name for name in names if words_in(name) & _HIGHER_IS_BETTER and name not in losses]
-    return [Gain(name, 1 if others else -1, running[name], batch[name]) for name in others or losses]
+    every = [Gain(name, direction(name), running[name], batch[name]) for name in running if name in batch]
+    return [gain for gain in every if gain.sign > 0] or [gain for gain in every if gain.sign < 0]
 
 
 class _BatchStatistics:
@@ -125,14 +116,18 @@ def _values(splitter: Splitter, scores: Scores) -> dict[str, float]:
     """With the accuracy that the guard adds for a classifier that logs none."""
     record = EvalRecord([scores.steps])
     tags = reloaded_scalars(record, record, lambda _, index: splitter.target.batch(splitter.dataloader_idx, index))
-    added = {} if "accuracy" in scores.steps[-1].metrics else tags
-    return scores.final | ({"accuracy": added["accuracy/cpu_reload"]} if "accuracy/cpu_reload" in added else {})
+    if "accuracy" in scores.steps[-1].metrics or "accuracy/cpu_reload" not in tags:
+        return scores.final
+    return scores.final | {"accuracy": tags["accuracy/cpu_reload"]}
 
 
-def may_only_lag(layer: nn.Module, steps: int) -> bool:
-    """Whether a run of so many `steps` was too short for the layer's statistics to catch up with the weights."""
-    momentum = getattr(layer, "momentum", None) or 0.0
-    return steps < _LAG / (momentum if momentum >= _LEAST_USUAL_MOMENTUM else _DEFAULT_MOMENTUM)
+def _is_too_slow(momentum: float | None) -> bool:
+    return momentum is not None and momentum < _LEAST_USUAL_MOMENTUM
+
+
+def may_only_lag(momentum: float | None, steps: int) -> bool:
+    """Whether a run of so many `steps` was too short for running statistics to catch up with the weights."""
+    return steps < (_STEPS_TO_CATCH_UP if _is_too_slow(momentum) else _LAG / (momentum or _DEFAULT_MOMENTUM))
 
 
 def _finding(gain: Gain, path: str, layer: nn.Module, steps: int, *, fresh_ones_help: bool) -> Finding:
@@ -148,7 +143,8 @@ def _finding(gain: Gain, path: str, layer: nn.Module, steps: int, *, fresh_ones_
             "dataset and shuffle the training samples. Otherwise use GroupNorm or LayerNorm in place of BatchNorm."
         )
         return Finding("warning", "batch-norm-statistics", path, message, fix)
-    if may_only_lag(layer, steps):
+    momentum = getattr(layer, "momentum", None)
+    if may_only_lag(momentum, steps):
         message += f" After only {format_count(steps, 'step')}, the running statistics may merely lag."
         return Finding("note", "batch-norm-statistics", path, message)
     message += " The running statistics do not describe the validation data."
@@ -156,8 +152,8 @@ def _finding(gain: Gain, path: str, layer: nn.Module, steps: int, *, fresh_ones_
         "prepare the training and validation data alike. If they are, compute the statistics anew before you validate "
         "or save, with torch.optim.swa_utils.update_bn(train_loader, model)."
     )
-    if (layer.momentum or 0.0) < _LEAST_USUAL_MOMENTUM:
-        fix = f"give the BatchNorm layers momentum=0.1. With {layer.momentum}, they follow training too slowly."
+    if _is_too_slow(momentum):
+        fix = f"give the BatchNorm layers momentum=0.1. With {momentum}, they follow training too slowly."
     return Finding("warning", "batch-norm-statistics", path, message, fix)
 
 

@@ -10,6 +10,7 @@ from lightning_devguard.findings import Finding, format_count, format_names, pri
 from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, relative_gap
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.record.repeats import Repeats
+from lightning_devguard.parity.replay.probe import probe
 from lightning_devguard.parity.replay.splits import Row, Split, Splitter
 
 # Among more samples than this, a repeated one is not worth a replay.
@@ -42,8 +43,8 @@ def _finding(moved: dict[str, tuple[float, float]], repeats: Repeats, reference:
     message = (
         f"{printable(name)} counts {format_count(repeats.count, f'{reference.stage} sample')} twice. "
         f"{repeats.samples:,} samples do not divide among {reference.run.world_size} processes, so the distributed "
-        f"sampler repeats the first. Estimated from rank 0's samples, the score is {twice:.4g} with the repeat, and "
-        f"{once:.4g} without it, as one process would measure it."
+        f"sampler repeats samples. Estimated from rank 0's share, the score is {twice:.4g} with the first sample "
+        f"counted twice, and {once:.4g} with each counted once, as one process would."
     )
     if others:
         message += f" The same holds for {format_names(others)}."
@@ -65,7 +66,7 @@ def check_repeats(splitter: Splitter, reference: Reference) -> Finding | None:
     shared = [name for name in splitter.target.live.last_step.metrics if name not in repeats.unsynced]
     pairs = {name: (once.final[name], twice.final[name]) for name in shared if name in once.final.keys() & twice.final}
     moved = {name: pair for name, pair in pairs.items() if relative_gap(*pair, once.by_batch.get(name, ())) > SMALL_GAP}
-    if not moved:
+    if not moved or probe(splitter).is_contrastive:
         return None
     again = splitter.run(split, seed=2).final
     steady = {name: pair for name, pair in moved.items() if relative_gap(pair[0], again[name]) < SMALL_GAP / 100}

@@ -9,7 +9,6 @@ from lightning_devguard.parity.replay.check_batch_average import check_batch_ave
 from lightning_devguard.parity.replay.check_batch_norm import check_batch_norm
 from lightning_devguard.parity.replay.check_repeats import check_repeats
 from lightning_devguard.parity.replay.experiments import Replayed
-from lightning_devguard.parity.replay.rows import NotStackedError
 from lightning_devguard.parity.replay.splits import NoScoresError, splitters
 
 # With these faults the model's own answers change from one replay to the next, and its scores merely follow.
@@ -29,7 +28,7 @@ def check_scores(
     with faults.warn_on_error("trying the scores on other batches"):
         for splitter in splitters(replayed, budget, ignore):
             for check in (check_batch_norm, check_batch_average, check_repeats):
-                with contextlib.suppress(NoScoresError, NotStackedError):
+                with contextlib.suppress(NoScoresError):
                     if (finding := check(splitter, reference)) is not None:
                         found.setdefault(finding.kind, finding)
     return [*found.values(), *faults.findings]

@@ -4,7 +4,6 @@ import copy
 import dataclasses
 import itertools
 import operator
-import time
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,11 +13,13 @@ import torch
 from torch import Tensor
 
 from lightning_devguard.parity.checks.score_gaps import batch_values
+from lightning_devguard.parity.checks.score_names import is_diagnostic
 from lightning_devguard.parity.protocol import Budget
 from lightning_devguard.parity.record.eval_record import EvalRecord, StepRecord
 from lightning_devguard.parity.record.intercept import OutputHook
 from lightning_devguard.parity.record.rows import row_count
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
+from lightning_devguard.parity.replay.cost import Cost, CostMeter
 from lightning_devguard.parity.replay.experiments import Replayed
 from lightning_devguard.parity.replay.rows import NotStackedError, take_rows
 from lightning_devguard.parity.replay.target import Override, Scope
@@ -28,7 +29,9 @@ from lightning_devguard.state.tree import is_ignored, stored_attributes
 _RUN_SHARE = 1 / 8
 _TOTAL_SHARE = 1 / 2
 _MEMORY_SHARE = 1 / 4
-_MOST_ROWS = 1024
+# More samples than the first are replayed only to have two batches, and more than the second never.
+_ENOUGH_ROWS = 1024
+_MOST_ROWS = 1 << 15
 _MOST_BATCHES = 64
 
 
@@ -106,34 +109,44 @@ def join_batches(parts: Sequence[Any], sizes: list[int]) -> Any:
     return first
 
 
+def _seconds(cost: Cost) -> float:
+    """Waiting counts for half, as it does in the check's plan."""
+    return max(cost.cpu_s, cost.wall_s / 2)
+
+
+def affordable_batches(replayed: int, size: int, seconds_per_row: float, budget: Budget) -> int:
+    """How many of the `replayed` batches of this `size` one further replay may take."""
+    rows = min(_RUN_SHARE * budget.seconds / max(seconds_per_row, 1e-9), _MOST_ROWS)
+    batches = min(int(rows) // size, max(_ENOUGH_ROWS // size, 2), _MOST_BATCHES)
+    if batches >= replayed:
+        return replayed
+    return (1 << batches.bit_length()) // 2  # the pass has the torchmetrics only after 1, 2, 4... steps, and the last
+
+
 class Splitter:
-    """Replays one dataloader's leading batches, as many as the time allows.
+    """Replays one dataloader's leading batches, as many as the time allows. `meter` adds up the time of all replays.
 
     Attributes:
         recorded: Those batches, as the live run had them. Empty if not even one is affordable.
     """
 
     def __init__(
-        self, replayed: Replayed, dataloader_idx: int, budget: Budget, deadline: float, ignore: Sequence[str]
+        self, replayed: Replayed, dataloader_idx: int, budget: Budget, meter: CostMeter, ignore: Sequence[str]
     ) -> None:
         assert isinstance(replayed.target, CheckpointTarget)
         self.dataloader_idx = dataloader_idx
         self.target = replayed.target
         self._budget = budget
-        self._deadline = deadline
+        self._meter = meter
         self._ignore = ignore
         done = replayed.state.as_loaded
-        size = max(done.record.steps[dataloader_idx][0].size, 1)
+        steps = done.record.steps[dataloader_idx]
+        size = max(steps[0].size, 1)
         self._bytes_per_row = done.cost.peak_bytes / size
-        self._seconds_per_row = max(done.cost.cpu_s, done.cost.wall_s / 2) / len(done.record.by_position()) / size
-        most_rows = _RUN_SHARE * budget.seconds / max(self._seconds_per_row, 1e-9)
-        batches = min(most_rows // size, max(_MOST_ROWS // size, 2), _MOST_BATCHES)
-        count = len(done.record.steps[dataloader_idx])
-        if batches < count:  # the pass has computed the torchmetrics after 1, 2, 4... steps, and after the last
-            count = (1 << int(batches).bit_length()) // 2
-        sizes = [row_count(self.target.batch(dataloader_idx, batch)) for batch in range(count)]
+        self._seconds_per_row = _seconds(done.cost) / len(done.record.by_position()) / size
+        self._pass = steps[: affordable_batches(len(steps), size, self._seconds_per_row, budget)]
+        sizes = [row_count(self.target.batch(dataloader_idx, batch)) for batch in range(len(self._pass))]
         self.recorded = [[Row(batch, index) for index in range(rows)] for batch, rows in enumerate(sizes)]
-        self._pass = done.record.steps[dataloader_idx][:count]
         earlier = [steps[-1].metrics for steps in done.record.steps[:dataloader_idx] if steps]
         self._of_earlier_loaders = {name for metrics in earlier for name in metrics}
 
@@ -141,15 +154,14 @@ class Splitter:
     def rows(self) -> list[Row]:
         return list(itertools.chain(*self.recorded))
 
+    def _is_a_score(self, name: str) -> bool:
+        return not (name in self._of_earlier_loaders or is_diagnostic(name) or is_ignored(name, self._ignore))
+
     def _scores(self, steps: list[StepRecord]) -> Scores:
-        final = {
-            name: metric.value
-            for name, metric in steps[-1].metrics.items()
-            if name not in self._of_earlier_loaders and not is_ignored(name, self._ignore)
-        }
+        final = {name: metric.value for name, metric in steps[-1].metrics.items() if self._is_a_score(name)}
         return Scores(final, batch_values(step.metrics for step in steps), steps)
 
-    def most_rows_in_a_batch(self, bytes_per_row: float) -> int:
+    def most_rows_in_a_batch(self, bytes_per_row: float = 0.0) -> int:
         """How many the memory allows, if each takes at least `bytes_per_row`. It is never less than were recorded."""
         affordable = _MEMORY_SHARE * self._budget.memory_bytes / max(bytes_per_row, self._bytes_per_row, 1)
         return max(int(affordable), len(self.recorded[0]))
@@ -181,11 +193,13 @@ class Splitter:
         self, split: Split, overrides: Sequence[Override] = (), *, seed: int = 1, hook: OutputHook | None = None
     ) -> Scores:
         """Raises NoScoresError."""
-        if time.monotonic() + self._seconds_per_row * sum(map(len, split)) > self._deadline:
+        seconds = self._seconds_per_row * sum(map(len, split))
+        if _seconds(self._meter.cost) + seconds > _TOTAL_SHARE * self._budget.seconds:
             raise NoScoresError
-        replay = self._with_steps(len(split)).run(
-            overrides, Scope(len(split)), seed=seed, hook=hook, read=lambda _, index: self.batch(split[index])
-        )
+        with self._meter.timing():
+            replay = self._with_steps(len(split)).run(
+                overrides, Scope(len(split)), seed=seed, hook=hook, read=lambda _, index: self.batch(split[index])
+            )
         if replay.error is not None or replay.record.batches != len(split):
             raise NoScoresError
         return self._scores(replay.record.steps[self.dataloader_idx])
@@ -195,7 +209,7 @@ def splitters(replayed: Replayed, budget: Budget, ignore: Sequence[str]) -> list
     """One for each dataloader of which whole batches can be replayed again. They share one allowance of time."""
     if replayed.plan.scope.rows is not None or replayed.reference.is_example:
         return []
-    deadline = time.monotonic() + _TOTAL_SHARE * budget.seconds
+    meter = CostMeter()
     loaders = [index for index, steps in enumerate(replayed.state.as_loaded.record.steps) if steps]
-    found = [Splitter(replayed, index, budget, deadline, ignore) for index in loaders]
-    return [splitter for splitter in found if splitter.rows]
+    found = [Splitter(replayed, index, budget, meter, ignore) for index in loaders]
+    return [splitter for splitter in found if splitter.recorded and all(splitter.recorded)]
