@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import json
 import math
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from lightning_devguard.parity.replay.check_batch_average import Gap
 from lightning_devguard.parity.replay.check_batch_norm import Gain, gains, may_only_lag
 from lightning_devguard.parity.replay.rows import NotStackedError
 from lightning_devguard.parity.replay.splits import affordable_batches, join_batches
+from tests.end_to_end.processes import run_python
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 MACRO = {"task": "multiclass", "num_classes": 8, "average": "macro"}
@@ -136,6 +139,7 @@ def test_healthy_scores_stay_quiet(model):
     ("gap", "counts"),
     [
         (Gap("auroc", 0.0, 0.95, [0.0, 0.0], [0.95]), True),
+        (Gap("f1", 0.5, 1.0, [1.0, 0.0], [1.0]), True),
         (Gap("rmse", 1.55, 2.12, [0.1, 3.0], [2.12]), True),
         (Gap("val_loss", 1.55, 2.12, [0.1, 3.0], [2.12]), True),
         (Gap("r2", -2.0, 0.9, [0.8, 0.8, -7.6], [0.9]), True),
@@ -207,6 +211,26 @@ def test_a_slow_model_gets_fewer_batches(seconds_per_row, batches):
 def test_when_a_share_stands_apart(shares, expected):
     findings = findings_on_shares([{"score": share} for share in shares])
     assert [expected in str(finding) for finding in findings] == ([True] if expected else [])
+
+
+def test_shares_and_repeats_of_two_processes_and_their_fixes():
+    run_python("-m", "tests.parity.score_processes")
+    runs = json.loads(Path("runs.json").read_text())
+    alone = runs["one process"]["logged"]
+
+    ((kind, path, message),) = runs["unsynced"]["warnings"]
+    assert (kind, path) == ("score-of-one-process", "val_mae")
+    assert f"logged {runs['unsynced']['logged']:.4g}, but the mean over all 2 processes is {alone:.4g}." in message
+    assert "The same holds for at_the_end." in message
+    assert runs["unsynced, in validate"]["warnings"] == runs["unsynced"]["warnings"]
+    assert runs["synced"] == {"logged": pytest.approx(alone), "warnings": []}
+
+    ((kind, path, message),) = runs["repeated"]["warnings"]
+    assert (kind, path) == ("repeated-samples", "val_mae")
+    assert "11 samples do not divide among 2 processes" in message
+    assert f"is {runs['repeated']['logged']:.4g} with the first sample counted twice, and 2 with each" in message
+    assert runs["not dealt"] == {"logged": pytest.approx(2), "warnings": []}
+    assert runs["ordinary"]["warnings"] == []
 
 
 class Normalised(Classifier):

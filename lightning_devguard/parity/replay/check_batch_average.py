@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lightning_devguard.findings import Finding, format_names, printable
 from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, relative_gap, variance
-from lightning_devguard.parity.checks.score_names import is_loss
+from lightning_devguard.parity.checks.score_names import direction, is_loss
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.replay.probe import probe
 from lightning_devguard.parity.replay.splits import NoScoresError, Row, Scores, Split, Splitter
@@ -32,8 +32,10 @@ class Gap:
     large_batches: Sequence[float]
 
     def _is_a_sum(self) -> bool:
-        """A count or a summed loss grows with the batch, and its total stays."""
-        return math.isclose(sum(self.small_batches), sum(self.large_batches), rel_tol=1e-2)
+        """A count or a summed loss grows with the batch, and its total stays. F1 can do that only by chance."""
+        return direction(self.name) <= 0 and math.isclose(
+            sum(self.small_batches), sum(self.large_batches), rel_tol=1e-2
+        )
 
     def _is_a_loss_of_the_batch(self) -> bool:
         """A loss that sets samples against each other is no kind of mean: a large batch outdoes each of its parts."""
