@@ -60,6 +60,6 @@ if __name__ == "__main__":
         "synced": run(alternating, fits=False),
         "repeated": run(first_is_hard),
         "not dealt": run(first_is_hard, use_distributed_sampler=False),
-        "ordinary": run(torch.randn(51), sync_dist=False),
+        "ordinary": run(torch.randn(51), sync_dist=False, fits=False),
     }
     Path("runs.json").write_text(json.dumps(runs))

@@ -19,7 +19,9 @@ from lightning_devguard.parity.checks.score_gaps import batch_values
 from lightning_devguard.parity.checks.score_names import direction, is_diagnostic
 from lightning_devguard.parity.process_shares import Share, findings_on_shares
 from lightning_devguard.parity.protocol import Budget
+from lightning_devguard.parity.record import live_run
 from lightning_devguard.parity.record.metric_values import MetricValue
+from lightning_devguard.parity.record.repeats import Repeats
 from lightning_devguard.parity.replay.check_batch_average import Gap
 from lightning_devguard.parity.replay.check_batch_norm import Gain, gains, may_only_lag
 from lightning_devguard.parity.replay.rows import NotStackedError
@@ -131,7 +133,8 @@ class Decorrelating(Classifier):
 
 
 @pytest.mark.parametrize("model", [Healthy, Contrastive, Decorrelating])
-def test_healthy_scores_stay_quiet(model):
+def test_healthy_scores_stay_quiet_even_with_a_repeated_sample(model, monkeypatch):
+    monkeypatch.setattr(live_run, "repeated_samples", lambda *_: (Repeats(0, 255, 1, frozenset()),))
     assert fit(model(), loader(batch_size=6))[0] == []
 
 
@@ -270,7 +273,7 @@ def test_a_tiny_momentum_is_named_and_the_default_mends_it():
 
 
 def test_validation_data_that_is_prepared_otherwise_is_named_after_a_long_run():
-    (finding,), _ = fit_normalised(Normalised(), X, 13, val=loader(X + 20, Y))
+    (finding,), _ = fit_normalised(Normalised(), X, 13, val=loader(X[:97] + 20, Y[:97]))
     assert finding.path == "norm"
     assert "prepare the training and validation data alike" in finding.fix
 

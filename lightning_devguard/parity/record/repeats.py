@@ -41,7 +41,7 @@ def repeated_samples(trainer: "Trainer", lengths: list[float]) -> tuple[Repeats,
     found = []
     for index, (loader, length) in enumerate(zip(loaders, lengths, strict=False)):
         sampler: Any = getattr(loader, "sampler", None)
-        if not _pads(sampler) or not loader.batch_size:
+        if not _pads(sampler) or not getattr(loader, "batch_size", None):
             continue
         samples = len(sampler.dataset)
         reaches_the_end = length * loader.batch_size >= sampler.num_samples

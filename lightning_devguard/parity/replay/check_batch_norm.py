@@ -163,7 +163,10 @@ def check_batch_norm(splitter: Splitter, reference: Reference) -> Finding | None
     layers = _layers_with_running_statistics(splitter)
     if not reference.is_last or not layers:
         return None
-    run = functools.partial(splitter.run, splitter.recorded)
+    split = splitter.recorded
+    if len(split[-1]) == 1 < len(split[0]):  # a last batch of one sample may have no statistics
+        split = split[:-1]
+    run = functools.partial(splitter.run, split)
     statistics = _BatchStatistics(layers)
     in_train_mode = [Override(StateKey("mode", path, ""), lambda: True) for path in layers]
     with_batch = _values(splitter, run(in_train_mode, hook=statistics.add))

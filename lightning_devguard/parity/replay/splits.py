@@ -172,6 +172,8 @@ class Splitter:
 
     def batch(self, rows: Sequence[Row]) -> Any:
         """A new batch of these samples. Raises NotStackedError."""
+        if rows == self.recorded[rows[0].batch]:  # this works for a batch that cannot be taken apart, too
+            return self.target.batch(self.dataloader_idx, rows[0].batch)
         parts = []
         sizes = []
         for batch, group in itertools.groupby(rows, key=lambda row: row.batch):
