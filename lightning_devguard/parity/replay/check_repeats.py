@@ -11,7 +11,7 @@ from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, relative_gap
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.record.repeats import Repeats
 from lightning_devguard.parity.replay.probe import probe
-from lightning_devguard.parity.replay.splits import Row, Split, Splitter
+from lightning_devguard.parity.replay.splits import Row, Scores, Split, Splitter
 
 # Among more samples than this, a repeated one is not worth a replay.
 _MOST_SAMPLES = 512
@@ -36,15 +36,19 @@ def _with_the_repeat(split: Split) -> Split:
     return [[*rows, again] if index == place else rows for index, rows in enumerate(split)]
 
 
-def _finding(moved: dict[str, tuple[float, float]], repeats: Repeats, reference: Reference) -> Finding:
+def _moved(names: list[str], a: Scores, b: Scores, limit: float) -> list[str]:
+    in_both = [name for name in names if name in a.final and name in b.final]
+    return [name for name in in_both if relative_gap(a.final[name], b.final[name], a.by_batch.get(name, ())) > limit]
+
+
+def _finding(moved: list[str], once: Scores, twice: Scores, repeats: Repeats, reference: Reference) -> Finding:
     assert reference.run is not None
     name, *others = moved
-    once, twice = moved[name]
     message = (
         f"{printable(name)} counts {format_count(repeats.count, f'{reference.stage} sample')} twice. "
         f"{repeats.samples:,} samples do not divide among {reference.run.world_size} processes, so the distributed "
-        f"sampler repeats samples. Estimated from rank 0's share, the score is {twice:.4g} with the first sample "
-        f"counted twice, and {once:.4g} with each counted once, as one process would."
+        f"sampler repeats samples. Estimated from rank 0's share, the score is {twice.final[name]:.4g} with the "
+        f"first sample counted twice, and {once.final[name]:.4g} with each counted once, as one process would."
     )
     if others:
         message += f" The same holds for {format_names(others)}."
@@ -57,17 +61,16 @@ def _finding(moved: dict[str, tuple[float, float]], repeats: Repeats, reference:
 
 def check_repeats(splitter: Splitter, reference: Reference) -> Finding | None:
     """Replay a set of the real one's size, with and without its first sample repeated. Raises NoScoresError."""
-    repeats = next((one for one in reference.repeats if one.dataloader_idx == splitter.dataloader_idx), None)
+    repeats = {one.dataloader_idx: one for one in reference.repeats}.get(splitter.dataloader_idx)
     if repeats is None or repeats.samples > _MOST_SAMPLES:
         return None
     split = _whole_set(splitter, repeats.samples)
     once = splitter.run(split)
     twice = splitter.run(_with_the_repeat(split))
     shared = [name for name in splitter.target.live.last_step.metrics if name not in repeats.unsynced]
-    pairs = {name: (once.final[name], twice.final[name]) for name in shared if name in once.final.keys() & twice.final}
-    moved = {name: pair for name, pair in pairs.items() if relative_gap(*pair, once.by_batch.get(name, ())) > SMALL_GAP}
+    moved = _moved(shared, once, twice, SMALL_GAP)
     if not moved or probe(splitter).is_contrastive:
         return None
-    again = splitter.run(split, seed=2).final
-    steady = {name: pair for name, pair in moved.items() if relative_gap(pair[0], again[name]) < SMALL_GAP / 100}
-    return _finding(steady, repeats, reference) if steady else None
+    sampled = _moved(moved, once, splitter.run(split, seed=2), SMALL_GAP / 100)
+    steady = [name for name in moved if name not in sampled]
+    return _finding(steady, once, twice, repeats, reference) if steady else None

@@ -24,6 +24,12 @@ class Probe:
     bytes_per_row: float
 
 
+def _is_square(value: Any) -> bool:
+    """Two by two is left out: that is the matrix from which a correlation is read."""
+    is_matrix = type(value) is Tensor and value.dim() == 2 and value.is_floating_point() and not value.is_nested
+    return is_matrix and value.shape[0] == value.shape[1] > 2
+
+
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -32,8 +38,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_matrix = type(result) is Tensor and result.dim() == 2 and result.is_floating_point()
-        if is_matrix and not result.is_nested and result.shape[0] == result.shape[1] > 2:
+        if _is_square(result):
             lengths = {length for _, tensor in dense_tensors(args) for length in tensor.shape}
             # Two views of each sample may be stacked.
             self.sizes_with_a_square |= {size for size in _SIZES if lengths & {size, 2 * size}}

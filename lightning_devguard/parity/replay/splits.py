@@ -39,7 +39,7 @@ class Row(NamedTuple):
     """One sample: the index of its recorded batch, and its place there."""
 
     batch: int
-    index: int
+    place: int
 
 
 # The samples of each step.
@@ -177,7 +177,7 @@ class Splitter:
         parts = []
         sizes = []
         for batch, group in itertools.groupby(rows, key=lambda row: row.batch):
-            indices = [row.index for row in group]
+            indices = [row.place for row in group]
             parts.append(take_rows(self.target.batch(self.dataloader_idx, batch), len(self.recorded[batch]), indices))
             sizes.append(len(indices))
         return parts[0] if len(parts) == 1 else join_batches(parts, sizes)
