@@ -15,6 +15,7 @@ from lightning_devguard.parity.record.pickling import Pickled, code_references, 
 from lightning_devguard.parity.record.precision import live_precision
 from lightning_devguard.parity.record.recording import RecordedSteps
 from lightning_devguard.parity.record.reference import LiveState, LiveWeights, Reference, RunInfo
+from lightning_devguard.parity.record.repeats import repeated_samples
 from lightning_devguard.parity.report import Skipped
 from lightning_devguard.state import modules
 
@@ -71,6 +72,7 @@ class LiveRun:
             by_time=self.by_time,
             run=self._info(run_id, in_checkpoint),
             stage=self.stage,
+            repeats=repeated_samples(trainer, inputs.lengths) if isinstance(inputs, RecordedSteps) else (),
             **_replay_fields(inputs),
         )
 

@@ -166,8 +166,8 @@ class Recorder:
         saved, weights = self._weights.at_save(checkpoint)
         inputs = self._inputs()
         reference = self._run.reference(inputs, run_id, self._run.script_definitions(checkpoint))
-        reference = dataclasses.replace(reference, state=self._state_until_now(reference))
-        if self._validations > 1 and not training_is_over:  # only the first and the last check try single samples
+        reference = dataclasses.replace(reference, state=self._state_until_now(reference), is_last=training_is_over)
+        if self._validations > 1 and not training_is_over:  # only the first and the last check try other batches
             reference = dataclasses.replace(reference, batch_size=0)
         in_file = modules.state_dict_tensors(checkpoint["state_dict"])
         # After training on the CPU, outputs that were recorded with the saved weights already show all there is to see.

@@ -17,6 +17,7 @@ from lightning_devguard.parity.record.layer_outputs import LayerOutputs
 from lightning_devguard.parity.record.load_spec import LoadSpec
 from lightning_devguard.parity.record.pickling import Pickled
 from lightning_devguard.parity.record.precision import Precision
+from lightning_devguard.parity.record.repeats import Repeats
 from lightning_devguard.parity.report import Skipped
 from lightning_devguard.state.checksums import TensorChecksum
 from lightning_devguard.state.unsaved import StateKey
@@ -106,8 +107,10 @@ class Reference:
         by_time: Whether the worker may replay fewer batches than were recorded.
         layers: None unless training was over, and the layers had to be run on the live model's device.
         stage: Whose steps were recorded: "validation" or "test".
-        batch_size: That of the first dataloader, if this check is to try single samples. Otherwise 0.
+        batch_size: That of the first dataloader, if this check is to try other batches. Otherwise 0.
         is_example: Whether the one batch is `example_input_array`, on which the live model ran no step.
+        is_last: Whether the file was saved at the end of a fit.
+        repeats: The dataloaders of which the distributed sampler repeats samples.
     """
 
     weights: LiveWeights
@@ -125,6 +128,8 @@ class Reference:
     stage: str = "validation"
     batch_size: int = 0
     is_example: bool = False
+    is_last: bool = False
+    repeats: tuple[Repeats, ...] = ()
 
     @property
     def step_name(self) -> str:

@@ -10,6 +10,7 @@ from lightning_devguard.parity.protocol import Budget, CheckResult
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.replay.check_dropout import check_dropout
 from lightning_devguard.parity.replay.check_pickled_layers import check_pickled_layers
+from lightning_devguard.parity.replay.check_scores import check_scores
 from lightning_devguard.parity.replay.check_single_sample import check_single_sample
 from lightning_devguard.parity.replay.check_start_hooks import check_start_hooks
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
@@ -20,12 +21,13 @@ from lightning_devguard.state import modules
 from lightning_devguard.state.tree import is_ignored
 
 
-def _serving_checks(replayed: Replayed, ignore: Sequence[str]) -> list[Finding]:
-    """What a faithful replay of the validation does not show. Each of these runs on a few rows."""
+def _serving_checks(replayed: Replayed, budget: Budget, ignore: Sequence[str]) -> list[Finding]:
+    """What a faithful replay of the validation does not show. Each of these replays a part of it."""
     findings = check_start_hooks(replayed) + check_pickled_layers(replayed, ignore)
     draws = any(step.rng for step in replayed.state.as_loaded.record.by_position().values())
     dropout = check_dropout(replayed.target, replayed.plan.small_scope) if draws else []
-    return findings + (dropout or check_single_sample(replayed))
+    findings += dropout or check_single_sample(replayed)
+    return findings + check_scores(replayed, budget, ignore, findings)
 
 
 def _has_kind(result: CheckResult, *kinds: str) -> bool:
@@ -59,7 +61,7 @@ def check_checkpoint(
     reference: Reference, target: CheckpointTarget, budget: Budget, ignore: Sequence[str]
 ) -> CheckResult:
     """Check a model that its constructor, or the user's `load_fn`, has built."""
-    return _check(reference, target, budget, functools.partial(_serving_checks, ignore=ignore), ignore)
+    return _check(reference, target, budget, functools.partial(_serving_checks, budget=budget, ignore=ignore), ignore)
 
 
 def check_copy(
@@ -71,7 +73,7 @@ def check_copy(
     how_to_load = f"pass the way you load it: DeviceGuard(load_fn=lambda path: {call})."
 
     def follow_up(replayed: Replayed) -> list[Finding]:
-        findings = _serving_checks(replayed, ignore)
+        findings = _serving_checks(replayed, budget, ignore)
         keys = inherited_unsaved_tensors(replayed.target, replayed.plan.scope, lambda key: is_ignored(key.path, ignore))
         if keys:
             names = format_names(key.path for key in keys)
