@@ -18,6 +18,7 @@ WRAPPER_NAMES = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wra
 COMPILED_CALL, CALL_WITH_HOOKS = "_compiled_call_impl", "_call_impl"
 # Torch offers no public list of a module's hooks.
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+BACKWARD_HOOKS = "_backward_hooks"  # a tensor has this table too
 # A module's own tables. The public iterators over them cost several times as much, which shows with many layers.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 # The public view of persistence is `state_dict`, which runs the user's hooks.

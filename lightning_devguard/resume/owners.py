@@ -20,7 +20,15 @@ from lightning_devguard.compat.lightning import (
     lightning_package,
 )
 from lightning_devguard.compat.loops import TRAIN, fit_loaders, loader_source
-from lightning_devguard.compat.torch import BUFFERS, CHILDREN, COMPILED_CALL, PARAMETERS, UNSAVED_BUFFERS
+from lightning_devguard.compat.torch import (
+    BACKWARD_HOOKS,
+    BUFFERS,
+    CHILDREN,
+    COMPILED_CALL,
+    FORWARD_HOOKS,
+    PARAMETERS,
+    UNSAVED_BUFFERS,
+)
 from lightning_devguard.files.keys import COMPILED
 from lightning_devguard.state import modules
 from lightning_devguard.state.inventory import Inventory, Owner
@@ -35,6 +43,7 @@ if TYPE_CHECKING:
 # An object with a `state_dict` has this one attribute, and a module has one of the second kind for each parameter.
 STATE_DICT = "state_dict()"
 REQUIRES_GRAD = ".requires_grad"
+_HOOKS = "<hooks>"
 _DATA = (Dataset, Sampler, DataLoader)
 _HOLDERS = (list, tuple, dict, functools.partial, argparse.Namespace, types.SimpleNamespace)
 # The hyperparameters are an object of their own, and a DataLoader notes its length when it is asked for it.
@@ -97,6 +106,14 @@ def _assigned_by_lightning(cls: type) -> frozenset[str]:
     return frozenset(op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
 
 
+def _users_hooks(module: nn.Module) -> tuple[Any, ...]:
+    """No file can hold them, so that a flag which says that they are registered must not return either."""
+    state = vars(module)
+    tables = [state[name] for name in (*FORWARD_HOOKS, BACKWARD_HOOKS)]
+    tables += [getattr(parameter, BACKWARD_HOOKS, None) for parameter in state[PARAMETERS].values()]
+    return tuple(hook for table in tables if table for hook in table.values() if is_users(hook))
+
+
 def _module_values(module: nn.Module) -> dict[str, Any]:
     state = vars(module)
     values = {name: value for name, value in state.items() if name not in _NOT_STATE}
@@ -105,6 +122,8 @@ def _module_values(module: nn.Module) -> dict[str, Any]:
     for name, parameter in state[PARAMETERS].items():
         if parameter is not None:
             values[name + REQUIRES_GRAD] = parameter.requires_grad
+    if hooks := _users_hooks(module):
+        values[_HOOKS] = hooks
     for name in state[UNSAVED_BUFFERS]:
         values[name] = state[BUFFERS].get(name)
     for name, child in state[CHILDREN].items():
@@ -114,7 +133,7 @@ def _module_values(module: nn.Module) -> dict[str, Any]:
 
 def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
     cls: type = type(node)
-    if issubclass(cls, nn.Module):
+    if issubclass(cls, nn.Module) and is_root:
         return _module_values(node)
     if _has_state_dict(cls) and not is_root and not issubclass(cls, _DATA):
         return {STATE_DICT: node.state_dict()}
@@ -125,7 +144,7 @@ def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
 def _may_hold_state(part: Any, home: type) -> bool:
     """Objects of other libraries stay closed unless they offer a state: a logger's run belongs to one process."""
     cls: type = type(part)
-    if issubclass(cls, (nn.Module, torch.Tensor, type)):
+    if issubclass(cls, (torch.Tensor, type)) or modules.is_torchmetric(part):
         return False
     if issubclass(cls, _HOLDERS) or is_hyperparameter_dict(cls) or _has_state_dict(cls):
         return True
@@ -174,7 +193,8 @@ def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Ow
     def enters(part: Any) -> bool:
         return not issubclass(type(part), (*_DATA, wrapper)) and _may_hold_state(part, type(model))
 
-    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values()]
+    # A module outside the tree, such as a callback's average of the weights, counts by its `state_dict`.
+    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values(), trainer.model, *model.modules()]
     # Torch's own layers hold no such objects, and a large model has thousands of them.
     searched = {path: root for path, root in roots.items() if is_users(type(root))}
     objects = roots | objects_under(searched, skipped, enters)
@@ -205,4 +225,4 @@ class Inventories:
 
     def __init__(self, trainer: "Trainer", ignore: Iterable[str]) -> None:
         self.model = Inventory(functools.partial(model_owners, trainer, ignore))
-        self.data = Inventory(functools.partial(data_owners, trainer, ignore))
+        self.data = Inventory(functools.partial(data_owners, trainer, ignore), of_data=True)

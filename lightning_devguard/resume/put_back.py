@@ -2,11 +2,12 @@
 
 An attribute has three values: as the code gave it when the saved run began, as training left it, and as the code gives
 it now. A checkpoint holds those that training changed. Each is put back, unless the code now gives another value than
-it did then. If one attribute of an object cannot be put back, none of that object is: a flag must not return without
-its data.
+it did then. If one attribute of an object cannot be put back, none of that object is, and no flag of any other: a flag
+must not return without its data.
 """
 
 import contextlib
+import functools
 import time
 from collections import defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from torch import nn
 from lightning_devguard.compat.torch import BUFFERS, PARAMETERS, UNSAVED_BUFFERS
 from lightning_devguard.findings import Finding, Severity, format_names
 from lightning_devguard.resume.owners import REQUIRES_GRAD, STATE_DICT
+from lightning_devguard.state import tree
 from lightning_devguard.state.digests import digest, scalar_of
 from lightning_devguard.state.inventory import (
     ABSENT,
@@ -30,6 +32,7 @@ from lightning_devguard.state.inventory import (
     Owner,
     present_digest,
 )
+from lightning_devguard.state.modules import stored_tensors
 from lightning_devguard.state.objects import attributes_of
 from lightning_devguard.state.plain_values import Encoded, Encoder, NotPlainError, decode
 
@@ -131,11 +134,26 @@ class PutBack:
         self._present_ids[last.key] = id(owner.values.get(name))
         # Lightning or the user's own load hook may have restored the value already.
         known = {*last.given, *(change.saved for change in changes)}
-        if _is_record(last) or (last.given and present not in known):  # an older file has no value from the start
+        is_unchanged = present in known or not last.given  # an older file has no value from the start
+        if _is_record(last) or not (is_unchanged or self._copies_the_weights(owner.values.get(name))):
             return
         self._accepted[last.key] = last
         if last.given and (original := self._original(owner, last, present)) is not None:
             self._originals[last.key] = original
+
+    def _copies_the_weights(self, value: Any) -> bool:
+        """An average that a start hook copies from the weights differs at a resume, where they are loaded by then."""
+        held = (
+            [tensor for _, tensor in tree.tensors(value, "")] if isinstance(value, (dict, list, torch.Tensor)) else []
+        )
+        return bool(held) and all(digest(tensor.detach()) in self._weight_digests for tensor in held)
+
+    @functools.cached_property
+    def _weight_digests(self) -> set[str]:
+        model = self.inventory.owners().get("model")
+        if model is None or not isinstance(model.node, nn.Module):
+            return set()
+        return {digest(weight.detach()) for weight in stored_tensors(model.node).values()}
 
     def _original(self, owner: Owner, change: Change, present: str) -> Encoded | None:
         """The value before training, where it can be had."""
@@ -148,7 +166,7 @@ class PutBack:
 
     def _lost(self, snapshot: Iterable[Change]) -> list[Change]:
         without_value = (change for change in snapshot if change.value is None and change.key in self._present)
-        return [change for change in without_value if self._present[change.key] != change.saved]
+        return [one for one in without_value if self._present[one.key] != one.saved and not one.is_cache]
 
     def _split(self, snapshot: Sequence[Change]) -> tuple[list[Change], list[Change]]:
         """The changes to put back, and those that are withheld because their object has lost an attribute."""
@@ -157,7 +175,11 @@ class PutBack:
         return [change for change in usable if not self._is_withheld(change)], withheld
 
     def _is_withheld(self, change: Change) -> bool:
-        return (change.owner, change.by_validation) in self._incomplete
+        if (change.owner, change.by_validation) in self._incomplete:
+            return True
+        # A callback's flag may well speak of what the module has lost.
+        is_flag = change.saved == "True" and change.name != "training" and not change.name.endswith(REQUIRES_GRAD)
+        return is_flag and any(not by_validation for _, by_validation in self._incomplete)
 
     def apply(self, snapshot: Sequence[Change], keys: Container[Key] | None = None) -> None:
         """Set the accepted attributes, or those of `keys`, as they were at that moment. Some were still unchanged."""
@@ -194,6 +216,9 @@ class PutBack:
     def findings(self) -> Iterator[Finding]:
         """What is not as training left it. Call it once the epoch has started, which may make some attributes anew."""
         yield from self._kept_findings()
+        if caches := [change.path for change in self._final if change.is_cache]:
+            message = f"{format_names(caches)} counts as a cache of samples or an open file, and was not saved."
+            yield Finding("note", "attribute-lost", caches[0], message)
         lost = self._lost(self._final)
         _, withheld = self._split(self._final)
         owners = self.inventory.owners()
@@ -244,7 +269,7 @@ def _lost_finding(lost: Sequence[Change], withheld: Sequence[Change], *, by_vali
         message = f"A validation changed {names}, which is not saved, since it may hold validation samples."
     if withheld:
         others = format_names((change.path for change in withheld), _NAMES_SHOWN)
-        message += f" Therefore {others} of the same object was not put back either."
+        message += f" Therefore {others} was not put back either."
     fix = (
         "keep it with on_save_checkpoint and on_load_checkpoint, or give its object a state_dict. If training does not "
         f'depend on it, pass DeviceGuard(ignore=["*.{lost[0].name}"]).'

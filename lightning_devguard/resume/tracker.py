@@ -171,7 +171,11 @@ class RunTracker:
     def _around_validation(self) -> Iterator[None]:
         trainer = self._trainer
         self._validation = None
-        with self._inventories.model.watching(is_validation=True) as watch:
+        # Training and validation may share a dataset, and with it a cache of samples.
+        with (
+            self._inventories.model.watching(is_validation=True) as watch,
+            self._inventories.data.watching(is_validation=True),
+        ):
             if not trainer.sanity_checking:
                 self._validation = _BeforeValidation(
                     parts=self._capture([part for part in PARTS if part.validation_changes_it]),

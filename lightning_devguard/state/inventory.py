@@ -4,6 +4,8 @@ It only reads. `resume/put_back.py` is the other half, which gives the changes t
 """
 
 import contextlib
+import enum
+import pathlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +15,9 @@ import numpy as np
 import torch
 
 from lightning_devguard.state.digests import ITERATOR, digest
+from lightning_devguard.state.objects import SCALARS
 from lightning_devguard.state.plain_values import Encoded, Encoder, NotPlainError
+from lightning_devguard.state.rng import is_generator
 
 BUDGET_BYTES = 16 * 2**20
 ABSENT = "<absent>"
@@ -21,6 +25,8 @@ REMOVED: Encoded = ("removed", None)
 # No file can hold the place of an iterator, so one always counts as changed.
 USED_ITERATOR = "<used iterator>"
 _LONGEST_LABEL = 32
+_MOST_SLOTS = 2**20
+_PLAIN = (int, float, str, list, tuple, set, dict, deque, torch.Tensor, np.ndarray, np.generic)
 
 # The path of an object, and the name of one of its attributes.
 Key = tuple[str, str]
@@ -54,7 +60,8 @@ class Change:
         saved: The digest of the value as training left it.
         value: That value. None if it is too large or not plain data, or may hold validation samples.
         in_place: Whether training edited the value rather than assigned another.
-        by_validation: Whether a validation changed it.
+        by_validation: Whether a validation left this value.
+        is_cache: Whether the data keeps loaded samples or an open file in it, which it can get again.
     """
 
     owner: str
@@ -64,6 +71,7 @@ class Change:
     value: Encoded | None
     in_place: bool = False
     by_validation: bool = False
+    is_cache: bool = False
 
     @property
     def key(self) -> Key:
@@ -73,6 +81,14 @@ class Change:
     def path(self) -> str:
         """In the names that the user types. Lightning and torchdata keep these two behind properties."""
         return f"{self.owner}.{self.name}".replace("._hparams", ".hparams").replace(".__dataset", ".dataset")
+
+
+class _Start(NamedTuple):
+    """What a digest does not say about a value at the start."""
+
+    identity: int = 0
+    length: int = 0
+    filled: int = 0
 
 
 def _class_default(node: Any, name: str) -> str:
@@ -93,20 +109,43 @@ def _is_summary(value: Any) -> bool:
         return all(not isinstance(item, str) and _is_summary(item) for item in value.values())
     if isinstance(value, (list, tuple, set, frozenset, deque)):
         return all(not isinstance(item, (str, list)) and _is_summary(item) for item in value)
-    return not isinstance(value, (torch.Tensor, np.ndarray)) or value.ndim == 0
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return value.ndim == 0
+    return value is None or isinstance(value, (int, float, np.generic, enum.Enum, pathlib.Path))
+
+
+def _filled(value: Any) -> int:
+    """How many entries a table has. It is 0 for any other value."""
+    if type(value) is list and len(value) <= _MOST_SLOTS:
+        return sum(item is not None for item in value)
+    return len(value) if isinstance(value, dict) else 0
+
+
+def _is_filled_with_samples(value: Any, start: _Start) -> bool:
+    """Whether this is a dict, or a list of empty slots, that has gained entries other than numbers."""
+    has_slots = isinstance(value, dict) or (type(value) is list and start.length == len(value))
+    return has_slots and _filled(value) > start.filled and not _is_summary(value)
+
+
+def _is_opened_lazily(value: Any, start: str) -> bool:
+    """Whether this is an object, such as a file or a database, that was not there at the start."""
+    if start not in (ABSENT, "None") or value is None or isinstance(value, _PLAIN):
+        return False
+    return not (callable(value) or is_generator(value) or digest(value) == ITERATOR)
 
 
 class Inventory:
-    """Follows the attributes of the objects that `owners` gives by path."""
+    """Follows the attributes of the objects that `owners` gives by path. Only those `of_data` can be caches."""
 
-    def __init__(self, owners: Callable[[], dict[str, Owner]]) -> None:
+    def __init__(self, owners: Callable[[], dict[str, Owner]], *, of_data: bool = False) -> None:
         self.owners = owners
+        self._of_data = of_data
         self._start: dict[str, dict[str, str]] = {}
-        self._start_ids: dict[str, dict[str, int]] = {}
+        self._start_facts: dict[Key, _Start] = {}
         self._owner_ids: dict[str, int] = {}
         self._before_start: dict[Key, str] = {}
         self._inherited: dict[Key, list[str]] = {}
-        self._by_validation: set[Key] = set()
+        self._left_by_validation: dict[Key, tuple[str, int]] = {}  # the digest and the id of each value
 
     @property
     def has_started(self) -> bool:
@@ -121,13 +160,20 @@ class Inventory:
                 self._inherited = {key: given for key, given in self._inherited.items() if key[0] != path}
             self._owner_ids[path] = id(owner.node)
             self._start[path] = {name: digest(value) for name, value in owner.values.items()}
-            self._start_ids[path] = {name: id(value) for name, value in owner.values.items()}
+            for name, value in owner.values.items():
+                if type(value) not in SCALARS:
+                    self._start_facts[path, name] = self._facts(value)
+
+    def _facts(self, value: Any) -> _Start:
+        if self._of_data and isinstance(value, (list, dict)):
+            return _Start(id(value), len(value), _filled(value))
+        return _Start(id(value))
 
     def inherit(self, change: Change) -> None:
         """Go on from an earlier run's change, so that the next checkpoint still compares with the first start."""
         self._inherited[change.key] = change.given
         if change.by_validation:
-            self._by_validation.add(change.key)
+            self._left_by_validation[change.key] = (change.saved, 0)
 
     def read(self) -> Reading:
         return {path: (owner, _digests(owner)) for path, owner in self.owners().items()}
@@ -139,12 +185,12 @@ class Inventory:
         yield watch
         for path, (owner, digests) in self.read().items():
             before = watch.before[path][1] if path in watch.before else digests
-            for name, _ in digests.items() - before.items():
+            for name, text in digests.items() - before.items():
                 watch.changed.add((path, name))
+                if is_validation:
+                    self._left_by_validation[path, name] = (text, id(owner.values[name]))
                 if not self.has_started:
                     self._before_start.setdefault((path, name), before.get(name) or _class_default(owner.node, name))
-        if is_validation:
-            self._by_validation |= watch.changed
 
     def changes(self, reading: Reading | None = None) -> list[Change]:
         """`reading` is one of the present values, if the caller has it already."""
@@ -178,15 +224,24 @@ class Inventory:
             saved = USED_ITERATOR
         if set(given) == {saved}:
             return None
-        by_validation = (path, name) in self._by_validation
+        by_validation = self._is_left_by_validation((path, name), saved, value)
+        start = self._start_facts.get((path, name), _Start())
+        is_cache = self._of_data and (
+            by_validation or _is_filled_with_samples(value, start) or _is_opened_lazily(value, given[0])
+        )
         encoded = None
         if name not in owner.values:
             encoded = REMOVED
-        elif not by_validation or _is_summary(value):
+        elif not is_cache and (not by_validation or _is_summary(value)):
             with contextlib.suppress(NotPlainError):
                 encoded = encoder.encode(value)
-        in_place = self._start_ids.get(path, {}).get(name) == id(value)
-        return Change(path, name, given, saved, encoded, in_place, by_validation)
+        in_place = start.identity == id(value)
+        return Change(path, name, given, saved, encoded, in_place, by_validation, is_cache)
+
+    def _is_left_by_validation(self, key: Key, present: str, value: Any) -> bool:
+        """Training may have assigned another value since. What it has only added to still holds the validation's."""
+        left, left_id = self._left_by_validation.get(key, (None, None))
+        return left == present or (left_id == id(value) and isinstance(value, (list, dict, deque, set)))
 
 
 def _digests(owner: Owner) -> dict[str, str]:
