@@ -259,8 +259,8 @@ def test_a_healthy_check_is_one_pass_and_a_few_rows(fit):
     class Counts(Classifier):
         def forward(self, x):
             if in_worker() and len(x) > 16:
-                os.environ["WHOLE_BATCHES"] = seen = os.environ.get("WHOLE_BATCHES", "") + "x"
-                if len(seen) > 2:
+                os.environ["WHOLE_BATCHES"] = seen = os.environ.get("WHOLE_BATCHES", "") + f"{len(x)} "
+                if not "64 64 128 ".startswith(seen):  # the first and the last check also try the scores on one batch
                     os._exit(1)  # a replay would catch an exception
             return self.head(x)
 
