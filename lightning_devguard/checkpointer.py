@@ -78,7 +78,8 @@ class Checkpointer:
         self._run_id = run_id
         self._sources = sources
         self._versions = _versions(trainer)
-        self._signals = HeldSignals(trainer, log)
+        around_handler = sources.tracker.inventories.ignoring_changes if sources.tracker else contextlib.nullcontext
+        self._signals = HeldSignals(trainer, log, around_handler)
         self.saver = Saver(trainer, settings.dirpath, settings.keep_last, log, self._signals.since)
         self.monitor = Monitor(trainer, settings, self.saver, log, earlier_best) if settings.monitor else None
         self._points: SavePoints | None = None

@@ -1,10 +1,11 @@
 """The user's objects in a fit, by the paths under which checkpoints store their attributes and generators."""
 
 import argparse
+import contextlib
 import dis
 import functools
 import types
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,7 +32,7 @@ from lightning_devguard.compat.torch import (
 )
 from lightning_devguard.files.keys import COMPILED
 from lightning_devguard.state import modules
-from lightning_devguard.state.inventory import Inventory, Owner
+from lightning_devguard.state.inventory import STATE_DICT, Inventory, Owner
 from lightning_devguard.state.objects import BOOKKEEPING, SCALARS, attributes_of, generators_under, objects_under
 from lightning_devguard.state.ownership import is_project_code, is_users
 from lightning_devguard.state.rng import Generators
@@ -40,10 +41,11 @@ from lightning_devguard.state.tree import is_ignored
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-# An object with a `state_dict` has this one attribute, and a module has one of the second kind for each parameter.
-STATE_DICT = "state_dict()"
+# A module has an attribute with this suffix for each of its parameters.
 REQUIRES_GRAD = ".requires_grad"
 _HOOKS = "<hooks>"
+# Hooks change these in the course of a run, as GradientAccumulationScheduler does with the first.
+_TRAINER_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "check_val_every_n_epoch", "limit_val_batches")
 _DATA = (Dataset, Sampler, DataLoader)
 _HOLDERS = (list, tuple, dict, functools.partial, argparse.Namespace, types.SimpleNamespace)
 # The hyperparameters are an object of their own, and a DataLoader notes its length when it is asked for it.
@@ -198,8 +200,7 @@ def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Ow
     # Torch's own layers hold no such objects, and a large model has thousands of them.
     searched = {path: root for path, root in roots.items() if is_users(type(root))}
     objects = roots | objects_under(searched, skipped, enters)
-    # GradientAccumulationScheduler sets this in a hook that a resume inside an epoch does not call again.
-    settings = Owner(trainer, {"accumulate_grad_batches": trainer.accumulate_grad_batches})
+    settings = Owner(trainer, {name: getattr(trainer, name) for name in _TRAINER_SETTINGS})
     owners = _owners(objects, roots, ignore) | {"trainer": settings}
     if has_flat_shards(trainer):
         flattened = flattened_parameters(layers.values())
@@ -224,5 +225,22 @@ class Inventories:
     """The data has an inventory of its own, since its values at the start are needed before the first iterator."""
 
     def __init__(self, trainer: "Trainer", ignore: Iterable[str]) -> None:
+        self._trainer = trainer
         self.model = Inventory(functools.partial(model_owners, trainer, ignore))
         self.data = Inventory(functools.partial(data_owners, trainer, ignore), of_data=True)
+
+    @contextlib.contextmanager
+    def ignoring_changes(self) -> Iterator[None]:
+        """For a signal handler. If its flag were put back, the resumed job would stop again at once."""
+        trainer = self._trainer
+        roots = {"model": trainer.lightning_module, "datamodule": getattr(trainer, "datamodule", None)}
+        # The signal may have come in the middle of a step, so no tensor is read and no `state_dict` is called.
+        nodes = objects_under(roots | named_callbacks(trainer) | _train_loaders(trainer), [trainer]).values()
+        before = [(node, dict(attributes_of(node))) for node in nodes]
+        try:
+            yield
+        finally:
+            for node, old in before:
+                for name in [name for name, value in attributes_of(node).items() if old.get(name, old) is not value]:
+                    self.model.leave_out(node, name)
+                    self.data.leave_out(node, name)

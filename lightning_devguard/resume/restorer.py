@@ -18,10 +18,10 @@ from lightning_devguard.resume.data.restore import DataRestorer, SavedEpoch, sta
 from lightning_devguard.resume.data.workers import WorkerDraws
 from lightning_devguard.resume.owners import Inventories, all_generators
 from lightning_devguard.resume.parts import GENERATORS, PARTS, Restoring
-from lightning_devguard.resume.put_back import PutBack, put_back_note
+from lightning_devguard.resume.put_back import PutBack, copies_of_loaded_weights, put_back_note
 from lightning_devguard.resume.saved_run import SavedRun
 from lightning_devguard.resume.tracker import RunTracker
-from lightning_devguard.state.inventory import USED_ITERATOR, Change, Inventory
+from lightning_devguard.state.inventory import ABSENT, USED_ITERATOR, Change, Inventory
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -121,7 +121,15 @@ class Restorer:
     def _put_back_model(self) -> None:
         request = self._own.loaders.requests.get(TRAIN)
         changes = [change for change in self._own.attributes if change.key not in self._train.advanced]
+        if self._trainer.global_rank >= len(self._saved.processes):
+            changes = [change for change in changes if not self._is_the_saved_rank(change)]
+        self._findings += copies_of_loaded_weights(self._inventories.model, self._own.attributes)
         self._put_back(self._inventories.model, [request.attributes if request else [], changes]).apply(changes)
+
+    def _is_the_saved_rank(self, change: Change) -> bool:
+        """A new process takes over another's attributes, but not a note of that one's rank."""
+        rank = self._trainer.global_rank % len(self._saved.processes)
+        return change.given[:1] in ([ABSENT], ["None"]) and change.saved == str(rank)
 
     def _restore_loaders_between_passes(self) -> None:
         """Leave the training loaders as their last pass left them."""

@@ -54,7 +54,7 @@ class RunTracker:
     ) -> None:
         self._trainer = trainer
         self._log = log
-        self._inventories = inventories
+        self.inventories = inventories
         self._capturing = Capturing(trainer, gradients)
         self.data = DataTracker(trainer, events, log, inventories.data)
         self.sampler_seed: int | None = None  # of the saved run, once a resume has put it back
@@ -111,8 +111,8 @@ class RunTracker:
         return ProcessState(
             parts=parts,
             loaders=history if has_batches_left else dataclasses.replace(history, states=self._loader_states()),
-            attributes=validation.attributes if validation else self._inventories.model.changes(),
-            data_attributes=self._inventories.data.changes(),
+            attributes=validation.attributes if validation else self.inventories.model.changes(),
+            data_attributes=self.inventories.data.changes(),
             inside_epoch=is_inside,
             place=place,
             validation_pending=validation is not None and not validation.only_to_stop,
@@ -146,7 +146,7 @@ class RunTracker:
         trainer = self._trainer
         if not loops.will_request_loaders(trainer, hook) or not hasattr(loops.loader_source(trainer, hook), hook):
             return set_up(*args, **kwargs)
-        inventory = self._inventories.model
+        inventory = self.inventories.model
         generators = hook_generators(trainer, hook)
         before = generators.states()
         attributes = inventory.changes() if hook == loops.TRAIN else []
@@ -163,8 +163,8 @@ class RunTracker:
 
     def note_start(self) -> None:
         """This follows `on_train_start`. A resumed run repeats that hook, so what it sets is the code's."""
-        if not self._inventories.model.has_started:
-            self._inventories.model.note_start()
+        if not self.inventories.model.has_started:
+            self.inventories.model.note_start()
             self._first_datasets = describe_datasets(self._trainer)
 
     @contextlib.contextmanager
@@ -173,13 +173,13 @@ class RunTracker:
         self._validation = None
         # Training and validation may share a dataset, and with it a cache of samples.
         with (
-            self._inventories.model.watching(is_validation=True) as watch,
-            self._inventories.data.watching(is_validation=True),
+            self.inventories.model.watching(is_validation=True) as watch,
+            self.inventories.data.watching(is_validation=True),
         ):
             if not trainer.sanity_checking:
                 self._validation = _BeforeValidation(
                     parts=self._capture([part for part in PARTS if part.validation_changes_it]),
-                    attributes=self._inventories.model.changes(watch.before),
+                    attributes=self.inventories.model.changes(watch.before),
                     loaders=self._loader_history(),
                     only_to_stop=loops.validates_only_to_stop(trainer),
                 )
@@ -192,3 +192,4 @@ class RunTracker:
         """A run that stops inside an epoch now calls the epoch's end hooks, which a longer one does not."""
         if loops.epoch_was_cut_short(self._trainer) and loops.inside_epoch(self._trainer):
             self._stop = self._process_state(), BeforeEndHooks(self._trainer)
+        self.inventories.data.note_fetching(has_ended=True)

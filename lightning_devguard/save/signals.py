@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_devguard.compat import stopping
 from lightning_devguard.compat.events import Event, Events
+from lightning_devguard.compat.patching import ContextFactory
 from lightning_devguard.findings import FindingLog
 from lightning_devguard.save.loader_workers import LoaderWorkers
 
@@ -79,8 +80,9 @@ class HeldSignals:
         gave_up: Whether the deadline ended the wait for a save.
     """
 
-    def __init__(self, trainer: "Trainer", log: FindingLog) -> None:
+    def __init__(self, trainer: "Trainer", log: FindingLog, around_handler: ContextFactory) -> None:
         self._trainer = trainer
+        self._around_handler = around_handler
         self._log = log
         self._pid = os.getpid()
         self._parent = os.getppid()
@@ -207,12 +209,14 @@ class HeldSignals:
         if is_second and not self._is_last_chance:
             self._is_last_chance = True
             self._deadline.set(_LAST_CHANCE_S, number, handler)
-        try:
-            handler.previous(number, frame)
-        except BaseException as exception:
-            if self._is_overdue:
-                self.is_leaving = True
-            self.hold(exception)
+        with contextlib.ExitStack() as stack:
+            with self._log.warn_on_error(_ACTIVITY):
+                stack.enter_context(self._around_handler())
+            try:
+                handler.previous(number, frame)
+            except BaseException as exception:
+                self.is_leaving |= self._is_overdue
+                self.hold(exception)
 
     def _at_deadline(self) -> None:
         """Hold nothing any longer. If Lightning is only waiting for a long step, that step may still be saved."""

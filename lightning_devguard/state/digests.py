@@ -1,6 +1,7 @@
 """A short text for any value, which is the same in any process unless the value differs. No user code runs for it."""
 
 import ast
+import datetime
 import enum
 import functools
 import io
@@ -20,6 +21,7 @@ from torch.utils.data import Dataset
 from lightning_devguard.state.modules import is_freed
 from lightning_devguard.state.objects import SCALARS
 from lightning_devguard.state.ownership import installed_package, is_users
+from lightning_devguard.state.tree import stored_attributes
 
 _NUMBERS = frozenset({bool, int, float})
 ITERATOR = "<iterator>"
@@ -115,8 +117,10 @@ def digest(value: Any, budget: int = _SAMPLED_ITEMS) -> str:
         return _array_digest(np.asanyarray(value))
     if _is_container(cls):
         return _container_digest(value, budget)
-    if issubclass(cls, (pathlib.PurePath, enum.Enum)):
+    if issubclass(cls, (pathlib.PurePath, enum.Enum, datetime.datetime, datetime.timedelta)):
         return f"<{value!s}>"
+    if hasattr(cls, "__slots__") and not cls.__dictoffset__ and is_users(cls):
+        return f"<{cls.__name__} {_container_digest(stored_attributes(value), budget)}>"
     # A method has the digest of its function, since DDP leaves a module's own `forward` behind as an attribute.
     if cls in (FunctionType, MethodType, type):
         return f"<{getattr(value, '__qualname__', cls.__name__)}>"

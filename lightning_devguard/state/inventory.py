@@ -8,23 +8,29 @@ import enum
 import pathlib
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lightning_devguard.state.clocks import clock_of
 from lightning_devguard.state.digests import ITERATOR, digest
 from lightning_devguard.state.objects import SCALARS
 from lightning_devguard.state.plain_values import Encoded, Encoder, NotPlainError
 from lightning_devguard.state.rng import is_generator
+from lightning_devguard.state.weight_copies import Weights
 
 BUDGET_BYTES = 16 * 2**20
 ABSENT = "<absent>"
+# An object with a `state_dict` has this one attribute.
+STATE_DICT = "state_dict()"
 REMOVED: Encoded = ("removed", None)
 # No file can hold the place of an iterator, so one always counts as changed.
 USED_ITERATOR = "<used iterator>"
 _LONGEST_LABEL = 32
+_LONGEST_RECORD = 3
+_EMPTY = (ABSENT, *map(digest, (None, [], {})))
 _MOST_SLOTS = 2**20
 _PLAIN = (int, float, str, list, tuple, set, dict, deque, torch.Tensor, np.ndarray, np.generic)
 
@@ -62,6 +68,7 @@ class Change:
         in_place: Whether training edited the value rather than assigned another.
         by_validation: Whether a validation left this value.
         is_cache: Whether the data keeps loaded samples or an open file in it, which it can get again.
+        made_from: If the data began without this value, the digests of the settings that it may have been made from.
     """
 
     owner: str
@@ -72,6 +79,7 @@ class Change:
     in_place: bool = False
     by_validation: bool = False
     is_cache: bool = False
+    made_from: dict[str, str] = field(default_factory=dict)
 
     @property
     def key(self) -> Key:
@@ -91,6 +99,10 @@ class _Start(NamedTuple):
     filled: int = 0
 
 
+def weights_of(owners: Mapping[str, Owner]) -> Weights:
+    return Weights([owner.node for owner in owners.values() if STATE_DICT not in owner.values])
+
+
 def _class_default(node: Any, name: str) -> str:
     defaults = (vars(cls)[name] for cls in type(node).__mro__ if name in vars(cls))
     return next(map(digest, defaults), ABSENT)
@@ -101,17 +113,37 @@ def present_digest(owner: Owner, name: str) -> str:
     return digest(owner.values[name]) if name in owner.values else _class_default(owner.node, name)
 
 
-def _is_summary(value: Any) -> bool:
-    """Whether `value` is a number, a short label or a history of numbers. Arrays and texts may be samples."""
-    if isinstance(value, str):
-        return len(value) <= _LONGEST_LABEL
-    if isinstance(value, dict):
-        return all(not isinstance(item, str) and _is_summary(item) for item in value.values())
-    if isinstance(value, (list, tuple, set, frozenset, deque)):
-        return all(not isinstance(item, (str, list)) and _is_summary(item) for item in value)
+def _is_number(value: Any) -> bool:
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return value.ndim == 0
-    return value is None or isinstance(value, (int, float, np.generic, enum.Enum, pathlib.Path))
+    return value is None or isinstance(value, (int, float, np.generic, enum.Enum))
+
+
+def _is_record(value: Any) -> bool:
+    """One entry of a history, such as a step with its scores."""
+    if isinstance(value, dict):
+        return all(map(_is_number, value.values()))
+    return _is_number(value) or (
+        isinstance(value, tuple) and len(value) <= _LONGEST_RECORD and all(map(_is_number, value))
+    )
+
+
+def _is_history(value: Any) -> bool:
+    return isinstance(value, (list, tuple, set, frozenset, deque)) and all(map(_is_record, value))
+
+
+def _is_summary(value: Any) -> bool:
+    """Whether `value` is a number, a short label or a history of numbers. Arrays and texts may be samples."""
+    if isinstance(value, (str, pathlib.Path)):
+        return isinstance(value, pathlib.Path) or len(value) <= _LONGEST_LABEL
+    if isinstance(value, dict):
+        return all(_is_record(item) or _is_history(item) for item in value.values())
+    return _is_number(value) or _is_history(value) or clock_of(value) is not None
+
+
+def _vector_length(value: Any) -> int:
+    is_vector = type(value) in (torch.Tensor, np.ndarray) and value.ndim == 1
+    return len(value) if is_vector else 0
 
 
 def _filled(value: Any) -> int:
@@ -134,6 +166,18 @@ def _is_opened_lazily(value: Any, start: str) -> bool:
     return not (callable(value) or is_generator(value) or digest(value) == ITERATOR)
 
 
+def _encoded(value: Any, encoder: Encoder) -> Encoded | None:
+    with contextlib.suppress(NotPlainError):
+        return encoder.encode(value)
+    return None
+
+
+def _settings(owner: Owner) -> dict[str, str]:
+    """The digests of an object's numbers and labels. Paths are left out, since data may be moved."""
+    scalars = {name: value for name, value in owner.values.items() if type(value) in SCALARS}
+    return {name: digest(value) for name, value in scalars.items() if not (isinstance(value, str) and "/" in value)}
+
+
 class Inventory:
     """Follows the attributes of the objects that `owners` gives by path. Only those `of_data` can be caches."""
 
@@ -145,6 +189,9 @@ class Inventory:
         self._owner_ids: dict[str, int] = {}
         self._before_start: dict[Key, str] = {}
         self._inherited: dict[Key, list[str]] = {}
+        self._after_fetches: dict[str, dict[str, str]] = {}
+        self._set_by_hooks: set[Key] = set()
+        self._left_out: set[tuple[int, str]] = set()
         self._left_by_validation: dict[Key, tuple[str, int]] = {}  # the digest and the id of each value
 
     @property
@@ -167,13 +214,21 @@ class Inventory:
     def _facts(self, value: Any) -> _Start:
         if self._of_data and isinstance(value, (list, dict)):
             return _Start(id(value), len(value), _filled(value))
-        return _Start(id(value))
+        return _Start(id(value), _vector_length(value))
 
     def inherit(self, change: Change) -> None:
         """Go on from an earlier run's change, so that the next checkpoint still compares with the first start."""
         self._inherited[change.key] = change.given
         if change.by_validation:
             self._left_by_validation[change.key] = (change.saved, 0)
+
+    def note_fetching(self, *, has_ended: bool) -> None:
+        """What changes between two epochs' batches is a hook's work, such as new pseudo-labels, and not a cache."""
+        self._after_fetches = {path: digests for path, (_, digests) in self.read().items()} if has_ended else {}
+
+    def leave_out(self, node: Any, name: str) -> None:
+        """Never count this attribute as changed."""
+        self._left_out.add((id(node), name))
 
     def read(self) -> Reading:
         return {path: (owner, _digests(owner)) for path, owner in self.owners().items()}
@@ -199,12 +254,14 @@ class Inventory:
         earlier = defaultdict(set)
         for path, name in (*self._inherited, *self._before_start):
             earlier[path].add(name)
-        for path, (owner, digests) in (reading or self.read()).items():
+        reading = reading or self.read()
+        weights = weights_of({path: owner for path, (owner, _) in reading.items()})
+        for path, (owner, digests) in reading.items():
             names = set(earlier.get(path, ()))
             if path in self._start:
                 names.update(name for name, _ in digests.items() ^ self._start[path].items())
                 names.update(name for name, text in digests.items() if text == ITERATOR)
-            found += filter(None, (self._change(path, owner, name, encoder) for name in sorted(names)))
+            found += filter(None, (self._change(path, owner, name, encoder, weights) for name in sorted(names)))
         return found
 
     def _given(self, path: str, owner: Owner, name: str) -> list[str]:
@@ -216,27 +273,40 @@ class Inventory:
         start = self._start[path].get(name) or _class_default(owner.node, name)
         return [self._before_start[key], start] if key in self._before_start else [start]
 
-    def _change(self, path: str, owner: Owner, name: str, encoder: Encoder) -> Change | None:
+    def _change(self, path: str, owner: Owner, name: str, encoder: Encoder, weights: Weights) -> Change | None:
         given = self._given(path, owner, name)
-        value = owner.values.get(name)
-        saved = present_digest(owner, name)
-        if saved == ITERATOR:
-            saved = USED_ITERATOR
-        if set(given) == {saved}:
+        saved = present_digest(owner, name).replace(ITERATOR, USED_ITERATOR)
+        if set(given) == {saved} or (id(owner.node), name) in self._left_out:
             return None
-        by_validation = self._is_left_by_validation((path, name), saved, value)
-        start = self._start_facts.get((path, name), _Start())
-        is_cache = self._of_data and (
-            by_validation or _is_filled_with_samples(value, start) or _is_opened_lazily(value, given[0])
-        )
-        encoded = None
         if name not in owner.values:
-            encoded = REMOVED
-        elif not is_cache and (not by_validation or _is_summary(value)):
-            with contextlib.suppress(NotPlainError):
-                encoded = encoder.encode(value)
-        in_place = start.identity == id(value)
-        return Change(path, name, given, saved, encoded, in_place, by_validation, is_cache)
+            return Change(path, name, given, saved, REMOVED)
+        value = owner.values[name]
+        start = self._start_facts.get((path, name), _Start())
+        by_validation = name != STATE_DICT and self._is_left_by_validation((path, name), saved, value)
+        change = Change(path, name, given, saved, None, start.identity == id(value), by_validation)
+        if self._of_data:
+            return self._with_data_value(change, owner, start, encoder)
+        # A vector that has kept its length, such as the weights of the classes, is no sample either.
+        is_safe = not by_validation or _is_summary(value) or 0 < start.length == _vector_length(value)
+        # A copy in place of a view of the weights would no longer follow them.
+        return (
+            replace(change, value=_encoded(value, encoder)) if is_safe and not weights.are_viewed_by(value) else change
+        )
+
+    def _with_data_value(self, change: Change, owner: Owner, start: _Start, encoder: Encoder) -> Change:
+        value = owner.values[change.name]
+        if self._after_fetches.get(change.owner, {}).get(change.name, change.saved) != change.saved:
+            self._set_by_hooks.add(change.key)
+        if change.key not in self._set_by_hooks and (change.by_validation or _is_filled_with_samples(value, start)):
+            return replace(change, is_cache=True)
+        encoded = _encoded(value, encoder)
+        if encoded is None:
+            return replace(change, is_cache=_is_opened_lazily(value, change.given[0]))
+        if change.given[0] not in _EMPTY:
+            return replace(change, value=encoded)
+        at_start = self._start.get(change.owner, {})
+        settings = {name: text for name, text in _settings(owner).items() if at_start.get(name) == text}
+        return replace(change, value=encoded, made_from=settings)
 
     def _is_left_by_validation(self, key: Key, present: str, value: Any) -> bool:
         """Training may have assigned another value since. What it has only added to still holds the validation's."""

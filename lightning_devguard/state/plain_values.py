@@ -1,5 +1,7 @@
 """Turn an attribute's value into data that `weights_only=True` accepts, and back, without losing its type."""
 
+import abc
+import datetime
 import enum
 import json
 import pathlib
@@ -7,15 +9,20 @@ import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from types import MemberDescriptorType
+from typing import Any, Generic
 
 import numpy as np
 import torch
 
+from lightning_devguard.state.clocks import CLOCKS, clock_of
 from lightning_devguard.state.objects import SCALARS
+from lightning_devguard.state.ownership import installed_package, is_users
+from lightning_devguard.state.tree import stored_attributes
 
 # The kind of a value, and its data.
 Encoded = tuple[str, Any]
+CLOCK = "clock"
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -55,6 +62,36 @@ def _enum_member(module: str, name: str, value: Any) -> Any:
     return cls(value)
 
 
+def _is_simple_class(cls: Any) -> bool:
+    """Whether an instance is all in its attributes, and can be made without running any code of the class."""
+    if not isinstance(cls, type) or not is_users(cls) or installed_package(cls.__module__) or hasattr(cls, "__del__"):
+        return False
+    if issubclass(cls, tuple):
+        return hasattr(cls, "_fields")
+    return all(is_users(base) or base in (object, abc.ABC, Generic) for base in cls.__mro__)
+
+
+def _instance(module: str, name: str, content: Any) -> Any:
+    cls = _find_class(module, name)
+    if not _is_simple_class(cls):
+        raise NotPlainError(f"{module}.{name} is not a class of this project")
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, content)
+    instance = object.__new__(cls)
+    set_attributes(instance, content)
+    return instance
+
+
+def set_attributes(instance: Any, attributes: dict[str, Any]) -> None:
+    """Also slots and the fields of a frozen dataclass. No property runs."""
+    for name, value in attributes.items():
+        slot = getattr(type(instance), name, None)
+        if isinstance(slot, MemberDescriptorType):
+            slot.__set__(instance, value)
+        else:
+            vars(instance)[name] = value
+
+
 class Encoder:
     """Encodes values until they add up to `budget` bytes. A value that is refused uses up nothing."""
 
@@ -72,6 +109,8 @@ class Encoder:
     def _encode(self, value: Any) -> Encoded:
         cls = type(value)
         self._spend(_BYTES_PER_VALUE)
+        if (clock := clock_of(value)) is not None:
+            return CLOCK, clock
         if cls in SCALARS or (cls is list and len(value) < self._left and SCALARS.issuperset(map(type, value))):
             text = json.dumps(value)
             self._spend(len(text))
@@ -80,6 +119,8 @@ class Encoder:
             return self._encode_array(value)
         if cls in _GENERATORS:
             return "generator", _full_name(cls)
+        if cls is datetime.timedelta:
+            return "timedelta", (value.days, value.seconds, value.microseconds)
         if issubclass(cls, pathlib.Path):
             return "path", str(value)
         if issubclass(cls, enum.Enum) and _find_class(cls.__module__, cls.__qualname__) is cls:
@@ -107,7 +148,15 @@ class Encoder:
             return "deque", (value.maxlen, self._encode(list(value)))
         if cls is defaultdict and value.default_factory in _FACTORIES.values():
             return "defaultdict", (value.default_factory.__name__, self._encode(dict(value)))
-        raise NotPlainError(f"{cls.__name__} is not plain data")
+        return self._encode_object(value)
+
+    def _encode_object(self, value: Any) -> Encoded:
+        """An instance of one of the user's own simple classes, such as a meter or a named tuple."""
+        cls = type(value)
+        if not _is_simple_class(cls) or _find_class(cls.__module__, cls.__qualname__) is not cls:
+            raise NotPlainError(f"{cls.__name__} is not plain data")
+        content = list(value) if issubclass(cls, tuple) else stored_attributes(value)
+        return "object", (cls.__module__, cls.__qualname__, self._encode(content))
 
     def _spend(self, nbytes: int) -> None:
         if nbytes > self._left:
@@ -125,6 +174,10 @@ def decode(encoded: Encoded, device: torch.device) -> Any:
     decoders: dict[str, Callable[[], Any]] = {
         "json": lambda: json.loads(data),
         "enum": lambda: _enum_member(data[0], data[1], decode(data[2], device)),
+        "object": lambda: _instance(data[0], data[1], decode(data[2], device)),
+        # A timer starts again, as it does in any new process.
+        CLOCK: lambda: CLOCKS[data](),
+        "timedelta": lambda: datetime.timedelta(*data),
         "path": lambda: pathlib.Path(data),
         "deque": lambda: deque(decode(data[1], device), data[0]),
         "defaultdict": lambda: defaultdict(_FACTORIES[data[0]], decode(data[1], device)),

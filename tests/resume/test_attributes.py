@@ -6,7 +6,9 @@ import itertools
 import re
 import signal
 import time
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ from torch.utils.data import DataLoader, Subset
 from lightning_devguard import DeviceGuard, latest_checkpoint
 from lightning_devguard.resume.put_back import PutBack
 from lightning_devguard.state import inventory as inventories
+from lightning_devguard.state.clocks import clock_of
 from lightning_devguard.state.digests import digest
 from lightning_devguard.state.inventory import Inventory, Owner
 from lightning_devguard.state.plain_values import Encoder, decode
@@ -90,11 +93,6 @@ def test_what_training_changed_is_put_back_and_what_the_user_changed_is_kept():
 
 def test_a_value_that_the_user_has_restored_needs_no_word():
     assert resume({"count": 0}, sets(count=7), {"count": 7}) == ({"count": 7}, [], {})
-
-
-def test_a_clock_reading_is_no_cause_for_a_warning():
-    _, _, findings = resume({"since": time.time() - 9}, sets(since=time.time() - 5), {"since": time.time()})
-    assert findings["attribute-kept"].severity == "note"
 
 
 def test_a_removed_attribute_is_removed_again():
@@ -330,3 +328,183 @@ def test_a_cache_that_validation_shares_stays_out_of_the_file_and_is_no_cause_fo
 
     assert stopped_and_resumed(build, stop=stop) == (True, [])
     assert not any(X[30].numpy().tobytes() in path.read_bytes() for path in Path("run").glob("*.ckpt"))
+
+
+@pytest.mark.parametrize("clock", [time.time, time.monotonic, datetime.now])
+def test_a_timer_starts_again(clock):
+    saved = next(reading for reading in iter(clock, None) if clock_of(reading))
+    values, _, findings = resume(
+        {"lazy": None, "since": clock()}, sets(lazy=saved, since=saved), {"lazy": None, "since": 0}
+    )
+    assert values["lazy"] > saved
+    assert (values["since"], findings) == (0, {})
+
+
+def test_a_number_that_a_clock_could_have_shown_is_put_back():
+    total = round(time.monotonic() - 0.002, 3)
+    assert resume({"total": 0}, sets(total=total), {"total": 0})[0] == {"total": total}
+
+
+@dataclass
+class Meter:
+    total: float = 0.0
+
+
+@dataclass(slots=True)
+class Settings:
+    temperature: float = 1.0
+
+
+Output = namedtuple("Output", "loss count")
+
+
+def test_the_users_own_simple_objects_come_back():
+    def train(node):
+        node.meter = Meter(2.5)
+        node.outputs.append(Output(0.5, 4))
+        node.settings.temperature = 0.1
+
+    start = {"meter": None, "outputs": [], "settings": Settings()}
+    values, _, findings = resume(start, train, {"meter": None, "outputs": [], "settings": (own := Settings())})
+    assert (values, findings) == ({"meter": Meter(2.5), "outputs": [Output(0.5, 4)], "settings": Settings(0.1)}, {})
+    assert values["settings"] is own
+
+
+def test_a_file_cannot_make_an_instance_of_a_librarys_class():
+    with pytest.raises(ValueError, match="not a class of this project"):
+        decode(("object", ("subprocess", "Popen", ("dict", []))), CPU)
+
+
+def test_what_a_signal_handler_sets_is_not_put_back():
+    class Graceful(pl.Callback):
+        preempted = False
+
+        def on_fit_start(self, *args):
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "preempted", True))
+
+        def on_train_batch_end(self, trainer, *args):
+            trainer.should_stop = self.preempted
+
+    previous = signal.getsignal(signal.SIGTERM)
+    try:
+        assert stopped_and_resumed(Noisy, lambda: [Graceful()]) == (True, [])
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def test_what_the_data_made_from_a_setting_does_not_outlast_a_change_of_it():
+    class Lazy:
+        def __init__(self, size):
+            self.size, self.batches = size, None
+
+        def __len__(self):
+            return 32 // self.size
+
+        def __iter__(self):
+            self.batches = self.batches or [list(range(at, at + self.size)) for at in range(0, 32, self.size)]
+            return iter(self.batches)
+
+    fit(Noisy(lambda: DataLoader(Samples(), batch_sampler=Lazy(8))))
+    model = Noisy(lambda: DataLoader(Samples(), batch_sampler=Lazy(4)))
+    guard = fit(model, ckpt_path=portable(0), max_epochs=2)
+    assert {len(batch) for batch in model.seen} == {4}
+    assert found(guard, "attribute-kept")[0].path.endswith(".batches")
+
+
+def test_class_weights_that_a_validation_updates_are_put_back():
+    class Weighting(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.weights = torch.ones(8)
+
+        def forward(self, x):
+            return super().forward(x) * self.weights
+
+        def on_validation_epoch_end(self):
+            self.weights = self.weights * 0.9
+
+    assert stopped_and_resumed(Weighting) == (True, [])
+
+
+def test_an_average_that_is_too_large_for_the_file_is_named(monkeypatch):
+    monkeypatch.setattr(inventories, "BUDGET_BYTES", 3000)
+    is_exact, (finding,) = stopped_and_resumed(Noisy, lambda: [Averaging()])
+    assert not is_exact
+    assert "Averaging#0.copy" in finding.message
+
+
+class Clipping(Noisy):
+    views = None
+
+    def on_train_batch_end(self, *args):
+        self.views = self.views or [parameter.data for parameter in self.parameters()]
+        for view in self.views:
+            view.clamp_(-0.1, 0.1)
+
+
+def test_views_of_the_weights_do_not_come_back_as_copies():
+    assert stopped_and_resumed(Clipping)[0]
+
+
+def test_a_nested_dict_that_two_objects_share_stays_shared():
+    shared = {"noise": 1.0}
+    values, _, _ = resume(
+        {"all": {"data": {"noise": 1.0}}}, lambda node: node.all["data"].update(noise=0.5), {"all": {"data": shared}}
+    )
+    assert values["all"]["data"] is shared
+    assert shared == {"noise": 0.5}
+
+
+def test_a_validations_list_of_outputs_does_not_hold_back_its_best_score():
+    class Collecting(Noisy):
+        best = 9.0
+
+        def forward(self, x):
+            return super().forward(x) * self.best
+
+        def on_validation_epoch_start(self):
+            self.outputs = []
+
+        def on_validation_batch_end(self, outputs, batch, *args):
+            self.outputs.append(batch[0])
+            self.best *= 0.9
+
+    assert stopped_and_resumed(Collecting) == (True, [])
+
+
+def test_a_copy_of_the_first_weights_is_said_to_differ():
+    class Anchored(Noisy):
+        def on_train_start(self):
+            self.anchor = [parameter.detach().clone() for parameter in self.parameters()]
+
+    _, (finding,) = stopped_and_resumed(Anchored)
+    assert (finding.kind, finding.path) == ("attribute-kept", "model.anchor")
+
+
+def test_a_shards_number_does_not_return_without_its_rows():
+    class Sharded(Samples):
+        shard, rows = None, None
+
+        def __getitem__(self, index):
+            if self.shard != index // 32:
+                self.shard, self.rows = index // 32, {at: Samples()[at] for at in range(32)}
+            return self.rows[index]
+
+    assert stopped_and_resumed(lambda: Noisy(lambda: DataLoader(Sharded(), 8)), stop=4)[0]
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+def test_pseudo_labels_that_a_hook_adds_are_no_cache(stop):
+    class Labelled(Samples):
+        def __init__(self):
+            super().__init__()
+            self.extra = {}
+
+        def __getitem__(self, index):
+            return self.extra.get(index) or super().__getitem__(index)
+
+    class Labelling(Noisy):
+        def on_train_epoch_end(self):
+            self.trainer.train_dataloader.dataset.extra[self.current_epoch] = (torch.randn(16), torch.tensor(0), 0)
+
+    assert stopped_and_resumed(lambda: Labelling(lambda: DataLoader(Labelled(), 8)), stop=stop) == (True, [])

@@ -102,6 +102,7 @@ class DataTracker:
         earlier = self._place
         self.follow(None)
         place = self.before_iterators()
+        self._inventory.note_fetching(has_ended=False)
         iterators = fetching.iterator_reference(self._trainer)
         yield
         if earlier is not None and iterators() is fetching.iterator_reference(self._trainer)():
