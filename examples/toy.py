@@ -1,4 +1,4 @@
-"""The model and data that the examples share: eight clusters of points, so chance is 0.125."""
+"""The model and data that the examples and the manual share: eight overlapping clusters of points."""
 
 from typing import Any
 
@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset
 def loaders(batch_size: int = 32) -> tuple[DataLoader, DataLoader]:
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(640) % 8
-    points = 2 * torch.randn(8, 16, generator=generator)[labels] + torch.randn(640, 16, generator=generator)
-    train, val = TensorDataset(points[:512], labels[:512]), TensorDataset(points[512:], labels[512:])
+    centres = 0.8 * torch.randn(8, 16, generator=generator)
+    points = centres[labels] + torch.randn(640, 16, generator=generator)
+    train = TensorDataset(points[:512], labels[:512])
+    val = TensorDataset(points[512:], labels[512:])
     return DataLoader(train, batch_size, shuffle=True), DataLoader(val, batch_size)
 
 
@@ -38,10 +40,14 @@ class Classifier(pl.LightningModule):
         return self.net(x)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
-        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+        points, labels = batch
+        return nn.functional.cross_entropy(self(points), labels)
 
     def validation_step(self, batch: list[Tensor]) -> None:
-        self.log("val_acc", (self(batch[0]).argmax(1) == batch[1]).float().mean(), sync_dist=True)
+        points, labels = batch
+        logits = self(points)
+        self.log("val_loss", nn.functional.cross_entropy(logits, labels), sync_dist=True)
+        self.log("val_acc", (logits.argmax(1) == labels).float().mean(), sync_dist=True)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.Adam(self.parameters(), self.hparams["lr"])
