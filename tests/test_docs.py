@@ -60,7 +60,9 @@ def is_shown(printed, shown, numbers):
     if match is None:
         return False
     decimals = [special for special in parts[1::2] if special != "..."]
-    return all(numbers.setdefault(decimal, found) == found for decimal, found in zip(decimals, match.groups(), strict=True))
+    return all(
+        numbers.setdefault(decimal, found) == found for decimal, found in zip(decimals, match.groups(), strict=True)
+    )
 
 
 def output_of(action):
@@ -68,7 +70,8 @@ def output_of(action):
     output = io.StringIO()
     with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), contextlib.suppress(SystemExit):
         action()
-    return output.getvalue().replace(f"{Path.cwd()}{os.sep}", "")
+    text = re.sub(r"DeviceGuard: waiting for .*\n", "", output.getvalue())  # only a slow machine says that
+    return text.replace(f"{Path.cwd()}{os.sep}", "")
 
 
 def forget_saved_files():

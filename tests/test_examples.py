@@ -117,7 +117,7 @@ def test_the_cli_shows_the_arguments_with_their_help(run, capsys):
     with pytest.raises(SystemExit):
         run("train.py", "fit", "--config", CONFIGS / "strict.yaml", "--print_config")
     (guard,) = yaml.safe_load(capsys.readouterr().out)["trainer"]["callbacks"]
-    assert len(guard["init_args"]) == 13
+    assert len(guard["init_args"]) == 15
     assert (guard["init_args"]["on_divergence"], guard["init_args"]["keep_last"]) == ("raise", 2)
     with pytest.raises(SystemExit):
         run("train.py", "fit", "--trainer.callbacks.help=lightning_devguard.DeviceGuard")
