@@ -15,7 +15,7 @@ from lightning_devguard.parity.data_summary import DataComparison, Relation
 from lightning_devguard.parity.evidence import Evidence
 from lightning_devguard.parity.protocol import CheckResult
 from lightning_devguard.parity.recorded_scores import Drop, Score, with_directions, without_stage, worst_drop
-from lightning_devguard.parity.report import unverified
+from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.parity.report_files import StoredReport
 from lightning_devguard.vector.explain import CODE_CHANGED, OTHER_WEIGHTS
 
@@ -76,6 +76,17 @@ def _drop(record: StoredReport | None, now: Evaluation, data: DataComparison) ->
     return drop if drop is not None and drop.share > _SMALL_DROP else None
 
 
+def can_be_repeated(report: ParityReport) -> bool:
+    """Whether an earlier report on the same file and model may stand for a new check, whatever the data is now."""
+    is_about_data = any(finding.kind in (DATA_CHANGED, WORSE_THAN_RECORDED) for finding in report.findings)
+    return report.verdict != "unverified" and not is_about_data
+
+
+def has_dropped(record: StoredReport | None, scores: Mapping[str, float]) -> bool:
+    drop = worst_drop(with_directions(record.scores if record else {}), scores, any_stage=False)
+    return drop is not None and drop.share > _SMALL_DROP
+
+
 def blaming_the_live_model(now: Evaluation) -> list[Finding]:
     """The worker's findings. If the file still loads as the trained model, it is the live model that differs."""
     if now.evidence.held != "pass":
@@ -95,8 +106,9 @@ def blaming_the_live_model(now: Evaluation) -> list[Finding]:
 def _data_changed(data: DataComparison, drop: Drop | None) -> Finding:
     """Without a drop this is only a note, since validation data may be augmented or corrupted on purpose."""
     changed = format_names(data.changed)
-    message = f"The data has changed: the first samples are those that the file was validated on, but {changed} differs"
-    message += f" while {format_names(data.kept)} is the same." if data.kept else " in scale or offset."
+    message = f"The data has changed: the first samples are those that the file was validated on, but {changed} "
+    message += "differ" if data.changed[1:] else "differs"
+    message += f" while {format_names(data.kept)} is the same." if data.kept else " in scale, offset, size or order."
     message += f" {drop}." if drop else ""
     fix = f"prepare {changed} as in training: compare the transforms, the normalisation and the order of the classes."
     return Finding("warning" if drop else "note", DATA_CHANGED, data.changed[0], message, fix)
@@ -121,7 +133,7 @@ def _drop_on_the_same_data(drop: Drop, data: DataComparison, now: Evaluation) ->
 
 
 def _drop_on_other_data(drop: Drop) -> Finding:
-    message = f"{drop}. That was measured on other data, so a difference is to be expected."
+    message = f"{drop}. That was measured on other data, or in another order, so a difference is to be expected."
     return Finding("note", WORSE_THAN_RECORDED, drop.name, message)
 
 
@@ -174,14 +186,14 @@ def _all_close(pairs: Sequence[tuple[float, float]], tolerance: float) -> bool:
 
 def basis_of_evaluation(record: StoredReport | None, now: Evaluation) -> str:
     """Which code a `validate` or `test` has held against which record."""
-    reloaded = "Today's code, reloaded, was held against this call's model"
+    reloaded = "Today's code, reloaded, was compared with this call's model"
     if record is not None and record.failed_in_the_fit:
-        return f"{reloaded} and against the results in {record.title}."
+        return f"{reloaded} and with the results in {record.title}."
     if record is None or record.report.verdict != "pass":
         return f"{reloaded} only: no record of the file's training was found."
     if now.evidence.held:
-        return f"{reloaded} and against the test vector in {record.title}."
-    return f"{reloaded} and against the scores in {record.title}. No test vector could be used."
+        return f"{reloaded} and with the test vector in {record.title}."
+    return f"{reloaded} and with the scores in {record.title}. No test vector could be used."
 
 
 def with_later_causes(findings: Sequence[Finding], record: StoredReport | None, held: str) -> list[Finding]:

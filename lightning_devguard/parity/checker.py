@@ -13,13 +13,14 @@ from lightning_devguard.compat.events import Event, Events
 from lightning_devguard.files.filesystem import exists
 from lightning_devguard.files.manifest import SIDECAR_SUFFIX, CheckpointError
 from lightning_devguard.findings import FindingLog, echo, format_count
+from lightning_devguard.parity.against_record import can_be_repeated, has_dropped
 from lightning_devguard.parity.file_check import CheckJob, FinishedCheck, LiveFacts, Origin, Reload, already_written
 from lightning_devguard.parity.live_side import LiveSide, Recorded, folder_of_shards
 from lightning_devguard.parity.model_checkpoints import ModelCheckpoints
 from lightning_devguard.parity.publisher import Publisher
 from lightning_devguard.parity.queue import CheckQueue
 from lightning_devguard.parity.record.recorder import Recorder
-from lightning_devguard.parity.recorded_scores import model_checkpoint_scores
+from lightning_devguard.parity.recorded_scores import logged_numbers, model_checkpoint_scores
 from lightning_devguard.parity.reloader import Reloader
 from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.parity.report_files import CHECK_AGAIN, StoredReport, find_report
@@ -70,7 +71,7 @@ class ParityChecker:
         self._live: LiveSide | None = None
         self._queue: CheckQueue | None = None
         self._released: list[tuple[str, bool]] = []
-        self._loaded: tuple[str, Mapping[str, Any]] | None = None
+        self._loaded: tuple[str, Mapping[str, Any], ParityReport | None] | None = None
         self._patience_s = _SHORT_WAIT_S if trainer.state.fn == "fit" else _LONG_WAIT_S
         if trainer.state.fn != "fit" and self._checks_files:
             events.through(Event.CHECKPOINT_READ, self._load, "preparing to check ckpt_path")
@@ -237,12 +238,15 @@ class ParityChecker:
         checkpoint = load(checkpoint_path, *args, **kwargs)
         path = os.fspath(checkpoint_path)
         known = self._verdicts.recall(path, self._trainer.lightning_module)
-        if known is not None and known.verdict != "unverified":
-            self.publisher.add_other("ckpt_path", dataclasses.replace(known, basis=""))
-        else:
-            self._live = LiveSide(self._trainer, self._events, self._settings, self._run_id)
+        known = dataclasses.replace(known, basis="") if known is not None and can_be_repeated(known) else None
+        if known is not None and self._trainer.state.fn == "test":
+            self.publisher.add_other("ckpt_path", known)
+            return checkpoint
+        # A validation is recorded even if the file is known, since its scores may call for a new check.
+        self._live = LiveSide(self._trainer, self._events, self._settings, self._run_id)
+        self._loaded = (path, checkpoint, known)
+        if known is None:
             self._started_queue()
-            self._loaded = (path, checkpoint)
         return checkpoint
 
     @contextlib.contextmanager
@@ -251,7 +255,7 @@ class ParityChecker:
         if self._loaded is None or self._live is None:
             yield
             return
-        path, checkpoint = self._loaded
+        path, checkpoint, known = self._loaded
         self._loaded = None
         after_evaluating = self._live.before_evaluating(checkpoint)
         file_scores = {}
@@ -264,6 +268,9 @@ class ParityChecker:
         live = dataclasses.replace(recorded.live, logger_step=recorded.live.step or 0, file_scores=file_scores)
         reload = recorded.reload(is_beside_the_file=False)
         record = self._find_record(path)
+        if known is not None and not has_dropped(record, logged_numbers(live.logged)):
+            self.publisher.add_other("ckpt_path", known)
+            return
         self._started_queue().submit(
             CheckJob(Origin.CKPT_PATH, already_written(path), live, reload, "ckpt_path", record=record)
         )

@@ -19,7 +19,8 @@ _LEAST_SAMPLES = 16
 _MOST_FIELDS = 16
 # A cast to half precision, or another device's resizing, moves a field by less than this.
 _SAME_WITHIN = 0.02
-_LEAST_CORRELATION = 0.95
+# The least correlation of each kind of pattern. The means say less about the samples, so they must agree better.
+_LEAST_CORRELATION = {"pattern": 0.95, "means": 0.99}
 
 
 class Relation(enum.Enum):
@@ -73,17 +74,28 @@ def _can_stack(rows: list[Tensor]) -> bool:
 
 
 def _field(samples: Tensor) -> dict[str, Any]:
-    """`pattern` is how the samples differ from each other, whatever their scale. It tells them from other samples."""
+    """Two patterns tell these samples from others, whatever their scale.
+
+    `pattern` is how their values differ from each other. `means` is how each one's mean differs from the one before,
+    which stays the same when channels or columns are reordered, and when an image is flipped or resized.
+    """
     values = samples.float().nan_to_num(0.0, 0.0, 0.0)
     whole = sketch([values], LAYER_WIDTH)
-    pattern = sketch([values - values.mean(0)], LAYER_WIDTH)
-    is_telling = pattern.norm > 1e-3 * whole.norm and not _is_regular(values)
+    means = values.reshape(len(values), -1).mean(1)
+    spread = whole.norm / math.sqrt(values[0].numel())
     return {
         "shape": list(samples.shape),
         "norm": _rounded(whole.norm),
         "sums": [_rounded(value) for value in whole.sums],
-        "pattern": [_rounded(value / pattern.norm) for value in pattern.sums] if is_telling else None,
+        "pattern": None if _is_regular(values) else _pattern(values - values.mean(0), whole.norm),
+        "means": None if _is_regular(means) else _pattern(means.diff(), spread),
     }
+
+
+def _pattern(differences: Tensor, scale: float) -> list[float] | None:
+    """None if the differences are so small beside `scale` that they may be rounding."""
+    pattern = sketch([differences], LAYER_WIDTH)
+    return [_rounded(value / pattern.norm) for value in pattern.sums] if pattern.norm > 1e-3 * scale else None
 
 
 def _is_regular(values: Tensor) -> bool:
@@ -129,10 +141,11 @@ def _is_same(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
 
 
 def _has_same_pattern(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:
-    if not a["pattern"] or not b["pattern"]:
-        return False
-    lengths = np.linalg.norm(a["pattern"]) * np.linalg.norm(b["pattern"])
-    return bool(np.dot(a["pattern"], b["pattern"]) > _LEAST_CORRELATION * lengths)
+    return any(_correlation(a.get(key), b.get(key)) > least for key, least in _LEAST_CORRELATION.items())
+
+
+def _correlation(a: list[float] | None, b: list[float] | None) -> float:
+    return float(np.dot(a, b) / (np.linalg.norm(a) * np.linalg.norm(b))) if a and b else 0.0
 
 
 def _may_be_as_long(a: Mapping[str, Any], b: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 from lightning_devguard.files.manifest import REPORT_SUFFIX, SIDECAR_SUFFIX
 from lightning_devguard.findings import Finding, FindingLog, format_error
 from lightning_devguard.parity import report_files
+from lightning_devguard.parity.against_record import WORSE_THAN_RECORDED
 from lightning_devguard.parity.evidence import Evidence
 from lightning_devguard.parity.file_check import FinishedCheck, Origin
 from lightning_devguard.parity.recorded_scores import logged_numbers
@@ -20,6 +21,8 @@ from lightning_devguard.save.folder import Folder
 
 def adds_to_the_record(report: ParityReport, record: StoredReport | None) -> bool:
     """Whether a check is worth storing. Once a file has passed, only a pass that brings a missing test vector is."""
+    if any(finding.kind == WORSE_THAN_RECORDED and finding.severity != "note" for finding in report.findings):
+        return False  # as a record, it would pass the code that is in doubt and fail the original
     if record is None or record.report.verdict != "pass":
         return True
     return report.verdict == "pass" and record.test_vector is None

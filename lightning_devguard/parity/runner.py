@@ -25,8 +25,8 @@ from lightning_devguard.parity.report_store import ReportStore, adds_to_the_reco
 # How many results are kept for a ModelCheckpoint's file to share. Each holds a test vector.
 _MOST_SHARED = 200
 _SCRATCH_SIDECAR = "users_sidecar"
-_IN_THE_FIT = "The fit's own code, reloaded, was held against the live model."
-_AFTER_THE_FIT = "Today's code, reloaded, was held against what the fit recorded."
+_IN_THE_FIT = "The fit's own code, reloaded, was compared with the live model."
+_AFTER_THE_FIT = "Today's code, reloaded, was compared with what the fit recorded."
 _DELETED = unverified("file", "the file was deleted before its check had finished", expected=True)
 
 
@@ -37,7 +37,7 @@ def _held_against_its_record(job: CheckJob, result: CheckResult) -> tuple[list[F
         findings = against_record.blaming_the_live_model(now) + against_record.findings_against(job.record, now)
         return findings, against_record.basis_of_evaluation(job.record, now)
     except Exception as error:
-        reason = f"it could not be held against the file's record ({format_error(error)})"
+        reason = f"it could not be compared with the file's record ({format_error(error)})"
         return [*result.findings, unverified("record", reason)], ""
 
 

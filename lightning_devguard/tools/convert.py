@@ -29,6 +29,9 @@ from lightning_devguard.tools import replaced_objects
 from lightning_devguard.tools.file_record import FileRecord, find_record
 from lightning_devguard.tools.sanitize import Change, sanitize
 
+_NO_WEIGHT = "dropped: only weights are kept"
+_MOST_NAMES = 20
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -46,7 +49,11 @@ class Conversion:
 
     def __str__(self) -> str:
         lines = [f"Wrote {self.target} from {self.source}."]
-        lines += [f"  {change.path}: {change.what}" for change in self.changes] or ["  Nothing had to change."]
+        lines += [f"  {change.path}: {change.what}" for change in self.changes if change.what != _NO_WEIGHT]
+        if left_out := [change.path for change in self.changes if change.what == _NO_WEIGHT]:
+            lines.append(f"  Only the weights are kept, so these are dropped: {format_names(left_out, _MOST_NAMES)}")
+        if not self.changes:
+            lines.append("  Nothing had to change.")
         if self.carries:
             lines.append(f"It carries: {', '.join(self.carries)}.")
         for finding in self.findings:
@@ -154,7 +161,7 @@ def _only_weights(content: Any, changes: list[Change], source: str) -> tuple[dic
     locations = [weights.location for weights in chosen]
     kept = ("the file", "keys", *map(_path, locations))
     changes = [change for change in changes if change.path in kept or change.path.startswith(kept[2:])]
-    changes += [Change(path, "dropped: only weights are kept") for path in _dropped_paths(content, locations, ())]
+    changes += [Change(path, _NO_WEIGHT) for path in _dropped_paths(content, locations, ())]
     tensors: dict[str, torch.Tensor] = {}
     addresses: set[int] = set()
     for weights in chosen:

@@ -67,7 +67,7 @@ def _nothing_to_go_by(path: str, is_portable: bool, record: StoredReport | None)
         )
     found = "no report on it was found" if record is None else "its stored report has no test vector and no sidecar"
     return CheckpointError(
-        f"{path} has no record of a live model to be held against: {found}.",
+        f"{path} has no record of a live model to be compared with: {found}.",
         f"pass the guard's folder as --dir, or {CHECK_AGAIN}",
     )
 
@@ -83,7 +83,7 @@ def _findings(result: CheckResult, record: StoredReport | None) -> list[Finding]
 def _basis(result: CheckResult, sidecar: str, record: StoredReport | None) -> str:
     if not result.digest:
         return ""
-    basis = f"The file was reloaded here, and held against the live model's results in {sidecar}"
+    basis = f"The file was reloaded here, and compared with the live model's results in {sidecar}"
     if record is not None and Evidence.from_plain(result.evidence).held:
         return f"{basis} and the test vector in {record.title}."
     return f"{basis}."

@@ -6,8 +6,9 @@ import os
 import torch
 from torch import nn
 
+from lightning_devguard.compat.fabric import unwrap_fabric
 from lightning_devguard.compat.writes import ReadOnly
-from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.record.clone import restore_module_on_exit
 from lightning_devguard.parity.record.precision import strict_precision
 from lightning_devguard.parity.report import UNVERIFIED, ParityReport
@@ -43,6 +44,9 @@ def verify(model: nn.Module, path: str | os.PathLike[str]) -> ParityReport:
     if not isinstance(model, nn.Module):
         raise TypeError(f"verify expects a loaded nn.Module first, then the file's path; got {type(model).__name__}.")
     path = os.fspath(path)
+    model, _ = unwrap_fabric(model)
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        model = model.module  # the wrapper would scatter the input, or wait for the other processes
     return hold_against_record(model, path, find_report(path))
 
 
@@ -77,9 +81,11 @@ def hold_against_record(model: nn.Module, path: str, record: StoredReport | None
         outcome = _hold_without_a_trace(model, from_plain(record.test_vector))
     except VectorError as error:
         return ParityReport.of([_unverified(path, f"the test vector in {record.title} {error}")], checkpoint=path)
+    except Exception as error:
+        outcome = Outcome(obstacle=f"the test vector could not be run ({format_error(error)})")
     findings = [*outcome.findings, *([_unverified(path, outcome.obstacle)] if outcome.obstacle else [])]
     scalars = {} if outcome.error is None else {"output_error": outcome.error}
-    basis = f"The loaded {type(model).__name__} was held against the test vector in {record.title}."
+    basis = f"The loaded {type(model).__name__} was compared with the test vector in {record.title}."
     return ParityReport.of(findings, scalars, path, record.report.epoch, record.report.step, basis)
 
 

@@ -1,11 +1,12 @@
 """Name the first layer that differs from the test vector, and say whether its weights or its code are the cause."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.findings import Finding, format_names
+from lightning_devguard.findings import Finding, dtype_name, format_names
 from lightning_devguard.state import modules
 from lightning_devguard.vector import layers as layer_facts
 from lightning_devguard.vector.format import Layer, TestVector
@@ -18,6 +19,8 @@ CODE_CHANGED = "code-changed"
 OTHER_WEIGHTS = "other-weights"
 TRAIN_MODE = "train-mode"
 _SAME_WEIGHTS = 1e-5
+_LOAD_THE_WEIGHTS = "load this file's weights with load_model(model, path), which accounts for every key."
+_RESTORE = "restore {} that the file was trained with, or train again with the new ones."
 
 
 def _effect(subject: Subject, now: Trace, error: float, limit: float) -> str:
@@ -61,8 +64,7 @@ def _has_other_values(recorded: Layer, tensors: list[Tensor] | None) -> bool:
 
 def _other_weights(subject: Subject, path: str, effect: str) -> Finding:
     message = f"{_named(subject, path)} has other weights than the file. {effect}"
-    fix = "load this file's weights with load_model(model, path), which accounts for every key."
-    return Finding("error", OTHER_WEIGHTS, subject.own_name(path) or "forward", message, fix)
+    return Finding("error", OTHER_WEIGHTS, subject.own_name(path) or "forward", message, _LOAD_THE_WEIGHTS)
 
 
 def other_embeddings(subject: Subject, vector: TestVector) -> Finding | None:
@@ -102,16 +104,38 @@ def _where(subject: Subject, vector: TestVector, now: Trace, first: str) -> str:
     return f"{found}, so the change is in that layer or in the code that leads to it."
 
 
+def _swap(recorded: Layer, layer: nn.Module | None) -> str:
+    """Such as "was ReLU and is now GELU", if one of torch's activations has replaced another."""
+    old = recorded.kind.partition("(")[0]
+    new = type(layer).__name__
+    is_swapped = old != new and layer_facts.is_activation(old) and layer_facts.is_activation(new)
+    return f"was {old} and is now {new}" if is_swapped else ""
+
+
+def change_beyond_the_probes(layers: Mapping[str, nn.Module], vector: TestVector, part: str) -> tuple[Finding, ...]:
+    """An error for a layer that validation ran and no probe does, such as a second head, if it has plainly changed."""
+    reached = {path for probe in vector.probes for path in (probe.path, *probe.layer_outputs)}
+    reached |= {holder for probe in vector.probes for holder in layer_facts.ancestors(probe.path)}
+    for path, recorded in vector.layers.items():
+        name = relative(path, part)
+        if path in reached or not modules.is_under(path, part) or name not in layers:
+            continue
+        if swap := _swap(recorded, layers[name]):
+            message = f"The code has changed since the file was saved: {name}, which validation ran, {swap}."
+            return (Finding("error", CODE_CHANGED, name, message, _RESTORE.format("the code and settings")),)
+        if _has_other_values(recorded, layer_facts.tensors_by_layer(layers[name], vector.layers, path).get(path)):
+            message = f"{name}, which validation ran, has other weights than the file."
+            return (Finding("error", OTHER_WEIGHTS, name, message, _LOAD_THE_WEIGHTS),)
+    return ()
+
+
 def swapped_activations(subject: Subject, vector: TestVector) -> tuple[Finding, ...]:
     """A note for a model that has passed. Two activations may agree on one input and not on the next."""
-    activations = torch.nn.modules.activation.__all__
     layers = modules.layers(subject.module)
     for path in subject.probe.layer_outputs:
-        old = vector.layers[path].kind.partition("(")[0]
-        new = type(layers.get(relative(path, subject.probe.path))).__name__
-        if old != new and old in activations and new in activations:
+        if swap := _swap(vector.layers[path], layers.get(relative(path, subject.probe.path))):
             name = subject.own_name(path)
-            message = f"{name} was {old} and is now {new}. They agree on the test vector, but may not on other inputs."
+            message = f"{name} {swap}. They agree on the test vector, but may not on other inputs."
             return (Finding("note", "layer-changed", name, message),)
     return ()
 
@@ -124,17 +148,15 @@ def versions_sentence(vector: TestVector) -> str:
 def explain_difference(subject: Subject, vector: TestVector, now: Trace, error: float, limit: float) -> Finding:
     first = _first_difference(subject, now, error, limit)
     effect = _effect(subject, now, error, limit)
+    lead = "The code has changed since the file was saved."
+    if (dtype := modules.float_dtype(subject.module)) in modules.HALF:
+        lead = f"The code has changed since the file was saved, or the model does not bear {dtype_name(dtype)}."
+        effect += " To rule out the cast, verify the model in float32."
     if (owner := _owner_of_other_weights(subject, vector, first)) is not None:
         return _other_weights(subject, owner, effect)
     versions = versions_sentence(vector)
-    sentences = [
-        "The code has changed since the file was saved.",
-        _where(subject, vector, now, first),
-        effect,
-        versions,
-    ]
-    restore = "the code, settings and library versions" if versions else "the code and settings"
-    fix = f"restore {restore} that the file was trained with, or train again with the new ones."
+    sentences = [lead, _where(subject, vector, now, first), effect, versions]
+    fix = _RESTORE.format("the code, settings and library versions" if versions else "the code and settings")
     return Finding("error", CODE_CHANGED, subject.own_name(first) or "forward", " ".join(sentences).strip(), fix)
 
 

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from lightning_devguard.vector import inputs
+from lightning_devguard.vector.limits import WIDEST_LIMIT, output_limit
 from lightning_devguard.vector.numbers import LAYER_WIDTH, OUTPUT_WIDTH, Sketch
 
 VERSION = 1
 MOST_BYTES = 1 << 20
 MOST_PROBES = 16
+_WIDEST_STORED = 2 * WIDEST_LIMIT  # a stored gain is rounded
 
 
 class VectorError(Exception):
@@ -153,7 +155,8 @@ def _probe(plain: Mapping[str, Any], paths: list[str]) -> Probe:
     outputs = {
         str(place): Output(tuple(shape), decode_sketch(text, OUTPUT_WIDTH)) for place, shape, text in plain["outputs"]
     }
-    if not outputs:
-        raise ValueError("a probe has no output")
+    gain = float(plain["gain"])
+    if not outputs or not all(one.sketch.is_finite for one in outputs.values()) or output_limit(gain) > _WIDEST_STORED:
+        raise ValueError("any model would pass this probe")
     layer_outputs = {paths[index]: decode_sketch(text, LAYER_WIDTH) for index, text in plain["layer_outputs"]}
-    return Probe(str(plain["path"]), plain["arguments"], outputs, layer_outputs, float(plain["gain"]))
+    return Probe(str(plain["path"]), plain["arguments"], outputs, layer_outputs, gain)

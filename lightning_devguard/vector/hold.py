@@ -12,9 +12,9 @@ from torch import nn
 from lightning_devguard.findings import Finding, dtype_name, format_error, format_names
 from lightning_devguard.state import modules
 from lightning_devguard.vector import explain
-from lightning_devguard.vector.format import TestVector
+from lightning_devguard.vector.format import Probe, TestVector
 from lightning_devguard.vector.limits import output_limit
-from lightning_devguard.vector.match import Subject, find_subject, matching_parts, outermost_probes, relative
+from lightning_devguard.vector.match import Subject, find_subject, matching_parts, outermost_probes, relative, runs
 from lightning_devguard.vector.trace import Trace, output_error, trace
 
 # In half precision, a sensitive model's limit can grow so wide that agreement within it proves nothing.
@@ -47,7 +47,7 @@ class Outcome:
 def hold(model: nn.Module, vector: TestVector) -> Outcome:
     """`model` may be the whole recorded model, or a bare network from inside it."""
     if not vector.probes:
-        return Outcome(obstacle=_gap(vector, "") or "validation called no network with parameters")
+        return Outcome(obstacle=_gap(vector, "", []) or "validation called no network with parameters")
     outcomes = []
     for part in matching_parts(model, vector):
         outcomes.append(_hold_as(model, vector, part))
@@ -59,27 +59,31 @@ def hold(model: nn.Module, vector: TestVector) -> Outcome:
     return Outcome(obstacle=f"the test vector is for {known}, and this {type(model).__name__} is none of these")
 
 
-def _gap(vector: TestVector, part: str) -> str:
-    """Why the probes leave some of `part` unchecked, if they do."""
-    if part in (probe.path for probe in vector.probes):
-        return ""
+def _gap(vector: TestVector, part: str, probes: list[Probe]) -> str:
+    """Why these probes leave some of `part` unchecked, if they do."""
     for path, reason in sorted(vector.gaps.items()):
-        if modules.is_under(path, part):
+        if modules.is_under(path, part) and not any(runs(probe, path) for probe in probes):
             return f"no test vector could be made for {relative(path, part) or 'the forward of the model'}: {reason}"
     return ""
 
 
 def _hold_as(model: nn.Module, vector: TestVector, part: str) -> Outcome:
     layers = modules.layers(model)
-    outcomes = [Outcome(obstacle=_gap(vector, part))]
     probes = outermost_probes(vector, part)
+    probed = [probe.path for probe in probes]
+    gap = _gap(vector, part, probes)
+    outcomes = []
     for probe in probes:
-        subject = find_subject(layers, vector, part, probe)
-        missing = f"the model has no {relative(probe.path, part)}, which the test vector is for"
-        outcomes.append(Outcome(obstacle=missing) if subject is None else _hold_subject(subject, vector))
-    outcome = _joined(outcomes)
+        if (subject := find_subject(layers, vector, part, probe)) is None:
+            gap = f"the model has no {relative(probe.path, part)}, which the test vector is for"
+        else:
+            outcomes.append(_hold_subject(subject, vector))
+    if not _joined(outcomes).errors:
+        outcomes.append(Outcome(explain.change_beyond_the_probes(layers, vector, part)))
+    # Beside a forward that was checked, a network that it does not call is mostly a loss, and only worth a note.
+    outcome = _joined([*outcomes, Outcome(obstacle="" if part in probed else gap)])
     if outcome.passed:
-        return _joined([outcome, Outcome(_notes_on_a_pass(vector, part, [probe.path for probe in probes]))])
+        return _joined([outcome, Outcome(_notes_on_a_pass(vector, part, probed, gap))])
     return outcome
 
 
@@ -92,9 +96,12 @@ def _joined(outcomes: Iterable[Outcome]) -> Outcome:
     )
 
 
-def _notes_on_a_pass(vector: TestVector, part: str, probed: list[str]) -> tuple[Finding, ...]:
+def _notes_on_a_pass(vector: TestVector, part: str, probed: list[str], gap: str) -> tuple[Finding, ...]:
     notes = []
-    if probed != [part]:
+    if gap:
+        message = f"Validation also ran a network outside forward, which was not checked: {gap}."
+        notes.append(Finding("note", "coverage", "forward", message))
+    if part not in probed:
         names = format_names((relative(path, part) for path in probed), 6)
         message = f"The test vector covers {names}, which validation called directly, and no code around that."
         notes.append(Finding("note", "coverage", relative(probed[0], part), message))

@@ -28,6 +28,10 @@ _DTYPES = {
 _MOST_ITEMS = 64
 # A longer list of Python numbers is taken for data, and not for a setting such as a size.
 _MOST_NUMBERS = 4
+# A whole number from here on may identify a sample. A smaller one is kept, since it may have to match a size.
+_LEAST_IDENTIFIER = 10_000
+# Stands for minus infinity in a mask that is added to scores. JSON has no infinity, and half precision can hold this.
+_MASKED = -1e4
 # A table's columns each get their own range, if it has so many different rows that the ranges reveal none of them.
 _LEAST_ROWS = 8
 _MOST_COLUMNS = 128
@@ -91,7 +95,7 @@ class Describer:
         if isinstance(value, Tensor) and _is_plain(value):
             return _describe_tensor(value, self._model_dtype), value.detach().clone()
         if type(value) in self._settings:
-            return {"kind": "value", "value": value}, value
+            return {"kind": "value", "value": _coarse(value)}, value
         contents = _contents(value)
         if contents is None or len(contents[1]) > _MOST_ITEMS:
             self.left_out.append("text" if isinstance(value, str) else f"a {type(value).__name__}")
@@ -102,6 +106,15 @@ class Describer:
         for key, item in items.items():
             descriptions[key], copies[key] = self.describe(item)
         return {"kind": kind, "items": descriptions}, _container(kind, copies)
+
+
+def _coarse(value: Any) -> Any:
+    """A number may be part of a sample, so only its first digit is kept. An id is rounded down, and stays valid."""
+    if type(value) is float:
+        return float(f"{value:.1g}")
+    if type(value) is int and value >= _LEAST_IDENTIFIER:
+        return value - value % 10 ** (len(str(value)) - 1)
+    return value
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -120,7 +133,21 @@ def _describe_tensor(tensor: Tensor, model_dtype: torch.dtype) -> Description:
         return description | {"mask": int(values.mean() >= 0.5)}
     is_table = values.ndim == 2 and values.shape[1] <= _MOST_COLUMNS and len(np.unique(values, axis=0)) >= _LEAST_ROWS
     columns = values.T if is_table else [values.ravel()]
-    return description | {"ranges": [_range(column, tensor.is_floating_point()) for column in columns]}
+    description["ranges"] = [_range(column, tensor.is_floating_point()) for column in columns]
+    return description | _padding(values, tensor.is_floating_point())
+
+
+def _padding(values: np.ndarray, is_float: bool) -> Description:
+    """The value that rows end in, and how many of them a synthetic row gets. Code may derive a mask from that value."""
+    if values.ndim < 2 or not values.size or values.shape[-1] < 8:
+        return {}
+    ends = values.reshape(-1, values.shape[-1])[:, -(values.shape[-1] // 4) :]
+    is_filler = ends <= _MASKED if is_float else ends == ends[:, -1:]
+    lengths = is_filler[:, ::-1].cumprod(axis=1).sum(axis=1)
+    row = lengths.argmax()
+    if lengths[row] < 2:
+        return {}
+    return {"padding": [_MASKED if is_float else int(ends[row, -1]), int(lengths[row])]}
 
 
 def _is_mask(tensor: Tensor, values: np.ndarray) -> bool:
@@ -144,7 +171,9 @@ def _range(values: np.ndarray, is_float: bool) -> list[float]:
     high = float(values.max())
     is_whole = bool((values == values.round()).all())
     if low == high:
-        return [low, low] if not is_float else [float(f"{low:.1g}")] * 3 + [0]
+        return [_coarse(low)] * 3 + [0] if is_float else [_coarse(int(low))] * 2
+    if is_whole:
+        low = _coarse(int(low))
     step = 2.0 ** math.floor(math.log2((high - low) / 8))
     bounds = [math.ceil(low / step) * step, math.floor(high / step) * step]
     if is_whole:
@@ -184,8 +213,13 @@ def _values(description: Description, name: str) -> np.ndarray:
         return mask
     ranges = description["ranges"]
     if len(ranges) == 1:
-        return _within(ranges[0], shape, name)
-    return np.stack([_within(bounds, shape[:1], f"{name}/{index}") for index, bounds in enumerate(ranges)], axis=1)
+        values = _within(ranges[0], shape, name)
+    else:
+        values = np.stack([_within(one, shape[:1], f"{name}/{index}") for index, one in enumerate(ranges)], axis=1)
+    if "padding" in description:
+        filler, length = description["padding"]
+        values.flat[-length:] = filler
+    return values
 
 
 def _within(bounds: list[float], shape: list[int], name: str) -> np.ndarray:

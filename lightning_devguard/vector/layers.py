@@ -27,6 +27,10 @@ def kind(layer: nn.Module) -> str:
     return text if len(text) <= _MOST_CHARACTERS else type(layer).__name__
 
 
+def is_activation(class_name: str) -> bool:
+    return class_name in nn.modules.activation.__all__ and class_name != "MultiheadAttention"
+
+
 def count_parameters(layer: nn.Module) -> int:
     return sum(one.numel() for one in layer.parameters() if not nn.parameter.is_lazy(one))
 

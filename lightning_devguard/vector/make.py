@@ -1,7 +1,9 @@
 """Make the test vector of a reloaded model that has passed. This runs in the worker, and may change the model."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from lightning_devguard.vector.trace import Trace, hooked, output_error, result_
 # With these, a vector stays under 100 kB.
 _MOST_LAYERS = 320
 _MOST_NETWORKS_BESIDE_THE_MODEL = 4
+# A `forward` that calls a network more often than this generates in a loop, and may take long.
+_MOST_CALLS = 4
 # Noise of this size in every layer must move an output beyond its limit. Otherwise the output proves nothing.
 _LARGE_NOISE = 1e-2
 _CLEAR_GAIN = 0.5
@@ -34,22 +38,27 @@ def make_test_vector(model: nn.Module, collector: CallCollector) -> TestVector:
     """`collector` has watched a validation step of `model`. The vector has no probes if none proves anything."""
     model.eval()
     layers = modules.layers(model)
-    gaps = _bypassed(layers, list(collector.calls))
-    # The whole model comes first, and then the networks inside it by size.
-    paths = sorted(collector.calls, key=lambda path: (bool(path), -layer_facts.count_parameters(layers[path])))
+    calls = collector.calls
+    gaps = _bypassed(layers, list(calls))
+    # The whole model comes first, then the networks that its forward leaves out, then the others, each by size.
+    by_size = sorted(calls, key=lambda path: -layer_facts.count_parameters(layers[path]))
+    paths = sorted(by_size, key=lambda path: (bool(path), calls[path].is_in_forward))
     gaps |= dict.fromkeys(paths[MOST_PROBES:], f"a test vector covers at most {MOST_PROBES} networks")
-    mismatches = _mismatches(layers, {path: collector.calls[path] for path in paths[:MOST_PROBES]})
+    mismatches = _mismatches(layers, {path: calls[path] for path in paths[:MOST_PROBES]})
     if modules.float_dtype(model) in modules.HALF:
         model.float()
     probes: list[Probe] = []
     for path in paths[:MOST_PROBES]:
-        if len(probes) > _MOST_NETWORKS_BESIDE_THE_MODEL and probes[0].path == "":
+        if len(probes) > _MOST_NETWORKS_BESIDE_THE_MODEL and probes[0].path == "" and calls[path].is_in_forward:
             break
         try:
-            probes.append(_probe(path, layers, collector.calls[path].description, mismatches.get(path, "")))
+            probes.append(_probe(path, layers, calls[path].description, mismatches.get(path, "")))
         except _NoProbeError as error:
             gaps[path] = str(error)
-    recorded = _choose_layers(layers, probes)
+    if "" not in calls and 0 < len(calls) < MOST_PROBES:
+        with contextlib.suppress(_NoProbeError):
+            probes.append(_probe_of_unused_forward(layers, calls))
+    recorded = _choose_layers(layers, probes, collector.ran)
     probes = [_with_layers(probe, recorded) for probe in probes]
     return TestVector(probes, _describe_layers(model, recorded), gaps, layer_facts.library_versions(model))
 
@@ -57,6 +66,23 @@ def make_test_vector(model: nn.Module, collector: CallCollector) -> TestVector:
 def without_probes(model: nn.Module, reason: str) -> TestVector:
     """A vector that only says why it proves nothing."""
     return TestVector([], _describe_layers(model, [""]), {"": reason}, {})
+
+
+def _probe_of_unused_forward(layers: Mapping[str, nn.Module], calls: Mapping[str, RealCall]) -> Probe:
+    """A step may call the networks itself, and leave `forward` to serving. It often takes what the first one took."""
+    first_path, first_call = next(iter(calls.items()))
+    count = itertools.count(1)
+
+    def stop_a_loop(path: str, output: Any) -> None:
+        if next(count) > _MOST_CALLS * len(calls):
+            raise _NoProbeError("it runs its networks in a loop")
+
+    try:
+        with hooked({path: layers[path] for path in calls}, stop_a_loop):
+            trace(layers[""], first_call.description, {})
+    except Exception as error:
+        raise _NoProbeError(f"it does not run on the input of {first_path}") from error
+    return _probe("", layers, first_call.description, "")
 
 
 def _bypassed(layers: Mapping[str, nn.Module], called: list[str]) -> dict[str, str]:
@@ -73,7 +99,7 @@ def _mismatches(layers: Mapping[str, nn.Module], calls: Mapping[str, RealCall]) 
     """
     found = {}
     for path, call in calls.items():
-        is_vouched_for = path and "" in calls and "" not in found and not call.left_out  # by the whole model
+        is_vouched_for = call.is_in_forward and "" not in found and not call.left_out  # by the whole model
         if not is_vouched_for and not _repeats(layers[path], call):
             found[path] = (
                 f"it needs {call.left_out[0]}, for which there is no synthetic stand-in"
@@ -152,13 +178,17 @@ def _effect_of_noise(module: nn.Module, arguments: inputs.Description, plain: Tr
     return effect if disturbed else max(effect, _USUAL_GAIN * size)
 
 
-def _choose_layers(layers: Mapping[str, nn.Module], probes: list[Probe]) -> list[str]:
-    """The paths to record. Of a large model, layers that pass their input on are left out first, then the deepest."""
+def _choose_layers(layers: Mapping[str, nn.Module], probes: list[Probe], ran: Iterable[str]) -> list[str]:
+    """The paths to record, of the layers that the probes or the real step `ran`.
+
+    Of a large model, layers that pass their input on are left out first, then the deepest.
+    """
     needed = dict.fromkeys(
         ["", *(path for probe in probes for path in (probe.path, *layer_facts.ancestors(probe.path)))]
     )
     called = dict.fromkeys(path for probe in probes for path in probe.layer_outputs if path not in needed)
     ranked = sorted(called, key=lambda path: (isinstance(layers[path], (nn.Dropout, nn.Identity)), path.count(".")))
+    ranked += [path for path in ran if path not in needed and path not in called]
     return [*needed, *ranked[:_MOST_LAYERS]]
 
 

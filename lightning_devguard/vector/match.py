@@ -72,8 +72,14 @@ def _likeness(given: _Given, vector: TestVector, part: str) -> _Likeness:
 
 def outermost_probes(vector: TestVector, part: str) -> list[Probe]:
     """The probes that cover `part`, without those that another of them includes."""
-    inside = {probe.path: probe for probe in vector.probes if modules.is_under(probe.path, part)}
-    return [probe for path, probe in inside.items() if inside.keys().isdisjoint(ancestors(path))]
+    inside = [probe for probe in vector.probes if modules.is_under(probe.path, part)]
+    return [probe for probe in inside if not any(runs(other, probe.path) for other in inside)]
+
+
+def runs(probe: Probe, path: str) -> bool:
+    """Whether the probe calls the network at `path`, or any of its layers, as a part of a larger one."""
+    is_inside = probe.path in ancestors(path)
+    return is_inside and any(modules.is_under(layer, path) for layer in probe.layer_outputs)
 
 
 def find_subject(layers: Mapping[str, nn.Module], vector: TestVector, part: str, probe: Probe) -> Subject | None:

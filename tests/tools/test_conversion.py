@@ -184,7 +184,7 @@ def test_safetensors_gets_the_weights_alone():
     model = Tied()
     result = convert(saved(lightning(model.state_dict(), hyper_parameters={"a": Path()})), "out.safetensors")
     torch.testing.assert_close(safetensors.torch.load_file("out.safetensors"), dict(model.state_dict()))
-    assert "hyper_parameters: dropped" in str(result)
+    assert "hyper_parameters" in str(result).partition("so these are dropped: ")[2].splitlines()[0]
     assert "Path" not in str(result)
 
 

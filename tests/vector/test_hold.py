@@ -117,7 +117,8 @@ def test_half_precision_gets_a_wider_limit_and_says_so(images):
     outcome = held(model, images[1])
     assert (outcome.passed, [note.kind for note in outcome.findings]) == (True, ["precision"])
     model.net[2] = nn.Tanh().eval()
-    assert errors(held(model, images[1])) == [("code-changed", "net.2")]
+    assert errors(outcome := held(model, images[1])) == [("code-changed", "net.2")]
+    assert "or the model does not bear bfloat16" in outcome.errors[0].message
 
 
 def test_another_model_is_not_checked(images):
@@ -233,6 +234,76 @@ def test_networks_that_the_step_calls_directly_are_each_checked_under_any_name()
     assert errors(held(renamed, stored)) == [("other-weights", "generator")]
 
 
+class Coder(nn.Module):
+    scale = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.act, self.decoder = nn.Linear(4, 2), nn.ReLU(), nn.Linear(2, 4)
+
+    def forward(self, x):
+        return self.encoder(x * self.scale)
+
+
+@pytest.mark.parametrize("encode", [lambda m: m(ROWS), lambda m: m.encoder(ROWS)], ids=["forward", "no forward"])
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        (lambda m: None, []),
+        (lambda m: delattr(m, "decoder"), []),
+        (lambda m: setattr(m, "scale", 2.0), [("code-changed", "encoder")]),
+        (lambda m: setattr(m, "act", nn.GELU()), [("code-changed", "act")]),
+        (lambda m: m.decoder.bias.data.add_(1), [("other-weights", "decoder")]),
+    ],
+    ids=["same", "no decoder", "forward", "activation", "decoder"],
+)
+def test_forward_and_what_the_step_runs_beside_it_are_both_checked(encode, edit, expected):
+    model = Coder().eval()
+    stored = stored_vector(model, lambda model: model.decoder(model.act(encode(model))))
+    edit(model)
+    outcome = held(model, stored)
+    assert (errors(outcome), outcome.obstacle) == (expected, "")
+    assert ("has no decoder" in str(outcome.findings)) == (not hasattr(model, "decoder"))
+
+
+def test_an_unused_forward_that_generates_in_a_loop_is_stopped():
+    rounds = []
+    model = Wraps(lambda layer, x: [rounds.append(1) or layer(x) for _ in range(1000)]).eval()
+    stored = stored_vector(model, lambda model: model.layer(ROWS))
+    assert (len(rounds), held(model, stored).passed) == (5, True)
+
+
+def test_a_branch_that_only_the_real_step_took_keeps_its_weights():
+    class Tasks(nn.ModuleList):
+        def forward(self, x, task):
+            return self[task](x)
+
+    model = nn.ModuleDict({"tasks": Tasks([nn.Linear(4, 2) for _ in range(3)])}).eval()
+    stored = stored_vector(model, lambda model: [model["tasks"](ROWS, task) for task in (0, 1)])
+    model["tasks"][2].bias.data += 1
+    assert held(model, stored).passed
+    model["tasks"][1].bias.data += 1
+    assert errors(held(model, stored)) == [("other-weights", "tasks.1")]
+
+
+def synthetic(value):
+    description, _ = inputs.Describer(torch.float32, keep_text=False).describe(value)
+    return inputs.build(json.loads(json.dumps(description, allow_nan=False)), torch.device("cpu"), torch.float32)
+
+
+def test_padding_and_an_additive_mask_have_their_like_in_the_input():
+    ids = torch.tensor([[*range(1000, 30000, 2000), 1, 1, 1, 1, 1]])
+    assert (synthetic(ids) == 1).tolist() == (ids == 1).tolist()
+    assert synthetic(nn.Transformer.generate_square_subsequent_mask(8))[-1].exp().tolist() == [1] * 6 + [0] * 2
+
+
+def test_a_single_number_of_a_sample_is_not_kept():
+    sample = {"id": 731234567, "place": [52.5163, 13.3777], "size": 224, "key": torch.tensor([731234567])}
+    made = synthetic(sample | {"keys": torch.arange(731234560, 731234576)})
+    assert (made.pop("keys") < 731234560).all()
+    assert made == {"id": 700000000, "place": [50.0, 10.0], "size": 224, "key": 700000000}
+
+
 def test_a_deep_model_stays_under_100_kb():
     blocks = [nn.TransformerEncoderLayer(8, 2, 8, batch_first=True) for _ in range(60)]
     model = Images()
@@ -255,6 +326,9 @@ def test_a_damaged_newer_or_oversized_vector_is_refused(images):
 
     stored = copy.deepcopy(images[1])
     assert {refusal(one) for one in (None, [], {}, "text")} == {"is damaged"}
+    lax = copy.deepcopy(stored)
+    lax["content"]["probes"][0]["gain"] = 1e9
+    assert refusal(sealed(lax)) == "is damaged"
     assert "newer" in refusal(stored | {"version": 2})
     stored["content"]["probes"][0]["arguments"]["items"]["0"]["items"]["0"]["shape"] = [10**6, 10**6]
     assert "checksum" in refusal(stored)

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import callbacks
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 
 from lightning_devguard import DeviceGuard, load_model, verify
+from lightning_devguard.parity import data_summary
 from lightning_devguard.tools import cli
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
@@ -84,6 +86,13 @@ class TestAFileThatPassed:
         assert verify(model.head, path).verdict == "pass"
         assert loud(verify(Net().eval(), path)) == [("other-weights", "head.0")]
 
+    def test_verify_looks_inside_a_wrapper_and_never_raises_for_a_model(self):
+        head = load_model(Net, BEST).head
+        assert verify(nn.DataParallel(head), BEST).verdict == "pass"
+        assert verify(Fabric(accelerator="cpu", precision="bf16-mixed").setup(head), BEST).verdict == "pass"
+        head.eval = None
+        assert "could not be run" in str(verify(head.train(), BEST))
+
     def test_verify_on_a_device(self, device):
         assert verify(load_model(Net, BEST).to(device), BEST).verdict == "pass"
 
@@ -131,6 +140,12 @@ class TestAFileThatPassed:
     )
     def test_changed_data_is_told_from_changed_code(self, x, y, call, field):
         assert loud(evaluate(Net(), x, y, call)) == [("data-changed", field)]
+
+    def test_a_guard_that_knows_the_file_still_sees_changed_data(self):
+        guard, model = DeviceGuard(), Net()
+        for y in (VAL_Y, (VAL_Y + 1) % 8, VAL_Y):
+            make_trainer(guard).validate(model, loader(VAL_X, y), ckpt_path=BEST, verbose=False)
+        assert [loud(report) for report in guard.reports] == [[], [("data-changed", "batch[1]")], []]
 
     def test_other_data_is_no_fault_however_bad_the_score(self):
         report = evaluate(Net(), torch.randn(128, 16), Y)
@@ -195,6 +210,27 @@ class TestAFileThatPassed:
         assert evaluate(Net()).verdict == "fail"
         report = verify(model, BEST)
         assert (report.verdict, "an earlier validation" in report.basis) == ("pass", True)
+
+    def test_a_check_that_falls_far_short_of_the_files_score_makes_no_record(self):
+        shutil.rmtree("portable")
+        assert loud(evaluate(Net(), -VAL_X)) == [("worse-than-recorded", "val_loss")]
+        assert "no record of" in str(verify(load_model(Net, BEST), BEST))
+
+
+@pytest.mark.parametrize(
+    ("prepare", "relation"),
+    [
+        (lambda x: x, "SAME"),
+        (lambda x: x.flip(1), "CHANGED"),
+        (lambda x: 255 * nn.functional.avg_pool2d(x, 2), "CHANGED"),
+        (lambda x: x.flip(0), "OTHER"),
+    ],
+    ids=["same", "BGR", "resized", "other"],
+)
+def test_images_are_known_again_where_all_the_first_labels_are_equal(prepare, relation):
+    images = torch.rand(32, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    old, new = (data_summary.summarize([(x, torch.zeros(32))], 1) for x in (images, prepare(images)))
+    assert data_summary.compare(old, new).relation.name == relation
 
 
 class Forgets(Net):
