@@ -177,9 +177,9 @@ def summary(
     if checks:
         first = _newest(checks, findings)
     else:
-        saved = "saved without a check" if files else "saved no portable checkpoint"
+        saved = "saved without a reload check" if files else "saved no portable checkpoint"
         batches = _batches(sum(batches_checked.values()))
-        first = f"checked {batches} against the model on {device}, and {saved}.{_refusal(findings)}"
+        first = f"checked the devices and dtypes of {batches} on {device}, and {saved}.{_refusal(findings)}"
     reports = [check.report for check in checks]
     others = [report for _, report in other_reports]
     best_paths = [best.path for best in best_files]

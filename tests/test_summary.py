@@ -106,7 +106,9 @@ def test_what_plain_loading_refuses_is_in_the_verdicts_line(cls, remedy, capsys)
 
 def test_without_a_check_one_line_says_what_was_done(capsys):
     fit(Classifier(), guard=DeviceGuard(every_n_epochs=0), limit_train_batches=1, limit_val_batches=0)
-    assert said(capsys) == ["DeviceGuard: checked 1 batch against the model on cpu, and saved no portable checkpoint."]
+    assert said(capsys) == [
+        "DeviceGuard: checked the devices and dtypes of 1 batch on cpu, and saved no portable checkpoint."
+    ]
 
 
 def shown(board, tag):

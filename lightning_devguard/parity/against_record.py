@@ -125,7 +125,7 @@ def _drop_on_the_same_data(drop: Drop, data: DataComparison, now: Evaluation) ->
         suspects = "No state was lost in the save, so the code, a callback or later samples have changed."
     message = f"{drop}, although the data begins with the same samples. {suspects}"
     fix = "compare validation_step, the Trainer's callbacks and the data with those of the fit."
-    reason = f"it is faithful to today's model, which does not give the recorded {drop.name}"
+    reason = f"the reload matches today's model, but that model does not reach the recorded {drop.name}"
     return [
         Finding("warning", WORSE_THAN_RECORDED, drop.name, message, fix),
         unverified(drop.name, reason, expected=True),
@@ -154,7 +154,7 @@ def _unless_mended(record: StoredReport, now: Evaluation, data: DataComparison) 
     # A stale score is no fault of the model, and this call has measured a new one.
     errors = [one for one in record.report.findings if one.severity == "error" and one.kind != "stale-score"]
     lead = "The file failed its check in the fit, and this call does not give the trained model's results."
-    again = "Once that is mended, validate the file on the fit's validation data."
+    again = "Once that is fixed, validate the file on the fit's validation data."
     return [
         dataclasses.replace(error, message=f"{lead} {error.message}", fix=f"{error.fix} {again}")
         for error in errors
@@ -186,11 +186,11 @@ def _all_close(pairs: Sequence[tuple[float, float]], tolerance: float) -> bool:
 
 def basis_of_evaluation(record: StoredReport | None, now: Evaluation) -> str:
     """Which code a `validate` or `test` has held against which record."""
-    reloaded = "Today's code, reloaded, was compared with this call's model"
+    reloaded = "The file was reloaded with today's code, and compared with the model of this call"
     if record is not None and record.failed_in_the_fit:
         return f"{reloaded} and with the results in {record.title}."
     if record is None or record.report.verdict != "pass":
-        return f"{reloaded} only: no record of the file's training was found."
+        return f"{reloaded}. No record of the file's training was found."
     if now.evidence.held:
         return f"{reloaded} and with the test vector in {record.title}."
     return f"{reloaded} and with the scores in {record.title}. No test vector could be used."

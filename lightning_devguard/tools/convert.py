@@ -116,7 +116,7 @@ def _changes_of_layout(loaded: FileContents, source: str) -> list[Change]:
         changes.append(Change("the file", f"{'joined' if layout.files[1:] else 'read'} from {names}"))
         settings = hub.ADAPTER_CONFIG if layout.is_adapter else hub.CONFIG
         if exists(f"{layout.folder}/{settings}"):
-            changes.append(Change(settings, "not copied: keep it, since the model is built from it"))
+            changes.append(Change(settings, "not copied. Keep that file too, since the model is built from it"))
     elif part := hub.part_of_whole(source):
         changes.append(Change("the file", f"only {part} of the weights; convert its folder to get them all"))
     if loaded.format is Format.SHARDED:

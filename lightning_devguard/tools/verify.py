@@ -65,7 +65,7 @@ def _nothing_to_go_by(path: str, is_portable: bool, record: StoredReport | None)
             f"{path}{SIDECAR_SUFFIX} is missing; it holds the validation samples and the live model's results.",
             "copy it together with the checkpoint. A run with parity_batches=0 writes none.",
         )
-    found = "no report on it was found" if record is None else "its stored report has no test vector and no sidecar"
+    found = "its stored report has no test vector and names no .parity file" if record else "no report on it was found"
     return CheckpointError(
         f"{path} has no record of a live model to be compared with: {found}.",
         f"pass the guard's folder as --dir, or {CHECK_AGAIN}",

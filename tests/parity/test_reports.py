@@ -132,7 +132,7 @@ def test_live_and_reloaded_are_of_the_same_samples_in_each_loader(batches, sampl
 def test_parity_batches_zero_saves_without_a_check(tmp_path, capsys):
     assert fit(Classifier(), DeviceGuard(tmp_path / "p", parity_batches=0)).reports == []
     assert os.listdir(tmp_path / "p") == ["epoch=0-step=4.ckpt"]
-    assert "saved without a check" in capsys.readouterr().err
+    assert "saved without a reload check" in capsys.readouterr().err
 
 
 def test_without_validation_only_the_state_is_asked():

@@ -78,7 +78,7 @@ def test_verify_follows_the_edits_of_a_script(monkeypatch):
         ("EPOCHS = 1", "EPOCHS = 5", "pass", "the same as in training"),
         ("torch.relu(x)", "x.clamp(min=0)", "pass", "has been edited since training"),
         ("torch.relu", "torch.tanh", "fail", "restore the code"),
-        ("GAIN = 2.0", "GAIN = 3.0", "unverified", "only running the script would show"),
+        ("GAIN = 2.0", "GAIN = 3.0", "unverified", "the check never runs a script"),
     ]:
         Path("train.py").write_text(SCRIPT.replace(old, new))
         report = verify_file(path)

@@ -133,7 +133,7 @@ def test_keys_that_a_transformers_class_declares_harmless(capsys):
     state |= {"text.embeddings.position_ids": torch.arange(512)[None], "text.old_head.bias": torch.ones(1)}
     model = load_model(holder, saved(state))
     assert_same_state(model.text.encoder.state_dict(), source.text.encoder.state_dict())
-    assert "left text.pooler.dense.bias, text.pooler.dense.weight as built" in capsys.readouterr().err
+    assert "initial values of text.pooler.dense.bias, text.pooler.dense.weight:" in capsys.readouterr().err
     with pytest.raises(CheckpointError, match=r"Extra in the file \(1\):\n +old_head\.bias"):
         load_model(holder, saved(state | {"old_head.bias": torch.ones(1)}))
 

@@ -205,7 +205,7 @@ class TestAFileThatPassed:
         shutil.rmtree("portable")
         model = load_model(Net, BEST)
         assert "no record of" in str(verify(model, BEST))
-        assert "no record of the file's training" in evaluate(Net()).basis
+        assert "No record of the file's training" in evaluate(Net()).basis
         monkeypatch.setenv("TEST_ACTIVATION", "GELU")
         assert evaluate(Net()).verdict == "fail"
         report = verify(model, BEST)

@@ -96,7 +96,8 @@ def todays_code(script: Script, by_value: list[Any], entry_points: list[Any], tr
     # Such as a class inside `main()`, or a lambda.
     is_nested = any(one in stored and one.__qualname__ not in script.names for one in entry_points)
     if is_nested or not _can_be_redefined(script, excerpt):
-        return _unknown(script, f"{printable(path)} has been edited in a part that only running the script would show")
+        edited = f"a variable or statement that the model depends on has been edited in {printable(path)}"
+        return _unknown(script, f"{edited}, and the check never runs a script")
     return _redefined(script, path, excerpt, stored)
 
 

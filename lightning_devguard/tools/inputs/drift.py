@@ -67,7 +67,7 @@ def _channel_differences(rows: np.ndarray, samples: Tensor, field: Field) -> Ite
     margin = unseen_margin(field)
     if _excess(tint, low, high) > (0 if batch else margin / 2) and _excess(-tint, low, high) <= margin:
         found = f"has a first channel whose mean is {abs(tint):.3g} {'above' if tint > 0 else 'below'} the third's"
-        expected = f"had first minus third within {low:.3g} to {high:.3g}, which fits with the two swapped"
+        expected = f"had a difference of {low:.3g} to {high:.3g} between those channels, so they look swapped"
         fix = "reverse the channels before normalising: OpenCV reads BGR, where PIL and torchvision read RGB."
         yield Difference("input-channels", found, expected, fix)
 

@@ -87,9 +87,10 @@ def load_weights(model: nn.Module, plan: LoadPlan, path: str) -> None:
     shown = printable(path)
     plan.reconciled.announce(shown)
     if plan.reshaped:
-        echo(f"load_model: left {format_names(plan.reshaped)} as built, since the shape in {shown} differs.")
+        echo(f"load_model: kept the initial values of {format_names(plan.reshaped)}: the shape in {shown} differs.")
     if plan.not_needed:
-        echo(f"load_model: left {format_names(plan.not_needed)} as built: {shown} lacks it, and {name} allows that.")
+        kept = format_names(plan.not_needed)
+        echo(f"load_model: kept the initial values of {kept}: {shown} lacks it, and {name} allows that.")
 
 
 @contextlib.contextmanager
