@@ -204,7 +204,8 @@ def test_the_readme_lists_every_page():
 def test_the_interface_page_has_every_name_argument_and_flag():
     guard = lightning_devguard.DeviceGuard
     names = [*lightning_devguard.__all__, *inspect.signature(guard).parameters]
-    own = [name for name in vars(guard) if not name.startswith("_") and not hasattr(guard.__bases__[-1], name)]
+    inherited = dir(guard.__bases__[-1])
+    own = [name for name in vars(guard) if not name.startswith(("_", "on_")) and name not in inherited]  # no hook
     names += [f"guard.{name}" for name in own]
     text = (DOCS / "interface.md").read_text()
     assert [name for name in names if not re.search(rf"`{name}\b", text)] == []

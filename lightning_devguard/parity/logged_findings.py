@@ -41,7 +41,8 @@ def metrics_not_reset(trainer: "Trainer", metrics: MetricCopier, stage: str) -> 
             fix = f"call self.{attribute}.reset() in on_{stage}_epoch_start."
         message = (
             f"{path} began the {stage} with {format_count(updates, 'earlier update')} in it: {why}. So "
-            f"{format_names(names) or 'its value'} has other batches in it, and the checkpoint will give another value."
+            f"{format_names(names) or 'its value'} also counts batches from before this {stage}, and the checkpoint "
+            "will give another value."
         )
         findings.append(Finding("warning", "metric-not-reset", path, message, fix))
     return findings
@@ -70,8 +71,8 @@ def _logged_otherwise(live: Mapping[str, float], values: Mapping[str, float]) ->
     for name, value in values.items():
         if name in live and not _shows(live[name], value):
             message = (
-                f"{name} was logged as {value:.4g}, and its live curve shows {live[name]:.4g}: the curve is "
-                "what the steps gave, and a hook has changed the metric or logged that name since."
+                f"{name} was logged as {value:.4g}, but its live curve shows {live[name]:.4g}. The curve has "
+                "the value after the last step. A hook then changed the metric, or logged that name again."
             )
             return [Finding("note", "logged-differs", name, message, "log the later value under another name.")]
     return []

@@ -61,8 +61,10 @@ def stands_apart(shares: Sequence[Share]) -> bool:
     if own.reduction == "sum":  # if all are equal, each process may have validated every sample
         return any(share.value != own.value for share in shares) and own.value != _overall(shares)
     overall = _overall(shares)
-    # A few batches may agree by chance. So samples are taken to differ by at least the size of the score.
-    least_variance = overall**2 / max(own.samples, 1)
+    # A few batches may agree by chance. So samples are taken to differ by at least the size of the score. A small score
+    # may also come from a few wrong samples, as an error rate does, and then varies as much as such a rate.
+    size = abs(overall)
+    least_variance = size * max(size, 1 - size) / max(own.samples, 1)
     share_variance = max(least_variance, statistics.fmean(share.variance for share in shares))
     noise = math.sqrt(share_variance * (1 - 1 / len(shares)))
     return abs(own.value - overall) > _STANDARD_ERRORS * noise and relative_gap(own.value, overall) > SMALL_GAP

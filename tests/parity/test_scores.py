@@ -24,6 +24,7 @@ from lightning_devguard.parity.record.metric_values import MetricValue
 from lightning_devguard.parity.record.repeats import Repeats
 from lightning_devguard.parity.replay.check_batch_average import Gap
 from lightning_devguard.parity.replay.check_batch_norm import Gain, gains, may_only_lag
+from lightning_devguard.parity.replay.end_hook import only_averages
 from lightning_devguard.parity.replay.rows import NotStackedError
 from lightning_devguard.parity.replay.splits import affordable_batches, join_batches
 from tests.end_to_end.processes import run_python
@@ -100,6 +101,58 @@ def test_batches_that_cannot_be_joined_are_halved():
     assert re.search(r"in batches of 4, and \S+ in batches of 8\.", finding.message)
 
 
+class AveragesAtTheEnd(BatchF1):
+    def on_validation_epoch_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch, batch_idx):
+        predicted = self.predicted(batch)
+        self.outputs.append({"f1": f1_score(predicted, batch[1], "binary"), "share": batch[1].float().mean()})
+
+    def on_validation_epoch_end(self):
+        self.log("val_f1", torch.stack([output["f1"] for output in self.outputs]).mean())
+        self.log("positives", sum(output["share"] for output in self.outputs) / len(self.outputs))
+
+
+def test_an_average_in_the_end_hook_is_named_but_not_a_true_mean_with_a_short_last_batch():
+    (finding,), _ = fit(AveragesAtTheEnd(), loader(X[:41], RARE[:41], batch_size=4), train=loader(batch_size=8))
+    assert (finding.kind, finding.path) == ("batch-average", "val_f1")
+    assert "positives" not in finding.message
+
+
+class SavesAtTheEnd(AveragesAtTheEnd):
+    def on_validation_epoch_end(self):
+        torch.save(torch.stack(self.outputs).mean(), "mean.pt")
+
+
+class DelegatesAtTheEnd(AveragesAtTheEnd):
+    def on_validation_epoch_end(self):
+        self.predicted(torch.stack(self.outputs).mean())
+
+
+def test_an_end_hook_that_could_do_anything_else_is_not_run():
+    models = (AveragesAtTheEnd, SavesAtTheEnd, DelegatesAtTheEnd, BatchF1)
+    assert [only_averages(model(), "validation") for model in models] == [True, False, False, False]
+
+
+class Restoring(Classifier):
+    def forward(self, x):
+        return super().forward(x).view(-1, 2, 4)
+
+    def training_step(self, batch, batch_idx):
+        return self(batch[0]).square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        error = self(batch[0]) * batch[0][:, :1, None].exp()
+        self.log("val_psnr", -10 * error.square().mean().log10())
+
+
+def test_a_score_of_each_image_is_meant_to_be_averaged():
+    assert fit(Restoring(), loader(X[:16], Y[:16], batch_size=1))[0] == []
+    (finding,), _ = fit(Restoring(), loader(X[:16], Y[:16], batch_size=2))
+    assert finding.path == "val_psnr"
+
+
 class Healthy(Classifier):
     def __init__(self):
         super().__init__()
@@ -126,13 +179,19 @@ class Contrastive(Classifier):
         self.log("val_nce", functional.cross_entropy(similarity, torch.arange(len(similarity))))
 
 
+class WithHardNegatives(Classifier):
+    def validation_step(self, batch, batch_idx):
+        similarity = self(batch[0]) @ self(torch.cat([batch[0] + 0.1, batch[0].flip(1), -batch[0]])).T
+        self.log("val_acc", (similarity.argmax(1) == torch.arange(len(similarity))).float().mean())
+
+
 class Decorrelating(Classifier):
     def validation_step(self, batch, batch_idx):
         features = functional.normalize(self(batch[0]), dim=0)
         self.log("redundancy", (features.T @ features).square().sum())
 
 
-@pytest.mark.parametrize("model", [Healthy, Contrastive, Decorrelating])
+@pytest.mark.parametrize("model", [Healthy, Contrastive, WithHardNegatives, Decorrelating])
 def test_healthy_scores_stay_quiet_even_with_a_repeated_sample(model, monkeypatch):
     monkeypatch.setattr(live_run, "repeated_samples", lambda *_: (Repeats(0, 255, 1, frozenset()),))
     assert fit(model(), loader(batch_size=6))[0] == []
@@ -151,6 +210,10 @@ def test_healthy_scores_stay_quiet_even_with_a_repeated_sample(model, monkeypatc
         (Gap("corr", 0.01, 0.04, [-0.2, 0.22], [0.04]), False),  # near zero
         (Gap("hits", 4.0, 8.0, [3.0, 5.0], [8.0]), False),  # a sum
         (Gap("swav_loss", 2.0, 3.0, [1.9, 2.1], [3.0]), False),
+        (Gap("cox_nll", 2.0, 4.0, [1.9, 2.1], [4.0]), False),
+        (Gap("val_aux_loss", 1.6, 1.3, [1.2, 2.0], [1.3]), False),
+        (Gap("classes_seen", 3.3, 4.0, [2.6, 4.0], [4.0]), False),  # an unknown name, and no score's range
+        (Gap("val_score", 0.33, 0.4, [0.26, 0.4], [0.4]), True),
         (Gap("corr", math.nan, 0.5, [math.nan, 0.5], [0.5]), False),
     ],
 )
@@ -205,6 +268,7 @@ def test_a_slow_model_gets_fewer_batches(seconds_per_row, batches):
         ([Share(30.0, "sum", 32), Share(31.0, "sum", 32)], "the sum over all 2 processes is 61."),
         ([Share(1.0, "torchmetric", 32), Share(0.2, "torchmetric", 32)], "sync_on_compute=True"),
         ([Share(0.8, "mean", 32), Share(0.6, "mean", 32)], None),  # few samples
+        ([Share(0.0, "mean", 21), Share(1 / 21, "mean", 21)], None),  # one wrong sample
         ([Share(0.1, "mean", 999), Share(0.5, "mean", 999, variance=0.16)], None),  # one hard batch
         ([Share(0.8, "mean", 10**6), Share(0.78, "mean", 10**6)], None),
         ([Share(61.0, "sum", 32), Share(61.0, "sum", 32)], None),
@@ -276,6 +340,21 @@ def test_validation_data_that_is_prepared_otherwise_is_named_after_a_long_run():
     (finding,), _ = fit_normalised(Normalised(), X, 13, val=loader(X[:97] + 20, Y[:97]))
     assert finding.path == "norm"
     assert "prepare the training and validation data alike" in finding.fix
+
+
+def test_single_samples_are_joined_and_a_momentum_from_keras_is_named():
+    (finding,), _ = fit_normalised(Normalised(0.99), X, 3, val=loader(X[:32] + 20, Y[:32], batch_size=1))
+    assert "weight of the newest batch" in finding.fix
+
+
+def test_a_later_dataloader_may_hold_shifted_data():
+    class Robustness(Normalised):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            super().validation_step(batch, batch_idx)
+
+    findings, logged = fit_normalised(Robustness(), X, 13, val=[loader(), loader(X + 20, Y)])
+    assert logged["val_acc/dataloader_idx_1"] < 0.5
+    assert findings == []
 
 
 def test_statistics_that_lag_in_a_short_run_get_no_warning():

@@ -4,6 +4,7 @@ import re
 
 _LOWER_IS_BETTER = frozenset(
     {"loss", "err", "error", "mse", "rmse", "mae", "mape", "l1", "l2", "nll", "ce", "bce", "ppl", "perplexity", "wer"}
+    | {"rmsle", "nrmse", "smape", "wape", "cer"}
 )
 _HIGHER_IS_BETTER = frozenset(
     {"acc", "acc1", "acc5", "accuracy", "top1", "top5", "f1", "auc", "auroc", "ap", "map", "precision", "recall"}
@@ -11,7 +12,10 @@ _HIGHER_IS_BETTER = frozenset(
 )
 _ABOUT_THE_BATCH = frozenset(
     {"max", "min", "range", "norm", "std", "var", "median", "unique", "usage", "len", "length", "size", "padding"}
+    | {"count", "num", "quantile", "percentile"}
 )
+# Terms that are defined on a batch, whatever else their name says.
+_BATCH_TERMS = frozenset({"aux", "balance", "balancing", "router", "codebook", "contrastive", "nce", "infonce", "mmd"})
 _ABOUT_THE_PROCESS = frozenset(
     {"time", "duration", "elapsed", "latency", "seconds", "secs", "sec", "ms", "s", "speed", "throughput", "fps"}
     | {"memory", "mem", "ram", "vram", "mb", "gb", "gpu", "cpu", "device", "rank", "local", "pid", "seed", "runtime"}
@@ -24,7 +28,12 @@ def _words(name: str) -> set[str]:
 
 
 def is_loss(name: str) -> bool:
-    return "loss" in _words(name)
+    return bool(_words(name) & {"loss", "nll", "ppl", "perplexity"})
+
+
+def is_batch_term(name: str) -> bool:
+    """Whether it is meant to depend on the batch, as the load-balancing loss of a mixture of experts is."""
+    return bool(_words(name) & _BATCH_TERMS)
 
 
 def direction(name: str) -> int:

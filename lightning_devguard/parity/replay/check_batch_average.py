@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from lightning_devguard.findings import Finding, format_names, printable
 from lightning_devguard.parity.checks.score_gaps import SMALL_GAP, relative_gap, variance
-from lightning_devguard.parity.checks.score_names import direction, is_loss
+from lightning_devguard.parity.checks.score_names import direction, is_batch_term, is_loss
+from lightning_devguard.parity.record.eval_record import INPUTS, RETURNED
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.replay.probe import probe
-from lightning_devguard.parity.replay.splits import NoScoresError, Row, Scores, Split, Splitter
+from lightning_devguard.parity.replay.splits import NoScoresError, Scores, Split, Splitter, in_batches_of
 
 # A gap of this part of the score counts even if the batches differ more among themselves.
 _LARGE_GAP = 0.1
@@ -40,12 +41,18 @@ class Gap:
     def _is_a_loss_of_the_batch(self) -> bool:
         """A loss that sets samples against each other is no kind of mean: a large batch outdoes each of its parts."""
         is_between = min(self.small_batches) <= self.large <= max(self.small_batches)
-        return is_loss(self.name) and not is_between
+        return is_batch_term(self.name) or (is_loss(self.name) and not is_between)
+
+    def _may_be_a_score(self) -> bool:
+        """Under a name that tells nothing, a value beyond 1 is taken for a count or a statistic of the batch."""
+        return bool(direction(self.name)) or max(abs(self.small), abs(self.large)) <= 1
 
     def counts(self) -> bool:
         """Whether it is more than a small part of the score, and more than the score's own standard error."""
         relative = relative_gap(self.small, self.large, self.small_batches)
-        if relative <= SMALL_GAP or len(self.small_batches) < 2 or self._is_a_sum() or self._is_a_loss_of_the_batch():
+        if relative <= SMALL_GAP or len(self.small_batches) < 2:
+            return False
+        if not self._may_be_a_score() or self._is_a_sum() or self._is_a_loss_of_the_batch():
             return False
         standard_error = math.sqrt(variance(self.small_batches) / len(self.small_batches))
         large_gap = _LARGE_GAP if min(self.small_batches) >= 0 else _LARGE_SIGNED_GAP
@@ -85,18 +92,14 @@ def _steady(gaps: list[Gap], splitter: Splitter, small: Split, large: Split) -> 
     return steady
 
 
-def _in_batches_of(size: int, rows: Sequence[Row]) -> Split:
-    return [rows[start : start + size] for start in range(0, len(rows), size)]
-
-
 def _halves(split: Split) -> Split:
-    return [half for rows in split for half in _in_batches_of(math.ceil(len(rows) / 2), rows)]
+    return [half for rows in split for half in in_batches_of(math.ceil(len(rows) / 2), rows)]
 
 
 def _other_split(splitter: Splitter, bytes_per_row: float) -> tuple[Split, Scores]:
     """Batches as large as the memory allows. Batches that are each padded to their own length are halved instead."""
     size = len(splitter.recorded[0])
-    joined = _in_batches_of(splitter.most_rows_in_a_batch(bytes_per_row) // size * size, splitter.rows)
+    joined = in_batches_of(splitter.most_rows_in_a_batch(bytes_per_row) // size * size, splitter.rows)
     if len(joined) < len(splitter.recorded):
         with contextlib.suppress(NoScoresError):
             return joined, splitter.run(joined)
@@ -108,7 +111,7 @@ def _finding(gaps: list[Gap], small: Split, large: Split, stage: str) -> Finding
     gap = gaps[0]
     in_large = "in one batch" if len(large) == 1 else f"in batches of {len(large[0]):,}"
     message = (
-        f"{printable(gap.name)} depends on the batch size. Lightning logs the mean over the batches, and this score "
+        f"{printable(gap.name)} depends on the batch size. What is logged is the mean over the batches, but this score "
         f"cannot be averaged: the same {sum(map(len, small)):,} {stage} samples give {gap.small:.4g} in batches of "
         f"{len(small[0]):,}, and {gap.large:.4g} {in_large}."
     )
@@ -131,10 +134,18 @@ def _has_batches_to_average(splitter: Splitter, reference: Reference) -> bool:
     return bool(reference.batch_size) and batches > 1 and is_stacked
 
 
+def _scores_each_image(splitter: Splitter, recorded: Scores) -> bool:
+    """Whether each batch is one image or sequence. Its Dice or PSNR is then meant to be averaged over the samples."""
+    outputs = [sketch for key, sketch in recorded.steps[0].outputs.items() if key.layer not in (INPUTS, RETURNED)]
+    return len(splitter.recorded[0]) == 1 and bool(outputs) and len(outputs[-1].shape) > 2
+
+
 def check_batch_average(splitter: Splitter, reference: Reference) -> Finding | None:
-    """Hold the recorded batches against others of the same samples. Raises NoScoresError."""
+    """Compare the recorded batches with others of the same samples. Raises NoScoresError."""
+    if not _has_batches_to_average(splitter, reference):
+        return None
     recorded = splitter.as_recorded()
-    if not recorded.by_batch or not _has_batches_to_average(splitter, reference):
+    if not recorded.by_batch or _scores_each_image(splitter, recorded):
         return None
     probed = probe(splitter)
     if probed.is_contrastive:  # such a score is meant to depend on the batch

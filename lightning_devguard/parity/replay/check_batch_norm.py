@@ -1,8 +1,8 @@
 """Is the model good with the statistics of each batch, as in training, and poor with BatchNorm's running ones?"""
 
-import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +12,9 @@ from lightning_devguard.findings import Finding, format_count, printable
 from lightning_devguard.parity.checks.scalars import reloaded_scalars
 from lightning_devguard.parity.checks.score_names import direction
 from lightning_devguard.parity.record.eval_record import EvalRecord
-from lightning_devguard.parity.record.intercept import Arguments
+from lightning_devguard.parity.record.intercept import Arguments, OutputHook
 from lightning_devguard.parity.record.reference import Reference
-from lightning_devguard.parity.replay.splits import Scores, Splitter
+from lightning_devguard.parity.replay.splits import NoScoresError, Scores, Split, Splitter, in_batches_of
 from lightning_devguard.parity.replay.target import Override, weight_override
 from lightning_devguard.state import modules
 from lightning_devguard.state.unsaved import StateKey
@@ -31,6 +31,10 @@ _DEFAULT_MOMENTUM = 0.1
 # No common library has a smaller momentum by default. A smaller one is blamed once the default would have caught up.
 _LEAST_USUAL_MOMENTUM = 0.01
 _STEPS_TO_CATCH_UP = 30
+# A larger momentum was probably copied from Keras, where it is the weight of the old statistics.
+_MOST_USUAL_MOMENTUM = 0.5
+# Batches of one sample are joined to this size, if they have no statistics of their own.
+_JOINED_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -112,10 +116,10 @@ def _passing_nothing_on(layers: dict[str, nn.Module]) -> list[Override]:
     ]
 
 
-def _values(splitter: Splitter, scores: Scores) -> dict[str, float]:
+def _values(splitter: Splitter, split: Split, scores: Scores) -> dict[str, float]:
     """With the accuracy that the guard adds for a classifier that logs none."""
     record = EvalRecord([scores.steps])
-    tags = reloaded_scalars(record, record, lambda _, index: splitter.target.batch(splitter.dataloader_idx, index))
+    tags = reloaded_scalars(record, record, lambda _, index: splitter.batch(split[index]))
     if "accuracy" in scores.steps[-1].metrics or "accuracy/cpu_reload" not in tags:
         return scores.final
     return scores.final | {"accuracy": tags["accuracy/cpu_reload"]}
@@ -146,7 +150,8 @@ def _finding(gain: Gain, path: str, layer: nn.Module, steps: int, *, fresh_ones_
     momentum = getattr(layer, "momentum", None)
     if may_only_lag(momentum, steps):
         message += f" After only {format_count(steps, 'step')}, the running statistics may merely lag."
-        return Finding("note", "batch-norm-statistics", path, message)
+        fix = "none in a short trial. If the gap stays in a longer run, the guard warns and names the cause."
+        return Finding("note", "batch-norm-statistics", path, message, fix)
     message += " The running statistics do not describe the validation data."
     fix = (
         "prepare the training and validation data alike. If they are, compute the statistics anew before you validate "
@@ -154,31 +159,51 @@ def _finding(gain: Gain, path: str, layer: nn.Module, steps: int, *, fresh_ones_
     )
     if _is_too_slow(momentum):
         fix = f"give the BatchNorm layers momentum=0.1. With {momentum}, they follow training too slowly."
+    elif momentum is not None and momentum > _MOST_USUAL_MOMENTUM:
+        fix = (
+            f"give the BatchNorm layers momentum=0.1. In torch it is the weight of the newest batch, so with "
+            f"{momentum} they remember little but the last one."
+        )
     return Finding("warning", "batch-norm-statistics", path, message, fix)
 
 
-def check_batch_norm(splitter: Splitter, reference: Reference) -> Finding | None:
-    """Only a fit's last check tries this, since early statistics always lag. Raises NoScoresError."""
-    assert reference.run is not None
-    layers = _layers_with_running_statistics(splitter)
-    if not reference.is_last or not layers:
-        return None
-    split = splitter.recorded
+def _check(splitter: Splitter, split: Split, layers: dict[str, nn.Module], steps: int) -> Finding | None:
     if len(split[-1]) == 1 < len(split[0]):  # a last batch of one sample may have no statistics
         split = split[:-1]
-    run = functools.partial(splitter.run, split)
+
+    def run(overrides: Sequence[Override], hook: OutputHook | None = None) -> dict[str, float]:
+        return _values(splitter, split, splitter.run(split, overrides, hook=hook))
+
     statistics = _BatchStatistics(layers)
     in_train_mode = [Override(StateKey("mode", path, ""), lambda: True) for path in layers]
-    with_batch = _values(splitter, run(in_train_mode, hook=statistics.add))
-    all_gains = gains(_values(splitter, splitter.as_recorded()), with_batch)
-    large = [gain for gain in all_gains if gain.is_large(len(splitter.rows))]
+    with_batch = run(in_train_mode, statistics.add)
+    with_running = _values(splitter, split, splitter.as_recorded()) if split == splitter.recorded else run(())
+    large = [gain for gain in gains(with_running, with_batch) if gain.is_large(len(splitter.rows))]
     if not large or not statistics.seen:
         return None
-    blind = _values(splitter, run(_passing_nothing_on(layers)))
+    blind = run(_passing_nothing_on(layers))
     for gain in large:
         if 0 < _PART_OF_SKILL * gain.over(blind.get(gain.name, math.nan)) < gain.over(gain.running):
-            fresh = _values(splitter, run(statistics.as_running_statistics()))[gain.name]
+            fresh = run(statistics.as_running_statistics())[gain.name]
             helps = not Gain(gain.name, gain.sign, fresh, gain.batch).is_large(len(splitter.rows))
             path = statistics.furthest_layer()
-            return _finding(gain, path, layers[path], reference.run.step, fresh_ones_help=helps)
+            return _finding(gain, path, layers[path], steps, fresh_ones_help=helps)
     return None
+
+
+def check_batch_norm(splitter: Splitter, reference: Reference) -> Finding | None:
+    """Only a fit's last check tries this, since early statistics always lag. Raises NoScoresError.
+
+    It takes only the first dataloader. A later one often holds shifted data on purpose, to test robustness.
+    """
+    assert reference.run is not None
+    layers = _layers_with_running_statistics(splitter)
+    if not reference.is_last or not layers or splitter.dataloader_idx > 0:
+        return None
+    try:
+        return _check(splitter, splitter.recorded, layers, reference.run.step)
+    except NoScoresError:
+        if len(splitter.recorded[0]) > 1:
+            raise
+    joined = in_batches_of(min(_JOINED_SIZE, splitter.most_rows_in_a_batch()), splitter.rows)
+    return _check(splitter, joined, layers, reference.run.step)

@@ -18,27 +18,33 @@ _TENSORS_HELD = 8
 
 @dataclass(frozen=True)
 class Probe:
-    """`is_contrastive` if the step makes a square matrix of the batch, such as of similarities or covariances."""
+    """`is_contrastive` if the step makes a matrix of the batch with itself, such as of similarities or covariances."""
 
     is_contrastive: bool
     bytes_per_row: float
 
 
-def _is_square(value: Any) -> bool:
-    """Two by two is left out: that is the matrix from which a correlation is read."""
-    is_matrix = type(value) is Tensor and value.dim() == 2 and value.is_floating_point() and not value.is_nested
-    return is_matrix and value.shape[0] == value.shape[1] > 2
+def _is_matrix(value: Any) -> bool:
+    return type(value) is Tensor and value.dim() == 2 and value.is_floating_point() and not value.is_nested
 
 
 class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.sizes_with_a_square: set[int] = set()
+        # For each batch size, the matrices whose rows and columns are both multiples of it, by those multiples.
+        self.multiples: dict[int, set[tuple[int, int]]] = {size: set() for size in _SIZES}
         self.largest_bytes = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if _is_square(result):
+        if not _is_matrix(result):
+            return result
+        rows, columns = result.shape
+        for size in _SIZES:
+            if rows and columns and rows % size == columns % size == 0:
+                self.multiples[size].add((rows // size, columns // size))
+        if rows == columns > 2:  # two by two is the matrix from which a correlation is read
             lengths = {length for _, tensor in dense_tensors(args) for length in tensor.shape}
             # Two views of each sample may be stacked.
             self.sizes_with_a_square |= {size for size in _SIZES if lengths & {size, 2 * size}}
@@ -62,4 +68,5 @@ def probe(splitter: Splitter) -> Probe:
         except NoScoresError:  # a score may be undefined on so few samples, and the second step has then not run
             squares_needed = 1
     bytes_per_row = _TENSORS_HELD * watcher.largest_bytes / max(_SIZES)
-    return Probe(len(watcher.sizes_with_a_square) >= squares_needed, bytes_per_row)
+    grows_on_both_axes = bool(set.intersection(*watcher.multiples.values()))  # such as queries against all passages
+    return Probe(grows_on_both_axes or len(watcher.sizes_with_a_square) >= squares_needed, bytes_per_row)

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 import operator
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_devguard.compat.patching import patched
 from lightning_devguard.parity.checks.score_gaps import batch_values
 from lightning_devguard.parity.checks.score_names import is_diagnostic
 from lightning_devguard.parity.protocol import Budget
@@ -20,6 +21,7 @@ from lightning_devguard.parity.record.intercept import OutputHook
 from lightning_devguard.parity.record.rows import row_count
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
 from lightning_devguard.parity.replay.cost import Cost, CostMeter
+from lightning_devguard.parity.replay.end_hook import only_averages
 from lightning_devguard.parity.replay.experiments import Replayed
 from lightning_devguard.parity.replay.rows import NotStackedError, take_rows
 from lightning_devguard.parity.replay.target import Override, Scope
@@ -56,7 +58,8 @@ class Scores:
 
     Attributes:
         final: The values at its end. Torchmetrics are among them.
-        by_batch: For each name that Lightning averages over the batches, the value of each batch.
+        by_batch: For each name that is averaged over the batches, the value of each batch. Of an average that the end
+            hook takes, only the result is known, and that stands for each batch.
     """
 
     final: dict[str, float]
@@ -109,6 +112,10 @@ def join_batches(parts: Sequence[Any], sizes: list[int]) -> Any:
     return first
 
 
+def in_batches_of(size: int, rows: Sequence[Row]) -> list[list[Row]]:
+    return [list(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
 def _seconds(cost: Cost) -> float:
     """Waiting counts for half, as it does in the check's plan."""
     return max(cost.cpu_s, cost.wall_s / 2)
@@ -139,6 +146,10 @@ class Splitter:
         self._budget = budget
         self._meter = meter
         self._ignore = ignore
+        stage = replayed.reference.stage
+        has_one_loader = len(replayed.reference.lengths) == 1  # a replay runs one, and the hook may expect all
+        runs_end_hook = has_one_loader and only_averages(self.target.module, stage)
+        self._end_hook = f"on_{stage}_epoch_end" if runs_end_hook else None
         done = replayed.state.as_loaded
         steps = done.record.steps[dataloader_idx]
         size = max(steps[0].size, 1)
@@ -146,6 +157,8 @@ class Splitter:
         self._seconds_per_row = _seconds(done.cost) / len(done.record.by_position()) / size
         self._pass = steps[: affordable_batches(len(steps), size, self._seconds_per_row, budget)]
         sizes = [row_count(self.target.batch(dataloader_idx, batch)) for batch in range(len(self._pass))]
+        if runs_end_hook and sizes and sizes[-1] < sizes[0]:
+            sizes.pop()  # see `run`
         self.recorded = [[Row(batch, index) for index in range(rows)] for batch, rows in enumerate(sizes)]
         earlier = [steps[-1].metrics for steps in done.record.steps[:dataloader_idx] if steps]
         self._of_earlier_loaders = {name for metrics in earlier for name in metrics}
@@ -157,9 +170,14 @@ class Splitter:
     def _is_a_score(self, name: str) -> bool:
         return not (name in self._of_earlier_loaders or is_diagnostic(name) or is_ignored(name, self._ignore))
 
-    def _scores(self, steps: list[StepRecord]) -> Scores:
-        final = {name: metric.value for name, metric in steps[-1].metrics.items() if self._is_a_score(name)}
-        return Scores(final, batch_values(step.metrics for step in steps), steps)
+    def _scores(self, steps: list[StepRecord], at_the_end: Mapping[str, Tensor]) -> Scores:
+        final = {name: metric.value for name, metric in steps[-1].metrics.items()}
+        by_batch = batch_values(step.metrics for step in steps)
+        for name, value in at_the_end.items():
+            if name not in final:
+                final[name] = float(value)
+                by_batch[name] = [float(value)] * len(steps)
+        return Scores({name: value for name, value in final.items() if self._is_a_score(name)}, by_batch, steps)
 
     def most_rows_in_a_batch(self, bytes_per_row: float = 0.0) -> int:
         """How many the memory allows, if each takes at least `bytes_per_row`. It is never less than were recorded."""
@@ -167,8 +185,8 @@ class Splitter:
         return max(int(affordable), len(self.recorded[0]))
 
     def as_recorded(self) -> Scores:
-        """What the check's own pass has logged for the `recorded` batches. This runs nothing."""
-        return self._scores(self._pass)
+        """What is logged for the `recorded` batches. The check's own pass has that, unless an end hook has to run."""
+        return self.run(self.recorded) if self._end_hook else self._scores(self._pass, {})
 
     def batch(self, rows: Sequence[Row]) -> Any:
         """A new batch of these samples. Raises NotStackedError."""
@@ -189,6 +207,7 @@ class Splitter:
         steps[self.dataloader_idx] = [*[plain] * (count - 1), dataclasses.replace(plain, torchmetrics=[])]
         target = copy.copy(self.target)
         target.live = EvalRecord(steps)
+        target._silenced_hooks = tuple(hook for hook in target._silenced_hooks if hook != self._end_hook)
         return target
 
     def run(
@@ -198,13 +217,17 @@ class Splitter:
         seconds = self._seconds_per_row * sum(map(len, split))
         if _seconds(self._meter.cost) + seconds > _TOTAL_SHARE * self._budget.seconds:
             raise NoScoresError
-        with self._meter.timing():
-            replay = self._with_steps(len(split)).run(
+        target = self._with_steps(len(split))
+        trainer = target.trainer()  # what the end hook logs is found only there
+        with self._meter.timing(), patched(target, "trainer", lambda: trainer):
+            replay = target.run(
                 overrides, Scope(len(split)), seed=seed, hook=hook, read=lambda _, index: self.batch(split[index])
             )
-        if replay.error is not None or replay.record.batches != len(split):
+        if replay.record.batches != len(split):
             raise NoScoresError
-        return self._scores(replay.record.steps[self.dataloader_idx])
+        # The hook gives every batch the same weight, so unequal batches would move even a true mean.
+        end_counts = self._end_hook and replay.error is None and len(set(map(len, split))) == 1
+        return self._scores(replay.record.steps[self.dataloader_idx], trainer.callback_metrics if end_counts else {})
 
 
 def splitters(replayed: Replayed, budget: Budget, ignore: Sequence[str]) -> list[Splitter]:
