@@ -10,6 +10,8 @@ from lightning_devguard.findings import Finding
 REPLAY_VARIABLE = "LIGHTNING_DEVGUARD_REPLAY"
 # In the server's folder, each caller keeps a folder of its own under this name for as long as it needs the server.
 CALLERS_FOLDER = "callers"
+# The exit code of a check that has ended itself for taking too much memory.
+MEMORY_EXIT_CODE = 75
 # How much of the recorded validation a check replays: whole batches, a few rows of each, or none.
 Depth = Literal["batches", "rows", "state"]
 

@@ -35,7 +35,7 @@ class Priced:
 
     def __init__(self, size, seconds=0.0, nbytes=0, warm_up=0.0, least_rows=1):
         self.size, self.seconds, self.nbytes, self.warm_up, self.least_rows = size, seconds, nbytes, warm_up, least_rows
-        self.runs, self.remembered = [], {}
+        self.runs, self.remembered, self.module = [], {}, nn.Identity()
 
     def run(self, overrides, scope):
         rows = scope.rows or self.size
@@ -166,6 +166,22 @@ def test_a_batch_that_does_not_fit_passes_on_a_few_rows_with_curves(fit, capsys)
     assert report.metrics["parity/output_error"] < 1e-5
     assert report.metrics["parity/val_acc/cpu_reload"] == report.metrics["parity/accuracy/live"]
     assert "parity/val_acc/live" not in report.metrics
+
+
+def test_a_batch_that_cannot_be_split_is_stopped_before_it_fills_the_memory(fit):
+    class Unsplittable(Classifier):
+        def forward(self, x):
+            assert len(x) == 32, "too few samples"
+            if in_worker():
+                block = torch.ones(100 * MB, dtype=torch.uint8)
+                time.sleep(5)
+                del block
+            return self.head(x)
+
+    report = fit(Unsplittable(), memory_bytes=20 * MB)
+    assert (report.verdict, errors(report)) == ("unverified", [])
+    assert "a whole batch is too large, and a few of its samples do not run" in str(report)
+    assert "too few samples" in str(report)
 
 
 class Annealed(Classifier):

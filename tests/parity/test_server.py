@@ -218,8 +218,26 @@ def test_a_checkpoint_is_copied_where_no_link_may_be_made(monkeypatch, tmp_path)
     Path("best.ckpt").write_text("weights")
     model_loader = object.__new__(ModelLoader)
     model_loader._request = CheckRequest("best.ckpt", "")
-    model_loader._sandbox = object.__new__(Sandbox)
-    model_loader._sandbox._scratch = tmp_path
+    model_loader.sandbox = object.__new__(Sandbox)
+    model_loader.sandbox._scratch = tmp_path
     monkeypatch.setattr(os, "symlink", refuse)
     path = Path(model_loader._path_in_scratch())
     assert (path.name, path.read_text(), path.parent.parent) == ("best.ckpt", "weights", tmp_path)
+
+
+@on_linux
+def test_an_error_in_the_server_does_not_cut_its_cleaning_short(tmp_path):
+    """Removing the folder makes a check that is under way raise."""
+    script = """
+import os, pathlib, shutil, sys, threading, time
+from lightning_devguard.parity.replay import server
+
+is_cleaning = threading.Event()
+rmtree = shutil.rmtree
+shutil.rmtree = lambda *args, **kwargs: (is_cleaning.set(), time.sleep(0.3), rmtree(*args, **kwargs))
+server.decode_order = lambda line: (is_cleaning.wait(), 1 / 0)
+server.serve(os.getppid(), pathlib.Path(sys.argv[1]))
+"""
+    (folder := tmp_path / "without callers").mkdir()
+    ended = subprocess.run([sys.executable, "-c", script, folder], input=b"order\n", timeout=60)
+    assert (ended.returncode, folder.exists()) == (0, False)

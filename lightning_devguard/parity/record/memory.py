@@ -43,6 +43,10 @@ def _all_tensors(model: nn.Module) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)}.values())
 
 
+def copy_bytes(model: nn.Module) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in _all_tensors(model))
+
+
 def missing_room(model: nn.Module, dtype: torch.dtype, copies: int = 1, on: torch.device | None = None) -> str:
     """Why copies at least as wide as `dtype` do not fit, if they do not. A quarter of one is allowed for running it.
 

@@ -61,7 +61,7 @@ class ModelLoader:
         self.script_findings: list[Finding] = []
         self._run = reference.run
         self._request = request
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._passed_in_keys = reference.weights.passed_in
         self._opened: list[str] = []
         code, self.definitions = spec.code.load(scrambler([], self.scrambled))
@@ -91,7 +91,7 @@ class ModelLoader:
     def _require_same_run(self) -> None:
         manifest = Manifest.of(self.checkpoint)
         if manifest is None or (manifest.run_id, manifest.step) != (self._run.id, self._run.step):
-            reason = "the sidecar beside it belongs to another checkpoint"
+            reason = "the .parity file beside it belongs to another checkpoint"
             raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, "copy and rename the two files together."))
 
     def _read(self) -> dict[str, Any]:
@@ -101,7 +101,7 @@ class ModelLoader:
     def notes(self) -> list[Finding]:
         """What loading has shown about the user's code. Call this before the replay starts."""
         notes = [device_note(self._device_variables)] if self._device_variables else []
-        not_inputs = {self._request.checkpoint, *map(os.path.abspath, self._sandbox.writes.dropped)}
+        not_inputs = {self._request.checkpoint, *map(os.path.abspath, self.sandbox.writes.dropped)}
         return notes + local_file_notes(self.checkpoint.get(_HYPERPARAMETERS), set(self._opened) - not_inputs)
 
     def without_load_fn(self) -> "ModelLoader":
@@ -122,18 +122,18 @@ class ModelLoader:
     def untrained(self) -> nn.Module | None:
         if (pickled := self.spec.untrained_model) is not None:
             with contextlib.suppress(Exception):
-                return self._sandbox.load(lambda: pickled.load(self.resolve))
+                return self.sandbox.load(lambda: pickled.load(self.resolve))
         return None
 
     def load_again(self) -> nn.Module | None:
         with contextlib.suppress(NotLoadedError):
-            return self._sandbox.load(self.load)[0]
+            return self.sandbox.load(self.load)[0]
         return None
 
     def load(self) -> tuple[Any, list[str]]:
         """The model or export, and the arguments for lack of which it is a copy. Raises NotLoadedError."""
         seed_host(secrets.randbits(32))
-        already_opened = len(self._sandbox.opened)
+        already_opened = len(self.sandbox.opened)
         # This run wrote the file. What `weights_only=True` refuses in it is reported when it is saved.
         with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):
             try:
@@ -142,7 +142,7 @@ class ModelLoader:
                 raise
             except Exception as error:
                 raise NotLoadedError(self._explain(error)) from error
-        self._opened = self._sandbox.opened[already_opened:]
+        self._opened = self.sandbox.opened[already_opened:]
         if is_lightning_module(model):
             forget_run(model)
         return model, missing_arguments
@@ -159,7 +159,7 @@ class ModelLoader:
         return self._load_into_copy(arguments), arguments
 
     def _load_with(self, load_fn: Callable[[str], Any]) -> Any:
-        if not self._request.is_portable and not self._sandbox.is_enforced:
+        if not self._request.is_portable and not self.sandbox.is_enforced:
             # Native code could write beside the user's file. The real path follows, for code that reads a file nearby.
             with contextlib.suppress(Exception):
                 return self._call(load_fn, self._path_in_scratch())
@@ -170,9 +170,9 @@ class ModelLoader:
 
     def _call(self, load_fn: Callable[[str], Any], path: str) -> Any:
         """Call `load_fn` in the project's folder. If it needs its writes, call it again in the scratch folder."""
-        writes = self._sandbox.writes
+        writes = self.sandbox.writes
         earlier_writes = len(writes.dropped)
-        earlier_refusals = len(self._sandbox.refused)
+        earlier_refusals = len(self.sandbox.refused)
         redirect_exports(writes)
         try:
             loaded = load_fn(path)
@@ -180,28 +180,28 @@ class ModelLoader:
             if not self._is_export(loaded) or len(writes.dropped) == earlier_writes:
                 return loaded
         except Exception as error:
-            was_hindered = len(writes.dropped) > earlier_writes or len(self._sandbox.refused) > earlier_refusals
+            was_hindered = len(writes.dropped) > earlier_writes or len(self.sandbox.refused) > earlier_refusals
             if not was_hindered and not blame.restriction_behind(error, ()):
                 raise
         del writes.dropped[earlier_writes:]
-        del self._sandbox.refused[earlier_refusals:]
+        del self.sandbox.refused[earlier_refusals:]
         return self._call_in_scratch(load_fn)
 
     def _call_in_scratch(self, load_fn: Callable[[str], Any]) -> Any:
-        writes = self._sandbox.writes
+        writes = self.sandbox.writes
         writes.unread.clear()
         redirect_exports(writes)  # the first call may have imported a runtime
-        with self._sandbox.in_scratch():
+        with self.sandbox.in_scratch():
             loaded = load_fn(self._path_in_scratch())
         if writes.unread and self._is_export(loaded):
-            reason = f"load_fn writes {format_names(sorted(writes.unread))}, and the check may not change that file"
+            reason = f"load_fn writes {format_names(sorted(writes.unread))}, which the check is not allowed to change"
             fix = "write the export to a relative path, or beside the path that load_fn is given."
             raise NotLoadedError(unverified("load_fn", reason, fix))
         return loaded
 
     def _path_in_scratch(self) -> str:
         """The checkpoint under its own name in a new scratch folder, where files may be put beside it."""
-        path = os.path.join(self._sandbox.new_folder(), os.path.basename(self._request.checkpoint))
+        path = os.path.join(self.sandbox.new_folder(), os.path.basename(self._request.checkpoint))
         try:
             os.symlink(self._request.checkpoint, path)
         except OSError:  # an ordinary Windows account may make no links
@@ -238,8 +238,8 @@ class ModelLoader:
         loader = "load_fn" if self.code.load_fn else f"{self.code.model_class.__name__}.load_from_checkpoint"
         if load_errors.is_about_keys(error):
             return load_errors.key_error(loader, str(error), self.spec.constructor)
-        restriction = blame.restriction_behind(error, self._sandbox.writes.dropped)
-        if restriction := restriction or next(iter(self._sandbox.refused), None):
-            reason = f"the check may not {restriction}, and {loader} raised {load_errors.describe(error)}"
+        restriction = blame.restriction_behind(error, self.sandbox.writes.dropped)
+        if restriction := restriction or next(iter(self.sandbox.refused), None):
+            reason = f"the check is not allowed to {restriction}, and {loader} raised {load_errors.describe(error)}"
             return unverified(loader, reason, blame.SKIP_IT, expected=True)
         return load_errors.load_error(loader, error, is_sharded=self._run.sharded)

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_devguard.findings import Finding, format_count
+from lightning_devguard.findings import Finding, format_count, format_error
 from lightning_devguard.parity.protocol import Budget
 from lightning_devguard.parity.record.eval_record import EvalRecord, StepRecord
 from lightning_devguard.parity.record.intercept import every_output
-from lightning_devguard.parity.record.memory import is_out_of_memory
-from lightning_devguard.parity.replay.cost import Cost
+from lightning_devguard.parity.record.memory import copy_bytes, is_out_of_memory
+from lightning_devguard.parity.replay.cost import Cost, exiting_above
 from lightning_devguard.parity.replay.target import Override, Replay, Scope, Target
 
 # The shares of the budget for one pass. The rest is for the trials, and for runs that follow a difference.
@@ -28,7 +28,10 @@ _TRIAL_GROWTH = 8
 _TRIAL_PART = 1 / 4
 # The first trial is given up after this many times the budget's seconds.
 _PATIENCE = 2
+# A whole batch that no smaller trial vouches for is given up at this many times the budget's memory.
+_MEMORY_PATIENCE = 1.5
 _MOST_FEW_ROWS = 8
+_REPLAY_ANYWAY = "pass parity_batches=1 to replay a batch however long it takes, with up to half of the free memory."
 
 
 @dataclass(frozen=True)
@@ -51,9 +54,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class StateAlone:
-    """Nothing is replayed. `for_time` if a larger budget in seconds would change that."""
+    """Nothing is replayed."""
 
     reason: str
+    fix: str = ""
     for_time: bool = False
 
 
@@ -163,7 +167,10 @@ class _Planner:
             if time.process_time() > deadline:
                 raise _OutOfTime
 
-        with every_output(stop_if_late):
+        most_bytes = math.inf
+        if rung.scope.rows is None and rung.rows > 1:  # the check is then repeated without whole batches
+            most_bytes = copy_bytes(self._target.module) + _MEMORY_PATIENCE * self._budget.memory_bytes
+        with every_output(stop_if_late), exiting_above(most_bytes):
             return self._target.plain(overrides, rung.scope)
 
     def _try(self, rung: Rung) -> Replay:
@@ -179,13 +186,18 @@ class _Planner:
     def _first_trial(self, rungs: Sequence[Rung]) -> Trial | StateAlone | None:
         """One row, or two, which BatchNorm may need, or else a whole batch. None if the steps raise on each."""
         whole = [rung for rung in rungs if rung.scope.rows is None]
+        error: Exception | None = None
         for rung in dict.fromkeys([*(rung for rung in rungs[:2] if rung.scope.rows), *whole[:1]]):
             replay = self._try(rung)
             if replay.error is None:
                 return Trial(rung, replay.cost)
-            if _is_over_budget(replay.error):
-                return _too_much(rung, replay.error, self._budget)
-        return None if whole else StateAlone("the step does not run on a few samples, and a whole batch is too large")
+            error = replay.error
+            if _is_over_budget(error):
+                return _too_much(rung, error, self._budget)
+        if whole or error is None:
+            return None
+        reason = f"a whole batch is too large, and a few of its samples do not run ({format_error(error)})"
+        return StateAlone(reason, _REPLAY_ANYWAY)
 
     def _refined(self, rungs: Sequence[Rung], trial: Trial) -> Trial:
         if highest_rung(rungs, trial, self._budget) != rungs[-1] and _is_quick(trial, self._budget):
@@ -219,7 +231,8 @@ def _is_over_budget(error: Exception) -> bool:
 def _too_much(rung: Rung, error: Exception, budget: Budget) -> StateAlone:
     subject = format_count(rung.scope.rows, "sample") if rung.scope.rows else "one batch"
     if isinstance(error, _OutOfTime):
-        return StateAlone(f"replaying {subject} takes the CPU over {_PATIENCE * budget.seconds:.2g} s", for_time=True)
+        reason = f"replaying {subject} takes the CPU over {_PATIENCE * budget.seconds:.2g} s"
+        return StateAlone(reason, _REPLAY_ANYWAY, for_time=True)
     return StateAlone(f"there is not enough memory to replay {subject}")
 
 

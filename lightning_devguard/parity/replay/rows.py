@@ -46,4 +46,4 @@ def take_rows(batch: Any, size: int, rows: list[int]) -> Any:
         return _take_from_sequence(batch, size, rows)
     if isinstance(batch, MutableMapping) or dataclasses.is_dataclass(batch):
         return _take_from_record(batch, size, rows)
-    raise NotStackedError
+    raise NotStackedError("a part of the batch does not have one row for each sample")

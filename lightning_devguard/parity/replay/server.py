@@ -21,9 +21,19 @@ from typing import Any, NoReturn
 import psutil
 
 from lightning_devguard.parity.crashes import describe_crash
-from lightning_devguard.parity.protocol import CALLERS_FOLDER, Answer, Ending, Job, Order, decode_order, encode
+from lightning_devguard.parity.protocol import (
+    CALLERS_FOLDER,
+    MEMORY_EXIT_CODE,
+    Answer,
+    Ending,
+    Job,
+    Order,
+    decode_order,
+    encode,
+)
 from lightning_devguard.parity.replay import kernel
 from lightning_devguard.parity.replay.check_process import LOG_NAME, run_check
+from lightning_devguard.parity.replay.cost import own_bytes
 from lightning_devguard.parity.replay.warm_up import warm_up
 from lightning_devguard.state.memory import available_bytes
 
@@ -43,6 +53,7 @@ class _Lifetime:
         self._folder = folder
         self._idle_s = IDLE_S
         self.parent_has_left = threading.Event()
+        self.exiting = threading.Lock()  # taken for good by the thread that ends the process
 
     def leave_when_idle(self, *signal_arguments: Any) -> None:
         """A scheduler signals every process of a job, and the training process may still need its folder then."""
@@ -69,6 +80,7 @@ class _Lifetime:
         return True
 
     def _leave(self) -> NoReturn:
+        self.exiting.acquire()
         try:
             _kill(_descendants())
             os.chdir(self._folder.parent)  # Windows cannot remove a process's working folder
@@ -105,12 +117,6 @@ def can_fork() -> bool:
     return sys.platform == "linux" and threading.active_count() <= _OWN_THREADS
 
 
-def _own_bytes(process: psutil.Process) -> int:
-    """What a process holds in memory, without mapped files where the system tells them apart."""
-    memory = process.memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
-
-
 class _Check:
     """The process of one check. It warms up at once, and then waits for its job."""
 
@@ -129,7 +135,8 @@ class _Check:
             answer = self._answer(order)
         except (EOFError, OSError, psutil.Error):
             self._process.join(1)
-            answer = Answer("crash", describe_crash(self._process.exitcode, self._scratch / LOG_NAME))
+            ending: Ending = "memory" if self._process.exitcode == MEMORY_EXIT_CODE else "crash"
+            answer = Answer(ending, describe_crash(self._process.exitcode, self._scratch / LOG_NAME))
         started = _descendants(self._process.pid)
         self._process.kill()
         self._process.join()
@@ -152,14 +159,14 @@ class _Check:
 
     def _watch(self, job: Job) -> Ending:
         process = psutil.Process(self._process.pid)
-        most_bytes = _own_bytes(process) + job.memory_limit
+        most_bytes = own_bytes(process) + job.memory_limit
         deadline = time.monotonic() + job.timeout_s
         while not self._connection.poll(_POLL_S):
             if not self._process.is_alive():  # a child of its own may still hold the connection open
                 raise EOFError
             if not os.path.isdir(job.caller):
                 return "cancelled"
-            if _own_bytes(process) > most_bytes or available_bytes() < _LAST_BYTES:
+            if own_bytes(process) > most_bytes or available_bytes() < _LAST_BYTES:
                 return "memory"
             if time.monotonic() > deadline:
                 return "timeout"
@@ -198,7 +205,7 @@ def serve(parent_pid: int, folder: Path) -> None:
     lifetime = _Lifetime(parent_pid, folder)
     watcher = threading.Thread(target=lifetime.watch)
     watcher.start()
-    for name in ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lifetime.leave_when_idle)
     _give_way()
@@ -217,6 +224,7 @@ def serve(parent_pid: int, folder: Path) -> None:
     except BrokenPipeError:
         pass
     except BaseException:
+        lifetime.exiting.acquire()  # the watcher's cleaning up causes errors here, and must not be cut short
         # The parent reads the log, and starts a new server in this folder.
         traceback.print_exc()
         _kill(_descendants())
