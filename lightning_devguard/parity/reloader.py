@@ -102,7 +102,9 @@ class Reloader:
     def _after_timeout(self, depth: Depth, error: WorkerError) -> WorkerError:
         """Lower the next check's depth and time. Return the error to report for this one."""
         if self._timeout_s < self._users_timeout_s:
-            reason = f"the check timed out after {self._timeout_s:g} s, which is all it had after an earlier timeout"
+            reason = (
+                f"the check timed out after {self._timeout_s:g} s, a limit that was shortened after an earlier timeout"
+            )
             error = WorkerError("timeout", unverified("timeout_s", reason, error.finding.fix))
         self.has_timed_out = True
         self._timeout_s = max(self._timeout_s / 4, min(self._timeout_s, _SHORTEST_TIMEOUT_S))

@@ -38,7 +38,7 @@ def not_written(path: str, last_good: str | None, error: Exception) -> Finding:
 def sidecar_not_written(path: str, error: Exception) -> Finding:
     message = (
         f"{path} could not be written: {_cause(error)}. The checkpoint beside it is whole, "
-        "but its check and `lightning-devguard verify` need both."
+        "but it cannot be checked without that file."
     )
     return Finding("warning", "companion-not-saved", path, message, f"{_remedy(error)}.")
 
@@ -102,7 +102,7 @@ def shards_elsewhere(folder: str, path: str, missing: list[str]) -> Finding:
 
 def disk_nearly_full(folder: str, free: float) -> Finding:
     message = (
-        f"The disk that holds {folder} has only {free / 1e6:,.1f} MB free. To leave that to other saves, files that "
+        f"The disk that holds {folder} has only {free / 1e6:,.1f} MB free. To keep room for new saves, files that "
         "are older than the last keep_last are deleted without waiting for their check."
     )
     return Finding("note", "disk-nearly-full", folder, message, f"free some space there, or {_ELSEWHERE}.")

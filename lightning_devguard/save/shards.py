@@ -49,9 +49,6 @@ def size_if_saved_in_shards(trainer: "Trainer") -> int:
     return trainer.strategy.broadcast(0 if fits and not has_flat_parameters(trainer) else nbytes)
 
 
-too_large_to_gather = size_if_saved_in_shards
-
-
 def write_shards(trainer: "Trainer", checkpoint: dict[str, Any], path: str) -> tuple[dict[str, Any], set[str]]:
     """Write the weights and the optimizers. Return the rest of `checkpoint`, and the names of all ranks' files.
 

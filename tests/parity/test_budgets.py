@@ -140,7 +140,7 @@ def test_data_that_a_scripts_class_names_is_checked_but_not_stored():
     assert (report.verdict, size < 1_000_000) == ("pass", True)
     later = verify_file(report.checkpoint)
     assert later.verdict == "unverified"
-    assert "too large for the sidecar" in str(later)
+    assert "too large for its .parity file" in str(later)
 
 
 def test_outputs_that_do_not_fit_in_a_record_are_named(monkeypatch):

@@ -1,6 +1,7 @@
 """A check changes nothing outside its scratch folder, its steps send nothing, and neither makes a model fail."""
 
 import ctypes
+import glob
 import multiprocessing
 import os
 import select
@@ -15,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from lightning_devguard import DeviceGuard
 from lightning_devguard.parity import server_process
@@ -85,6 +86,12 @@ def plain_python_writes(mine):
     assert (mine / "new" / "deep" / "final").read_text() == "final"
     shutil.copy2(mine / "a.txt", mine / "copy.txt")
     assert (mine / "copy.txt").exists()
+    assert os.listdir(mine / "new" / "deep") == ["final"]
+    np.savetxt(mine / "a.txt", [5])
+    assert np.loadtxt(mine / "a.txt") == 5
+    np.lib.format.open_memmap(mine / "new.npy", "w+", shape=(9000,))[:] = 2
+    assert np.load(mine / "new.npy")[-1] == 2
+    (mine / "sub" / "once").touch(exist_ok=False)
     torch.save(3, mine / "three.pt")
     assert torch.load(mine / "three.pt") == 3
     with ThreadPoolExecutor(1) as thread:
@@ -106,6 +113,34 @@ def test_plain_python_writes_are_dropped_quietly(mine):
 
 def test_a_fault_is_still_named_beside_dropped_writes(mine):
     report = check(constructor=lambda: plain_python_writes(mine), faulty=True)
+    assert (report.verdict, problems(report.findings)[0].path) == ("fail", "scale"), report
+
+
+def test_a_step_may_use_a_loader_with_workers():
+    report = check(step=lambda: list(loader(num_workers=1)))
+    assert (report.verdict, problems(report.findings)) == ("pass", []), report
+
+
+@needs_landlock
+def test_a_step_finds_the_projects_files_by_relative_paths(mine):
+    save_file({"x": X}, "cache")
+
+    def read():
+        assert Path.cwd() == mine.parent
+        assert glob.glob("mine/*.txt") == ["mine/a.txt"]
+        assert load_file("cache")["x"].equal(X)
+
+    report = check(step=read)
+    assert (report.verdict, problems(report.findings)) == ("pass", []), report
+
+
+def test_a_step_that_writes_natively_to_a_relative_path_is_still_judged(mine):
+    def write():
+        os.makedirs("mine", exist_ok=True)
+        save_file({"x": X}, "mine/a.txt")
+        assert os.listdir("mine/sub") == []
+
+    report = check(step=write, faulty=True)
     assert (report.verdict, problems(report.findings)[0].path) == ("fail", "scale"), report
 
 
@@ -145,7 +180,7 @@ NEEDS_ITS_WRITE = {
 def test_a_constructor_that_needs_its_write_is_unverified(name, mine):
     report = check(constructor=lambda: NEEDS_ITS_WRITE[name](mine))
     assert (report.verdict, problems(report.findings)) == ("unverified", [])
-    assert "the check may not change files" in str(report)
+    assert "change files" in str(report)
     assert "LIGHTNING_DEVGUARD_REPLAY" in str(report)
 
 
@@ -234,7 +269,7 @@ def test_a_step_that_needs_an_answer_is_unverified():
         report = check(step=lambda: socket.create_connection(address))
         assert not select.select([server], [], [], 0)[0]
     assert report.verdict == "unverified"
-    assert "may not use the network" in str(report)
+    assert "use the network in a step" in str(report)
 
 
 def test_only_a_launchers_own_variables_are_withheld(monkeypatch):
@@ -280,7 +315,7 @@ class TestWithoutLandlock:
     def test_what_cannot_be_confined_is_refused(self, name, mine):
         report = check(constructor=lambda: NEEDS_ITS_WRITE[name](mine))
         assert report.verdict == "unverified"
-        assert "the check may not" in str(report)
+        assert "the check is not allowed to" in str(report)
 
     def test_native_code_escapes_as_the_manual_says(self):
         path = Path("escaped").absolute()

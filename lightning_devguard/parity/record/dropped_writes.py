@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from lightning_devguard.compat.patching import patched
@@ -26,6 +27,12 @@ Access = Literal["look", "read", "write", "append", "update"]
 WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _MOST_COPIED_BYTES = 64 << 20
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TRITON_CACHE_DIR", "MPLCONFIGDIR")
+# Common functions that open a file without looking up `open`, and where their path argument is.
+_PAST_OPEN: tuple[tuple[Any, str, int, str, Access], ...] = (
+    (torch, "save", 1, "f", "write"),
+    (np, "savetxt", 0, "fname", "write"),
+    (np, "loadtxt", 0, "fname", "read"),
+)
 # Trainers in two threads could undo their patches out of order, and leave one in place for good.
 _ONE_THREAD = threading.RLock()
 
@@ -146,9 +153,10 @@ class WriteRedirector:
     def _new_stand_in(self, real: str) -> str:
         with contextlib.suppress(FileExistsError):
             self._mkdir(self._scratch, 0o700)
-        # The suffix stays, since some writers choose their format by it.
-        name = uuid.uuid4().hex + Path(real).suffix[:20]
-        self._stand_ins[real] = os.path.join(self._scratch, name)
+        parent, name = os.path.split(real)
+        if parent not in self._stand_ins:  # in a folder that the code has made, it may list what it wrote
+            name = uuid.uuid4().hex + Path(real).suffix[:20]  # some writers choose their format by the suffix
+        self._stand_ins[real] = os.path.join(self._stand_ins.get(parent, self._scratch), name)
         return self._stand_ins[real]
 
     def wrap(self, real: Callable[..., Any], position: int, keyword: str, access: Access) -> Callable[..., Any]:
@@ -182,7 +190,7 @@ class WriteRedirector:
             path = self.redirect(path, _access_of_flags(flags))
         return real(path, flags, *args, **kwargs)
 
-    def _look(self, real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+    def _look(self, real: Callable[..., Any], path: Any = None, *args: Any, **kwargs: Any) -> Any:
         # `realpath` must see the real files, and under Python 3.10 `Path.lstat` comes through here.
         if kwargs.get("dir_fd") is None and kwargs.get("follow_symlinks", True):
             path = self.redirect(path, "look")
@@ -207,8 +215,13 @@ class WriteRedirector:
 
     def _remove(self, real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> None:
         if self._is_protected(path):
-            self._stand_ins.pop(_real(path), None)
-            self.unread.discard(_real(path))
+            removed = _real(path)
+            if removed in self._stand_ins:
+                with contextlib.suppress(OSError):
+                    real(self._stand_ins[removed], *args, **kwargs)
+            for name in [name for name in self._stand_ins if Path(name).is_relative_to(removed)]:
+                del self._stand_ins[name]
+                self.unread.discard(name)
         self._change(real, path, *args, **kwargs)
 
     def _move(self, real: Callable[..., Any], src: Any, dst: Any, **kwargs: Any) -> None:
@@ -234,6 +247,8 @@ class WriteRedirector:
         in_os: dict[str, Callable[..., Any]] = {
             "open": self._open_descriptor,
             "stat": self._look,
+            "listdir": self._look,
+            "scandir": self._look,
             "mkdir": self._make_folder,
             "remove": self._remove,
             "unlink": self._remove,
@@ -255,7 +270,8 @@ class WriteRedirector:
         with contextlib.ExitStack() as stack:
             for owner, name, through in patches:
                 stack.enter_context(patched(owner, name, functools.partial(through, getattr(owner, name))))
-            stack.enter_context(patched(torch, "save", self.wrap(torch.save, 1, "f", "write")))
+            for owner, name, position, keyword, access in _PAST_OPEN:
+                stack.enter_context(patched(owner, name, self.wrap(getattr(owner, name), position, keyword, access)))
             if sys.version_info < (3, 11):  # there, pathlib keeps its own references to these functions
                 for name in in_os.keys() - {"remove", "utime", "truncate"}:
                     function = io.open if name == "open" else getattr(os, name)

@@ -46,13 +46,13 @@ def _read(request: CheckRequest) -> tuple[LoadSpec, Reference]:
     except (ImportError, AttributeError):  # it names classes that this release does not have
         reference = None
     if reference is None:
-        reason = "its sidecar was written by another release of lightning-devguard"
+        reason = "its .parity file was written by another release of lightning-devguard"
         fix = "verify it with the release that wrote it."
         raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, fix, expected=True))
     if request.load_spec is not None:
         return from_bytes(Path(request.load_spec).read_bytes()), reference
     if (spec := read_entry(request.sidecar, LOAD_SPEC_ENTRY)) is None:
-        reason = "the script's classes and the data that they name were too large for the sidecar"
+        reason = "the script's classes and the data that they name were too large for its .parity file"
         raise NotLoadedError(unverified(SIDECAR_SUFFIX, reason, "define the model in a module that can be imported."))
     return spec, reference
 
@@ -95,7 +95,8 @@ class _FileChecker:
         except NotLoadedError as error:
             result = CheckResult([error.finding, *self._loader.script_findings])
         if stale := [one for one in self._loader.script_findings if one.kind == UNVERIFIED]:
-            return blame.doubt_errors(result, "the stored code, which may not be today's, gave this", stale[0].fix)
+            reason = "the check ran the code as training stored it, which may differ from today's, and found this"
+            return blame.doubt_errors(result, reason, stale[0].fix)
         return result
 
     def _load_and_compare(self) -> CheckResult:
@@ -128,7 +129,7 @@ class _FileChecker:
         """The file as it loads without `load_fn`, or failing that, the untrained model."""
         plain = self._loader.without_load_fn()
         if (model := plain.load_again() or plain.untrained()) is None:
-            reason = "the model whose step is to call the export cannot be built"
+            reason = "the export is checked inside your own step, but your LightningModule cannot be built"
             raise NotLoadedError(unverified("load_fn", reason, "call self.save_hyperparameters() in __init__."))
         return self._target(model, plain)
 

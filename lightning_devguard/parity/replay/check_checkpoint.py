@@ -77,14 +77,17 @@ def check_copy(
         keys = inherited_unsaved_tensors(replayed.target, replayed.plan.scope, lambda key: is_ignored(key.path, ignore))
         if keys:
             names = format_names(key.path for key in keys)
-            reason = f"the output depends on {names}, which is not saved, and which the copy merely inherited"
+            reason = (
+                f"the output depends on {names}, which is not saved. The file was loaded into a copy of the untrained "
+                "model, so the check cannot tell whether a newly built model has the same value"
+            )
             findings.append(unverified(keys[0].path, reason, how_to_load, expected=True))
         return findings
 
     result = _check(reference, target, budget, follow_up, ignore, how_to_load)
     message = (
         f"load_from_checkpoint needs {format_names(arguments)}, which the checkpoint lacks, so the file was loaded "
-        "into a copy of the untrained model with its saved tensors scrambled."
+        "into a copy of the untrained model instead."
     )
     fix = f"call self.save_hyperparameters(), or {how_to_load}"
     note = Finding("note", "loaded-into-copy", arguments[0], message, fix)

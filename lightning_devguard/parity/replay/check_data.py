@@ -32,8 +32,6 @@ class _Rebuilt(NamedTuple):
 
 
 def _as_on_rank_zero(loader: Any, world_size: int) -> Any:
-    if isinstance(loader, DataLoader):
-        loader.num_workers = 0  # a check cannot write the shared memory through which workers send their batches
     if world_size == 1 or type(loader) is not DataLoader or isinstance(loader.dataset, IterableDataset):
         return loader
     sampler: Any = DistributedSampler(loader.dataset, world_size, rank=0, shuffle=False)
@@ -124,7 +122,7 @@ def _random_difference(live: Fields, fields: list[Field], hook: str, shuffles: b
     """For fields that differ between two rebuilds as well."""
     path = fields[0][1]
     if shuffles or not any(_is_discrete(live.get(field, [])) for field in fields):
-        reason = f"{_subject(fields, hook)}, and again with each seed, as shuffled or randomly augmented data does"
+        reason = f"{_subject(fields, hook)}. It changes with the seed, as shuffled or randomly augmented data does"
         return unverified(path, reason, "make the validation loader deterministic.")
     message = f"{_subject(fields, hook)}: it depends on the global random seed."
     fix = f"draw the indices or ids from a fixed generator of their own, or {_SAVE_IN_DATAMODULE}."

@@ -48,7 +48,7 @@ def answers_the_step(replay: Replay, original: Replay, path: str) -> bool:
 
 
 def no_place_for(name: str, step: str, error: Exception | None) -> Finding:
-    reason = f"load_fn returned a {name}, which stands for no single call that {step} makes"
+    reason = f"load_fn returned a {name}, but {step} makes no single call of the model that it could replace"
     if error is not None:
         reason = f"load_fn returned a {name}, and {step} raised {format_error(error)} with it"
     return unverified("load_fn", reason, f"make it take and return what forward does, or {_PUT_BACK}")

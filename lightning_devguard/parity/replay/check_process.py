@@ -55,7 +55,7 @@ def _check(request: CheckRequest, scratch: str) -> CheckResult:
 
 def _not_finished(error: BaseException, dropped: Sequence[str]) -> Finding:
     if restriction := blame.restriction_behind(error, dropped):
-        reason = f"the check may not {restriction}, and it raised {describe(error)}"
+        reason = f"the check is not allowed to {restriction}, and it raised {describe(error)}"
         return unverified("worker", reason, blame.SKIP_IT, expected=True)
     fix = IMPORT_FIX if isinstance(error, ImportError) else ""
     return unverified("worker", f"the checking process raised {describe(error)}", fix)

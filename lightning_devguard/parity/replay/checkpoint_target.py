@@ -195,6 +195,7 @@ class CheckpointTarget(Target):
         self.hooked_layers = {key.owner for key in keys if key.place == "hook"}
         self._reference = reference
         self._sidecar = sidecar
+        self._sandbox = loader.sandbox
         self._datamodule = loader.detached_datamodule()
         self._lightning = internals.lightning_package(module)
         self._silenced_hooks: tuple[str, ...] = (*_MODEL_HOOKS, *_BATCH_END_HOOKS)
@@ -249,6 +250,10 @@ class CheckpointTarget(Target):
     ) -> Replay:
         """As `Target.run`. With `dataloaders`, only that many are replayed."""
         options = _Options(scope, read or functools.partial(self.batch, rows=scope.rows), resample, hook)
+        return self._sandbox.replay(lambda: self._evaluate(overrides, options, seed, dataloaders))
+
+    def _evaluate(self, overrides: Sequence[Override], options: _Options, seed: int, dataloaders: int | None) -> Replay:
+        loaders = self._dataloaders(options.read, options.scope.batches, dataloaders)
         trainer = self.trainer()
         evaluate = trainer.test if self._reference.stage == "test" else trainer.validate
         with overridden(self.module, overrides, seed) as after_hooks:
@@ -260,7 +265,7 @@ class CheckpointTarget(Target):
                     steps.noting_autocast(),
                 ):
                     seed_host(seed)
-                    evaluate(self.module, self._dataloaders(options.read, scope.batches, dataloaders), verbose=False)
+                    evaluate(self.module, loaders, verbose=False)
             except _StartHooksDone:
                 pass
             except Exception as error:

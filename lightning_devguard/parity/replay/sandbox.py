@@ -17,7 +17,8 @@ from typing import Any, TypeVar
 
 from lightning_devguard.findings import printable
 from lightning_devguard.parity.record.dropped_writes import WRITING_FLAGS, WriteRedirector, is_inside
-from lightning_devguard.parity.replay import kernel, sockets, stand_ins
+from lightning_devguard.parity.replay import blame, kernel, sockets, stand_ins
+from lightning_devguard.parity.replay.target import Replay
 
 T = TypeVar("T")
 # Audit events that change a file, with the positions of the paths that they change.
@@ -45,12 +46,13 @@ def _changed_paths(event: str, args: tuple[Any, ...]) -> list[Any]:
 class Sandbox:
     """Confines this process for the rest of its life, so that it can change nothing outside `scratch`.
 
-    The user's code first loads, in the project's folder and with the network, since a constructor may read files by
-    relative paths and ask a model hub. `start_replay` then takes both away.
+    The user's code first loads with the network, since a constructor may ask a model hub. `start_replay` takes that
+    away. The code runs in the project's folder, where its relative paths lead. Steps move to the scratch folder if they
+    must write natively, or if the kernel cannot keep them from it.
 
     Attributes:
         is_enforced: Whether the kernel protects the files.
-        refused: What the check was kept from doing, each as the end of the sentence "the check may not ...".
+        refused: What the check was kept from doing, each as the end of "the check is not allowed to ...".
         opened: The paths that Python has opened while loading.
     """
 
@@ -63,12 +65,13 @@ class Sandbox:
         self._work = self.new_folder()
         self._project = self._work
         self._is_replaying = False
+        self._steps_are_in_scratch = not self.is_enforced
         self._kernel_mutes_steps = False
         self._muted_threads: set[threading.Thread] = set()
         self._loader: ThreadPoolExecutor | None = None
         self._for_good = contextlib.ExitStack()
         self._for_good.enter_context(self.writes.installed())
-        stand_ins.map_files_privately()
+        stand_ins.map_files_privately(self._is_users_file)
         stand_ins.share_no_memory()
         sockets.drop_sends(self._is_muted, self._refusal)
         self._note_failed_programs()
@@ -77,12 +80,16 @@ class Sandbox:
     def new_folder(self) -> str:
         return tempfile.mkdtemp(dir=self._scratch)
 
+    def _is_users_file(self, path: Any) -> bool:
+        """False for a file that this check has written itself."""
+        return not is_inside(self.writes.redirect(path, "look"), [self._scratch])
+
     def _is_muted(self) -> bool:
         return self._is_replaying or threading.current_thread() in self._muted_threads
 
     def _refusal(self, what: str) -> RefusedError:
         self.refused.append(what)
-        return RefusedError(f"the check may not {what}")
+        return RefusedError(f"the check is not allowed to {what}")
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event in _NEW_PROGRAMS and not self._may_run_programs():
@@ -139,7 +146,7 @@ class Sandbox:
 
     @contextlib.contextmanager
     def in_scratch(self) -> Iterator[None]:
-        """Load in the scratch folder for a while."""
+        """Leave the project's folder for a while."""
         self._work_in_scratch()
         try:
             yield
@@ -147,7 +154,7 @@ class Sandbox:
             self._work_in_project()
 
     def start_replay(self) -> None:
-        """From now on hooks and steps run, in the scratch folder and without sockets. Only `load` gets both back."""
+        """From now on hooks and steps run, without sockets. Only `load` gets them back."""
         self._muted_threads = set(threading.enumerate()) - {threading.current_thread()}
         # The kernel's restriction binds this thread for good, so later loads need one that is started before it.
         loader = ThreadPoolExecutor(1)
@@ -159,7 +166,27 @@ class Sandbox:
     def _resume_replay(self) -> None:
         self._is_replaying = True
         sockets.disconnect_all()
+        if self._steps_are_in_scratch:
+            self._work_in_scratch()
+
+    def replay(self, run: Callable[[], Replay]) -> Replay:
+        """Run steps. If a refused write makes them raise, try them in the scratch folder, and stay if that helps."""
+        earlier = len(self.refused)
+        replay = run()
+        if replay.error is None or self._steps_are_in_scratch:
+            return replay
+        if len(self.refused) == earlier and not blame.restriction_behind(replay.error, ()):
+            return replay
+        refused_in_project = self.refused[earlier:]
+        del self.refused[earlier:]
+        with self.in_scratch():
+            again = run()
+        if again.error is not None:
+            self.refused += refused_in_project
+            return replay
+        self._steps_are_in_scratch = True
         self._work_in_scratch()
+        return again
 
     def load(self, function: Callable[[], T]) -> T:
         """Call a function that imports or constructs, whether or not the replay has started."""

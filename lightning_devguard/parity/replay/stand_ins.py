@@ -7,10 +7,12 @@ import functools
 import multiprocessing.synchronize
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from lightning_devguard.parity.record.dropped_writes import Access, WriteRedirector
 
@@ -25,19 +27,29 @@ _EXPORT_FUNCTIONS: tuple[tuple[str, str, int, str, Access], ...] = (
 )
 
 
-def map_files_privately() -> None:
-    """`np.memmap` opens a file for writing by default. A private map reads the same, and needs no copy."""
+def map_files_privately(is_users: Callable[[Any], bool]) -> None:
+    """`np.memmap` opens a file for writing by default. A private map of a user's file reads the same without a copy."""
     new = np.memmap.__new__
 
     @functools.wraps(new)
     def private(cls: Any, filename: Any, dtype: Any = np.uint8, mode: Any = "r+", *args: Any, **kwargs: Any) -> Any:
-        return new(cls, filename, dtype, "c" if mode in ("r+", "readwrite") else mode, *args, **kwargs)
+        if mode in ("r+", "readwrite") and is_users(filename):
+            mode = "c"
+        return new(cls, filename, dtype, mode, *args, **kwargs)
 
     np.memmap.__new__ = staticmethod(private)  # type: ignore[assignment]
 
 
 def share_no_memory() -> None:
-    """Locks and tensors that are shared with a loader's workers live in /dev/shm. A check has no such workers."""
+    """Locks and tensors that are shared with a loader's workers live in /dev/shm. So a check has no such workers."""
+    iterate = DataLoader.__iter__
+
+    def without_workers(loader: DataLoader[Any]) -> Any:
+        loader.num_workers = 0
+        loader.timeout = 0
+        return iterate(loader)
+
+    DataLoader.__iter__ = without_workers  # type: ignore[assignment]
     synchronize: Any = multiprocessing.synchronize
     synchronize.Lock = lambda *, ctx: threading.Lock()
     synchronize.RLock = lambda *, ctx: threading.RLock()
