@@ -49,11 +49,13 @@ def hold(model: nn.Module, vector: TestVector) -> Outcome:
     if not vector.probes:
         return Outcome(obstacle=_gap(vector, "", []) or "validation called no network with parameters")
     outcomes = []
-    for part in matching_parts(model, vector):
+    alike = matching_parts(model, vector)
+    # A model that resembles no part can still pass by its outputs. If it does not, it may just be another model.
+    for part in alike or [probe.path for probe in vector.probes]:
         outcomes.append(_hold_as(model, vector, part))
         if outcomes[-1].passed:
             return outcomes[-1]
-    if outcomes:
+    if alike:
         return outcomes[0]
     known = format_names(f"{one.path or 'the whole model'} ({vector.layers[one.path].kind})" for one in vector.probes)
     return Outcome(obstacle=f"the test vector is for {known}, and this {type(model).__name__} is none of these")

@@ -96,9 +96,10 @@ class Refactored(nn.Module):
         lambda m: m.to(memory_format=torch.channels_last),
         lambda m: m.net,
         lambda m: Refactored(m.net),
+        lambda m: (new := Refactored(m.net)).add_module("unused", nn.Linear(2, 2)) or new,
         lambda m: m.net.__setitem__(3, nn.Identity().train()) or m,
     ],
-    ids=["same", "float64", "channels last", "bare", "refactored", "train mode without effect"],
+    ids=["same", "float64", "channels last", "bare", "refactored", "and enlarged", "train mode without effect"],
 )
 def test_what_computes_the_same_passes(images, change):
     outcome = held(change(copy.deepcopy(images[0])), images[1])
