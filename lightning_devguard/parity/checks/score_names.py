@@ -12,7 +12,7 @@ _HIGHER_IS_BETTER = frozenset(
 )
 _ABOUT_THE_BATCH = frozenset(
     {"max", "min", "range", "norm", "std", "var", "median", "unique", "usage", "len", "length", "size", "padding"}
-    | {"count", "num", "quantile", "percentile"}
+    | {"count", "num", "quantile", "percentile", "dead", "active", "utilization", "diversity", "coverage"}
 )
 # Terms that are defined on a batch, whatever else their name says.
 _BATCH_TERMS = frozenset({"aux", "balance", "balancing", "router", "codebook", "contrastive", "nce", "infonce", "mmd"})
