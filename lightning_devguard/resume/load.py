@@ -108,7 +108,8 @@ def dropped_note(entries: list[RefusedEntry]) -> Finding:
     paths = format_names(one.path for one in entries)
     classes = dict.fromkeys(one.class_name for one in entries)
     message = (
-        f"Left out, since Lightning can do without it and weights_only=True refuses {format_names(classes)}: {paths}."
+        f"{paths} was not loaded, because weights_only=True refuses {format_names(classes)}. "
+        "Lightning does not need it."
     )
     return Finding("note", "object-left-out", entries[0].path, message)
 

@@ -189,7 +189,10 @@ class PutBack:
     def _kept_findings(self) -> Iterator[Finding]:
         refused = [one for one in self._final if one.key in self._present and one.key not in self._accepted]
         if records := [change.path for change in filter(_is_record, refused)]:
-            message = f"{format_names(records)} starts empty again, since a tuple that began empty counts as a log."
+            message = (
+                f"{format_names(records)} is not put back, and starts empty again: the guard takes a tuple that began "
+                "empty for a log of what one process has done."
+            )
             yield Finding("note", "attribute-kept", records[0], message, "if training reads it, make it a list.")
         if kept := list(filter(_would_have_been_put_back, refused)):
             yield _kept_finding([change.path for change in kept])
@@ -251,8 +254,8 @@ def copies_of_loaded_weights(inventory: Inventory, saved: Sequence[Change]) -> I
     ]
     if copies:
         message = (
-            f"{format_names(copies)} is a copy of the weights in the file. In the saved run it was a copy of the "
-            "weights before training, and it was not saved, since training did not change it."
+            f"{format_names(copies)} now holds a copy of the resumed weights, but in the saved run it held the "
+            "initial weights. It was not saved, because training never changed it."
         )
         yield Finding("warning", "attribute-kept", copies[0], message, "keep the copy in a registered buffer or layer.")
 

@@ -230,7 +230,7 @@ class Restorer:
         with self._log.warn_on_error(_PLACE):
             place = self._restore_place()
         if place is None and not loops.after_last_batch(trainer):
-            self._findings.append(starts_again(TRAIN, "its place could not be restored"))
+            self._findings.append(starts_again(TRAIN, "its place in the epoch could not be restored"))
             fetching.restart_fetcher(self._trainer)
         self._restore_parts()
         if self._tracker is not None:

@@ -165,7 +165,7 @@ class Resumer:
         )
         fix = ""
         if match.validated_since:
-            message += " That one follows the step's validation, which schedulers and EarlyStopping now miss."
+            message += " That file was saved after this step's validation, which schedulers and EarlyStopping miss."
             fix = f"resume from {match.path}."
         self._report[_ADAPTED].append(Finding("note", "random-state-borrowed", "ckpt_path", message, fix))
         if has_place_in_epoch(match.manifest):

@@ -36,7 +36,7 @@ def hardware_changes(saved: RunConfig, current: RunConfig) -> Iterator[Finding]:
     if _differ(saved.processes, current.processes):
         message = f"The run had {saved.processes} process(es) and now has {current.processes}."
         if (current.processes or 0) > (saved.processes or 0):
-            message += " The file has random state for fewer, so each process keeps its present seed."
+            message += " The file has no random state for the added processes, so each keeps its present seed."
         yield Finding("note", "process-count-changed", "devices", message)
     if _differ(saved.torch_version, current.torch_version):
         message = f"Torch was {saved.torch_version} and is now {current.torch_version}, which may round differently."

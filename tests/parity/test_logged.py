@@ -91,4 +91,4 @@ def test_lines_that_part_on_a_pass_get_a_note_with_the_metric():
     guard = fit(Annealed())
     (note,) = guard.findings
     assert (guard.reports[0].verdict, guard.reports[0].metrics["parity/val_loss/gap"] > 0) == ("pass", True)
-    assert "so the curves of val_loss part" in note.message
+    assert "the live and reloaded curves of val_loss differ" in note.message

@@ -125,8 +125,11 @@ def scored_job(folder, epochs, ckpt_path=None, callbacks=()):
 @pytest.mark.filterwarnings("ignore:The dirpath has changed", "ignore:Checkpoint directory")
 def test_a_moved_folder_names_the_forgotten_score_before_the_file_is_replaced(capsys):
     class Witness(pl.Callback):
-        def on_train_epoch_start(self, trainer, pl_module):
-            self.printed, self.epoch = capsys.readouterr().err, torch.load("moved/best.ckpt")["epoch"]
+        printed = ""
+
+        def on_train_batch_start(self, *_):
+            self.printed += capsys.readouterr().err
+            self.epoch = torch.load("moved/best.ckpt")["epoch"]
 
     scored_job("home", 2)
     assert problems(scored_job("home", 3, "home/best.ckpt").findings) == []

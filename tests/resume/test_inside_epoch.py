@@ -198,6 +198,11 @@ def combined(mode, short=lambda: batches(noise, batch_size=12), augment=noise):
     return lambda: CombinedLoader({"long": small(augment), "short": short()}, mode)
 
 
+def seeded_stream(dataset):
+    """Without a generator of its own, a loader draws a seed from the model's each time it starts again."""
+    return DataLoader(dataset, 12, generator=torch.Generator().manual_seed(0))
+
+
 def script_seeded():
     return small(sampler=DistributedSampler(Samples(), num_replicas=1, rank=0, seed=random.randrange(1000)))
 
@@ -242,7 +247,7 @@ LOADERS = {
     "combined, cycling": (combined("max_size_cycle"), False),
     "combined, to the longest": (combined("max_size"), False),
     "combined, to the shortest": (combined("min_size", lambda: batches(batch_size=2)), False),
-    "combined with a stream": (combined("max_size_cycle", lambda: DataLoader(ShuffleBuffer(), 12), None), True),
+    "combined with a stream": (combined("max_size_cycle", lambda: seeded_stream(ShuffleBuffer()), None), True),
     "combined with a stream that ends": (combined("max_size", lambda: DataLoader(Shuffled(), 12), None), True),
     "combined with a stateful stream": (
         combined("max_size_cycle", lambda: StatefulDataLoader(Cursor(), 6), None),
@@ -267,6 +272,9 @@ SHARING = {
     "batch sampler": lambda: DataLoader(Samples(), batch_sampler=Pools(shared=True)),
     "shuffle buffer": lambda: DataLoader(ShuffleBuffer(shared=True), 4),
     "stream that shuffles each time it cycles": combined("max_size_cycle", lambda: DataLoader(Shuffled(), 12), None),
+    "stream that draws a seed each time it cycles": combined(
+        "max_size_cycle", lambda: DataLoader(ShuffleBuffer(), 12), None
+    ),
     "augmented stream": lambda: DataLoader(Stream(), 4),
     "augmented stateful stream": lambda: stateful(Cursor(noise)),
 }

@@ -167,7 +167,7 @@ def test_a_folder_of_shards_points_to_convert():
 def test_a_newer_format_says_so():
     fit(Noisy())
     path = rewritten(portable(0), **{MANIFEST_KEY: {"format_version": FORMAT_VERSION + 1}})
-    with pytest.raises(CheckpointError, match=r"edited\.ckpt.*newer than.*Upgrade"):
+    with pytest.raises(CheckpointError, match=r"edited\.ckpt.*newer than.*\n  Fix: upgrade"):
         fit(Noisy(), "again", path, max_epochs=2)
 
 

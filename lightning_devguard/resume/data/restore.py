@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_devguard.compat import fetching, loaders, loops
-from lightning_devguard.findings import Finding, Severity
+from lightning_devguard.findings import Finding, Severity, format_count
 from lightning_devguard.resume.data import dealing
 from lightning_devguard.resume.data.facts import length_of, loader_facts
 from lightning_devguard.resume.data.place import DataPlace, LoaderFacts, Snapshot
@@ -54,7 +54,7 @@ def workers_drew_finding(*, persistent: bool) -> Finding:
         fix = "pass persistent_workers=False from the start of a run."
         return Finding("warning", "persistent-workers", _NAME, message, fix)
     message = f"The workers of {_NAME} draw random numbers, and some earlier batches were skipped. {order}"
-    fix = "have the dataset make a generator from the epoch and the sample's index."
+    fix = "seed a generator in __getitem__ from the epoch and the sample's index."
     return Finding("warning", "data-differs", _NAME, message, fix)
 
 
@@ -64,8 +64,8 @@ def _doubt_finding(doubt: Doubt, place: DataPlace) -> Finding:
         return workers_drew_finding(persistent=is_persistent)
     message = f"{_NAME} may not be where the saved run left it: {doubt.value}. Samples may repeat or be skipped."
     fix = (
-        "keep the data and its seed as they were, and give the dataset and the sampler a generator of their own. "
-        "If they keep other state, use StatefulDataLoader and give them state_dict() and load_state_dict()."
+        "keep the data and its seed as they were, and give the loader, the dataset and the sampler a generator "
+        "of their own. If they keep other state, use StatefulDataLoader and give them state_dict() and load_state_dict()."
     )
     if is_persistent:
         fix = "pass persistent_workers=False from the start of a run, since their state cannot be saved."
@@ -78,7 +78,7 @@ def _replay_note(found: Sequence[Any], fetches: int, seconds: float) -> Finding:
         fix = ""
     elif all(map(loaders.reads_by_index, found)):
         reason = "its workers or its sampler draw random numbers as they go"
-        fix = "to skip by index instead, have the dataset make a generator from the epoch and the sample's index."
+        fix = "to skip by index instead, seed a generator in __getitem__ from the epoch and the sample's index."
     else:
         reason = "it has no indices to skip"
         fix = "to go on at once, use StatefulDataLoader and give the dataset state_dict() and load_state_dict()."
@@ -117,7 +117,7 @@ class DataRestorer:
 
     def run(self, final_attributes: Sequence[Change]) -> Restored:
         if len(self._own.loaders) != len(self._loaders):
-            reason = f"the file has the place of {len(self._own.loaders)} loader(s)"
+            reason = f"the saved run had {format_count(len(self._own.loaders), 'training loader')}"
             self._attributes.apply(final_attributes)
             return Restored(self._start_pass(self._facts, {}, self._saved.done), [starts_again(_NAME, reason)])
         if change := next(self._changes(), ""):

@@ -35,7 +35,7 @@ class Doubt(enum.Enum):
     """Why the iterators may not be at the saved place."""
 
     OTHER_BATCH = "a batch was not the one that the saved run got"
-    SHARED_GENERATOR = "the data draws as it goes from a generator that other code draws from too"
+    SHARED_GENERATOR = "it draws random numbers during the epoch, from a generator that other code uses too"
     WORKERS_DRAW = "the workers draw random numbers, and some of their batches were not loaded"
 
 
