@@ -157,7 +157,7 @@ def evaluation_summary(report: ParityReport) -> str:
     if report.basis:
         lines.append(report.basis)
     notes = [finding for finding in report.findings if finding.severity == "note"]
-    how_to_verify = [note for note in notes if note.kind == UNVERIFIED and note.fix]
+    how_to_verify = _new_advice([note for note in notes if note.kind == UNVERIFIED])
     against_the_record = [note for note in notes if note.kind in (WORSE_THAN_RECORDED, DATA_CHANGED)]
     return "\n  ".join([*lines, *_notes([*how_to_verify, *against_the_record], [_why_unverified(report)])])
 

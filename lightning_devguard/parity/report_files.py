@@ -21,6 +21,7 @@ from lightning_devguard.files import embedded
 from lightning_devguard.files.filesystem import exists, find_files, open_file
 from lightning_devguard.files.formats import Format, identify
 from lightning_devguard.files.manifest import DEFAULT_FOLDER, REPORT_SUFFIX, CheckpointError
+from lightning_devguard.files.nearby import files_nearby
 from lightning_devguard.files.pickle_scan import has_checksums
 from lightning_devguard.findings import Finding
 from lightning_devguard.parity.evidence import Evidence
@@ -28,8 +29,6 @@ from lightning_devguard.parity.report import ParityReport, unverified
 
 REPORT_VERSION = 1
 _MOST_BYTES = 16 << 20
-# Where a guard's folder may lie below a project's, a run's or a logger's folder.
-_FOLDERS = ("", "*", f"*/{DEFAULT_FOLDER}", f"*/*/{DEFAULT_FOLDER}", f"*/*/version_*/{DEFAULT_FOLDER}")
 # These are for programs to read, and take one line each.
 _COMPACT_KEYS = ("inputs", "evidence")
 CHECK_AGAIN = "check the file again with trainer.validate(model, ckpt_path=...) under a DeviceGuard."
@@ -227,8 +226,7 @@ def _places(path: str, digest: str, folders: Sequence[str]) -> Iterator[list[str
             yield list(find_files(folder, name, maxdepth=1))
     if is_local:
         for root in dict.fromkeys((parent, above, os.getcwd())):
-            for below in _FOLDERS:
-                yield glob.glob(os.path.join(glob.escape(root), below, name))
+            yield from files_nearby(root, name)
         yield glob.glob(os.path.join(glob.escape(os.path.dirname(above)), "version_*", DEFAULT_FOLDER, name))
 
 

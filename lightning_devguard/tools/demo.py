@@ -3,10 +3,12 @@
 import importlib
 import logging
 import shlex
+import shutil
 import sys
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import lightning.pytorch as pl
@@ -18,11 +20,7 @@ from lightning_devguard.callback import DeviceGuard
 from lightning_devguard.findings import echo
 from lightning_devguard.parity.report import ParityReport
 
-# The guard never blames its own package, so the models must be imported from outside it.
-sys.path.append(str(Path(__file__).with_name("demo_project")))
-_project = importlib.import_module("devguard_demo")
-Healthy = _project.Healthy
-Faulty = _project.Faulty
+_MODELS = Path(__file__).with_name("demo_project") / "devguard_demo.py"
 _EPOCHS = 8
 
 
@@ -44,18 +42,29 @@ class DemoResult:
         )
 
 
-def _loaders() -> tuple[DataLoader[Any], DataLoader[Any]]:
-    labels = torch.arange(2560) % _project.CLASSES
-    points = torch.randn(_project.CLASSES, _project.FEATURES)[labels] + 1.3 * torch.randn(
-        len(labels), _project.FEATURES
-    )
+def _project(folder: str) -> ModuleType:
+    """Import the models from a copy in `folder`, which makes them the user's own code. An edited copy is kept."""
+    copy = Path(folder, _MODELS.name).absolute()
+    if not copy.exists():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(_MODELS, copy)
+    sys.path.insert(0, str(copy.parent))
+    sys.modules.pop(copy.stem, None)  # an earlier demo in this process may have had another folder
+    importlib.invalidate_caches()
+    return importlib.import_module(copy.stem)
+
+
+def _loaders(classes: int, features: int) -> tuple[DataLoader[Any], DataLoader[Any]]:
+    labels = torch.arange(2560) % classes
+    points = torch.randn(classes, features)[labels] + 1.3 * torch.randn(len(labels), features)
     train = TensorDataset(points[:2048], labels[:2048])
     val = TensorDataset(points[2048:], labels[2048:])
     return DataLoader(train, 128, shuffle=True), DataLoader(val, 128)
 
 
-def _train(model_class: type[pl.LightningModule], folder: str, seed: int) -> ParityReport:
-    name = model_class.__name__.lower()
+def _train(class_name: str, folder: str, seed: int) -> ParityReport:
+    project = _project(folder)
+    name = class_name.lower()
     torch.manual_seed(seed)
     guard = DeviceGuard()
     trainer = pl.Trainer(
@@ -67,7 +76,7 @@ def _train(model_class: type[pl.LightningModule], folder: str, seed: int) -> Par
         enable_model_summary=False,
     )
     echo(f"\nTraining the {name} classifier for {_EPOCHS} epochs on {trainer.strategy.root_device}.")
-    trainer.fit(model_class(), *_loaders())
+    trainer.fit(getattr(project, class_name)(), *_loaders(project.CLASSES, project.FEATURES))
     return guard.reports[-1]
 
 
@@ -76,4 +85,4 @@ def run_demo(folder: str) -> DemoResult:
         logging.getLogger(name).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning[.]")  # advice on workers and logging intervals
-        return DemoResult(_train(Healthy, folder, seed=0), _train(Faulty, folder, seed=1), folder)
+        return DemoResult(_train("Healthy", folder, seed=0), _train("Faulty", folder, seed=1), folder)

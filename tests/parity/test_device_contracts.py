@@ -377,6 +377,6 @@ def test_recording_uses_only_operators_that_mps_has(simulated):
 def test_the_demo_on_the_device_that_lightning_finds(accelerator, monkeypatch):
     monkeypatch.setattr(demo, "pl", types.SimpleNamespace(Trainer=functools.partial(demo.pl.Trainer, **accelerator)))
     monkeypatch.setattr(demo, "_EPOCHS", 1)
-    healthy, faulty = (demo._train(model_class, "logs", seed=0) for model_class in (demo.Healthy, demo.Faulty))
+    healthy, faulty = (demo._train(name, "logs", seed=0) for name in ("Healthy", "Faulty"))
     assert (healthy.verdict, problems(healthy.findings)) == ("pass", [])
     assert [(finding.kind, finding.path) for finding in problems(faulty.findings)] == [("random-state", "projection")]

@@ -1,4 +1,4 @@
-"""The demo's models. They are imported from this folder under a name of their own, as a user's project would be."""
+"""The demo's models. The demo imports them from a copy of this file in its folder, which you can edit."""
 
 from typing import Any
 

@@ -44,10 +44,11 @@ def check_inputs(path: str | os.PathLike[str], inputs: Any) -> list[Finding]:
         )
     path = os.fspath(path)
     content = read_metadata(path, identify(path)).content
-    record = find_record(path, content)
+    manifest = manifest_of(content, path)
+    record = FileRecord(None, manifest.inputs) if manifest and manifest.inputs else find_record(path, content)
     fields = _fields(record.inputs)
     if not fields:
-        return [_unchecked(path, record, is_portable=manifest_of(content, path) is not None)]
+        return [_unchecked(path, record, is_portable=manifest is not None)]
     tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
     table_rows = [rows for weights in best_candidates(all_weights(content)) for rows in _table_rows(weights.state)]
     return compare_inputs(tensors, list(leaves), fields, table_rows)
