@@ -65,7 +65,8 @@ def _doubt_finding(doubt: Doubt, place: DataPlace) -> Finding:
     message = f"{_NAME} may not be where the saved run left it: {doubt.value}. Samples may repeat or be skipped."
     fix = (
         "keep the data and its seed as they were, and give the loader, the dataset and the sampler a generator "
-        "of their own. If they keep other state, use StatefulDataLoader and give them state_dict() and load_state_dict()."
+        "of their own. If they keep other state, use StatefulDataLoader and give them state_dict() and "
+        "load_state_dict()."
     )
     if is_persistent:
         fix = "pass persistent_workers=False from the start of a run, since their state cannot be saved."
