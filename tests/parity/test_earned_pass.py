@@ -17,6 +17,7 @@ from torch.nn.functional import cross_entropy
 from benchmarks.parity.faults import Branch
 from lightning_devguard import DeviceGuard
 from lightning_devguard.parity.record import eval_record, recording, state_copies
+from lightning_devguard.parity.replay.kernel import landlock_version
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 
@@ -432,8 +433,8 @@ class Sends(Classifier):
             self.reach_out()
 
 
-@pytest.mark.parametrize("action", ["os.system", "may not write"])
-def test_the_worker_refuses_what_it_cannot_redirect(action, tmp_path):
+@pytest.mark.parametrize("action", ["os.system", "os.open"])
+def test_a_step_that_carries_on_without_its_write_is_judged_as_usual(action, tmp_path):
     target = tmp_path / "touched"
 
     class Model(Sends):
@@ -441,8 +442,8 @@ def test_the_worker_refuses_what_it_cannot_redirect(action, tmp_path):
             os.system(f"touch {target}") if action == "os.system" else os.open(target, os.O_CREAT | os.O_WRONLY)
 
     (report,) = fit(Model()).reports
-    assert (report.verdict, target.exists()) == ("unverified", False)
-    assert action in str(report)
+    may_run = action == "os.open" or landlock_version()  # only the kernel can confine another program
+    assert (report.verdict, target.exists()) == ("pass" if may_run else "unverified", False)
 
 
 def test_a_model_whose_steps_are_compiled_says_that_its_layers_were_not_compared(accelerator):

@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 
 from lightning_devguard import DeviceGuard, latest_checkpoint
-from lightning_devguard.parity.record.state_copies import StateCopier
+from lightning_devguard.parity.record.state_copies import StateCopier, Uncopied
 from lightning_devguard.state.unsaved import StateKey
 from tests.save.savers import listing, of_kind
 from tests.toys import Classifier, loader, make_trainer, problems
@@ -70,4 +70,4 @@ def test_a_view_of_freed_memory_is_left_behind():
     model.view = whole[5:]
     whole.untyped_storage().resize_(0)
     copy = StateCopier(model).copy(10**9)[StateKey("attribute", "", "view")]
-    assert (copy.tensors, copy.lossy) == ([], True)
+    assert copy == Uncopied(sketches=None)
