@@ -94,7 +94,7 @@ def _repair_batch(batch: Any, rules: BatchRules, cast_all: bool) -> tuple[Any, l
         tensor = mismatch.tensor
         if mismatch.wrong_dtype and (cast_all or tensor.dtype == torch.float64):
             message = f"{rules.subject(path)} is {label(tensor.dtype)}; the guard casts it to {label(placement.dtype)}."
-            fix = f"call .to({placement.dtype}) on it in the dataset, or keep its digits with ignore=[{path!r}]."
+            fix = f"call .to({placement.dtype}) on it in the dataset. If it needs every digit, pass ignore=[{path!r}]."
             findings.append(Finding("warning", "repaired-dtype", path, message, fix))
             tensor = tensor.to(placement.dtype)
         if mismatch.wrong_device:

@@ -207,4 +207,4 @@ def test_numbers_that_a_copy_has_inherited_are_named():
     model.temperature = 0.2
     report = compare(model, X[0])
     assert (report.verdict, [finding.path for finding in problems(report.findings)]) == ("unverified", ["temperature"])
-    assert "0.2 now, 1 in a new Tempered" in str(report)
+    assert "0.2 now, but the constructor of Tempered sets it to 1" in str(report)

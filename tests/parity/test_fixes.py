@@ -191,7 +191,7 @@ FIXES = {
     ),
     "train mode set by a callback": ("remove the call of .train()", using(faults.Normalised, callbacks=list)),
     "never put in eval mode": ("leave it in eval mode during validation", without("on_validation_model_eval")),
-    "NaN weight": ("if your own code writes to it, mend that", without("on_train_batch_end")),
+    "NaN weight": ("if your own code puts NaN or infinity there, correct that", without("on_train_batch_end")),
     "NaN in eval mode": ("look for a division by zero, a log or a root there", with_neck(SafeRoot)),
     "branch on the device": ("look in that layer for a branch on the device", with_neck(nn.GELU)),
 }

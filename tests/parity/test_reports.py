@@ -187,7 +187,7 @@ def test_tf32_is_only_precision(accelerator):
     finally:
         torch.set_float32_matmul_precision(before)
     assert report.verdict == "pass", report
-    assert "Only precision: under TF32" in str(report)
+    assert "That is no fault: TF32" in str(report)
 
 
 class Needs(Classifier):

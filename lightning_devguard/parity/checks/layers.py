@@ -73,7 +73,7 @@ def _left_out(model: nn.Module, paths: list[str]) -> list[Finding]:
     if not paths:
         return []
     names = [path or "forward" for path in paths]
-    reason = f"the inputs or outputs of {format_names(names)} did not fit in the record"
+    reason = f"the inputs or outputs of {format_names(names)} were too large to be recorded"
     has_weights = any(list(layers[path].parameters()) for path in paths)
     return [not_compared(Skipped(reason, expected=True, short_of_room=has_weights), names[0])]
 
@@ -114,8 +114,8 @@ def layer_findings(
         if key.layer in outermost and error > WIDEST_FOR_ROUNDING:
             path, name = _name(model, key.layer)
             reason = (
-                f"the output of {name} differs by {error:.2g} (relative). Rounding alone moves it that far, so a "
-                "fault could not be told from rounding"
+                f"the output of {name} differs by {error:.2g} (relative). Rounding alone can cause that much, so the "
+                "check cannot tell whether there is a fault"
             )
             return [unverified(path, reason, expected=True)]
     return _left_out(model, live.left_out)

@@ -19,8 +19,9 @@ _FAULTS = {
     "not finite": (
         "non-finite",
         "holds NaN or infinity.",
-        "if your own code writes to it, mend that. Otherwise training diverged: load an earlier file's weights, and "
-        "train with a lower learning rate or gradient clipping. A resume with ckpt_path would restore the old rate.",
+        "if your own code puts NaN or infinity there, correct that. Otherwise training diverged: load an earlier "
+        "file's weights, and train with a lower learning rate or gradient clipping. A resume with ckpt_path would "
+        "restore the old rate.",
     ),
     "swapped": (
         "validated-not-saved",

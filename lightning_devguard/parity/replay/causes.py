@@ -54,12 +54,12 @@ def show(value: Any) -> str:
 def _values(live: Any, reloaded: Any) -> str:
     if show(live) == show(reloaded):
         return f"({show(live)}) has other values after a reload"
-    return f"is {show(live)} live and {show(reloaded)} after a reload"
+    return f"is {show(live)} in the trained model and {show(reloaded)} after a reload"
 
 
 def _effect(cause: Cause) -> str:
     if cause.without.error is not None:
-        return f"Without its live value the reloaded model raises {format_error(cause.without.error)}."
+        return f"With the value that it has after a reload, the model raises {format_error(cause.without.error)}."
     if not cause.override.exact:
         return "The output depends on it."
     errors = [gap.relative for place, gap in cause.effect.items() if isinstance(place.key, OutputKey)]

@@ -145,7 +145,7 @@ class _Unexplained:
     def _state_too_large(self) -> Finding | None:
         if not (left_out := self._state.left_out):
             return None
-        reason = f"{self._what}, and {format_names(left_out)} was too large to be given its live value"
+        reason = f"{self._what}. The cause may be {format_names(left_out)}, which is too large to be copied"
         return unverified(left_out[0], reason, "keep it in a buffer that validation does not change.")
 
     def _sampling(self) -> Finding | None:
@@ -202,7 +202,7 @@ class _Unexplained:
         if not names:
             return None
         reason = f"{self._what}. The step reads {format_names(names)}, which only the live run has"
-        fix = f"compute what needs it in on_{self._reference.stage}_epoch_end."
+        fix = f"move the code that reads it into on_{self._reference.stage}_epoch_end."
         return unverified(self._path, reason, fix, expected=True)
 
     def _sensitivity(self) -> Finding | None:
@@ -249,7 +249,7 @@ def _left_out(comparison: Comparison) -> list[Finding]:
         metrics |= dict.fromkeys(copy.names[0] for copy in live[position].torchmetrics or () if copy.pickled is None)
     findings = []
     if layers:
-        reason = f"a step has more outputs than a record holds, so those of {format_names(layers)} were left out"
+        reason = f"a step has more outputs than the guard can record, so those of {format_names(layers)} were left out"
         fix = "call the layers from the model's forward."
         findings.append(unverified(next(iter(layers)), reason, fix, expected=True))
     if metrics:
@@ -273,9 +273,9 @@ def _nothing_compared(judge: Judge, comparison: Comparison, step: str) -> Findin
     if any(place.key in of_the_model for place in judge.gaps):
         return None
     if comparison.scope.rows is not None:
-        reason = f"only a few samples were replayed, and {step} shows no output that has a row for each sample"
+        reason = f"only a few samples were replayed, and no output of {step} has one row for each sample"
         return unverified(step, reason, "pass parity_batches=1, or validate in smaller batches.", expected=True)
-    reason = f"{step} shows no layer's output, and logs or returns nothing that depends on the model"
+    reason = f"{step} calls no layer that the guard can see, and logs or returns nothing that depends on the model"
     return unverified(step, reason, fix, expected=True)
 
 
@@ -283,7 +283,7 @@ def _within_noise(key: OutputKey, error: float, cause: str, fix: str, reference:
     name = _name(key, reference)
     reason = (
         f"the output of {name} differs after a reload by {error:.2g} (relative). "
-        f"That is within what {cause} does to it, but a fault of that size would be too"
+        f"The check cannot tell whether there is a fault, since {cause} alone can cause that much"
     )
     return unverified(name, reason, fix, expected=True)
 
@@ -313,7 +313,10 @@ def _why_curves_may_differ(judge: Judge, comparison: Comparison, reference: Refe
     worst = max(output_errors(comparison.live, comparison.replay.record).values(), default=0.0)
     if worst <= OUTPUT_LIMIT:
         return []
-    message = f"Only precision: under {judge.rounding} the outputs are up to {worst:.1g} (relative) from the CPU's."
+    message = (
+        f"The live outputs differ from the CPU's by up to {worst:.1g} (relative). "
+        f"That is no fault: {judge.rounding} can cause that much."
+    )
     if worst > WIDEST_FOR_ROUNDING:
         message += " Most agree closely, but in some samples rounding flips a choice, such as the order of two boxes."
     return [Finding("note", "precision", judge.precision.name, message)]

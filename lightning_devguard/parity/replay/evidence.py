@@ -124,10 +124,10 @@ def _make(target: CheckpointTarget, ignore: Sequence[str], depth: Depth, most_se
     cpu_start = time.process_time()
     collector = _watch_a_step(target, depth)
     if collector is None:
-        return without_probes(model, "the step does not run on a few rows, and a whole batch is too much")
+        return without_probes(model, "the step does not run on a few samples, and a whole batch is too large")
     # The first clock runs on while training takes the processor, and the second adds up the threads.
     if (seconds := min(time.monotonic() - wall_start, time.process_time() - cpu_start)) > most_seconds:
-        return without_probes(model, f"one sample takes {seconds:.0f} s on the CPU, and a vector takes several")
+        return without_probes(model, f"one sample takes {seconds:.0f} s on the CPU, and a vector needs several passes")
     with _in_float32(model):
         return make_test_vector(model, collector)
 

@@ -181,8 +181,9 @@ class ModuleTarget(Target):
                 computed.append(key.path)
             elif first != value:
                 reason = (
-                    f"forward reads {key.path}, which is {show(value)} now, {show(first)} in a new {cls.__name__}, and "
-                    "not in the state_dict. That class needs arguments, so it was copied and not built anew"
+                    f"forward reads {key.path}, which is not in the state_dict. It is {show(value)} now, but the "
+                    f"constructor of {cls.__name__} sets it to {show(first)}. The check could not build a new "
+                    f"{cls.__name__}, because that needs arguments"
                 )
                 findings.append(unverified(key.path, reason, how_to_save(key, value, first, self.module)))
         if computed:
