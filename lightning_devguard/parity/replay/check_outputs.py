@@ -29,9 +29,12 @@ from lightning_devguard.parity.replay.judge import Comparison, Judge
 from lightning_devguard.parity.replay.noise import results_of_the_model
 from lightning_devguard.parity.replay.padded_positions import on_the_live_path
 from lightning_devguard.parity.replay.rows import take_rows
+from lightning_devguard.parity.replay.target import Scope
 from lightning_devguard.parity.report import unverified
 from lightning_devguard.state import modules
 from lightning_devguard.state.sketches import dense_tensors
+
+_FEW_ROWS = 8
 
 
 def _name(key: ResultKey, reference: Reference) -> str:
@@ -288,11 +291,21 @@ def _within_noise(key: OutputKey, error: float, cause: str, fix: str, reference:
     return unverified(name, reason, fix, expected=True)
 
 
-def _limit_too_wide(judge: Judge, reference: Reference, layers_agree: bool) -> Finding | None:
+def _close_on_a_few_rows(comparison: Comparison) -> set[ResultKey]:
+    """The outputs whose first few samples agree. A choice that rounding flips in one sample moves its whole batch."""
+    if not all(_FEW_ROWS in steps[0].leading for steps in comparison.live.steps if steps):
+        return set()
+    few = comparison.target.plain(comparison.overrides, Scope(rows=_FEW_ROWS)).record
+    errors = output_errors(on_rows(comparison.live, _FEW_ROWS, few), few)
+    far = {place.key for place, error in errors.items() if error > WIDEST_FOR_ROUNDING}
+    return {place.key for place in errors} - far
+
+
+def _limit_too_wide(judge: Judge, comparison: Comparison, reference: Reference, layers_agree: bool) -> Finding | None:
     """A limit that would excuse another function earns no pass. Sampling may hide some outputs, but not all."""
     steady = judge.typical_errors(sampled=False)
     for key, error in steady.items():
-        if error > WIDEST_FOR_ROUNDING:
+        if error > WIDEST_FOR_ROUNDING and key not in _close_on_a_few_rows(comparison):
             return _within_noise(key, error, judge.rounding, SENSITIVE_FIX, reference)
     sampled = judge.typical_errors(sampled=True)
     if steady or layers_agree or min(sampled.values(), default=0.0) <= WIDEST_FOR_SAMPLING:
@@ -335,7 +348,7 @@ def check_outputs(
     if (place := judge.first_unexplained()) is not None:
         return [*findings, _Unexplained(place, judge, comparison, reference, state).finding()]
     findings += _left_out(comparison)
-    doubt = _nothing_compared(judge, comparison, reference.step_name) or _limit_too_wide(judge, reference, layers_agree)
-    if doubt:
+    doubt = _nothing_compared(judge, comparison, reference.step_name)
+    if doubt := doubt or _limit_too_wide(judge, comparison, reference, layers_agree):
         return [*findings, doubt]
     return [*findings, *_why_curves_may_differ(judge, comparison, reference)]
