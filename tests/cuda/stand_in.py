@@ -10,7 +10,6 @@ import functools
 import importlib
 import os
 import platform
-import types
 import warnings
 from pathlib import Path
 
@@ -91,8 +90,27 @@ class _DefaultGenerator:
         kernels.RNG.set_state(other.get_state())
 
 
+class _Runtime:
+    """Keeps account of the host memory that CUDA is asked to pin. Each call returns 0 for success."""
+
+    def __init__(self):
+        self._pinned = {}  # the sizes, by address
+
+    def cudaHostRegister(self, start, size, flags):
+        self._pinned[start] = size
+        return 0
+
+    def cudaHostUnregister(self, start):
+        del self._pinned[start]
+        return 0
+
+    def is_pinned(self, address):
+        return any(start <= address < start + size for start, size in self._pinned.items())
+
+
 def _replace_cuda_functions():
-    runtime = types.SimpleNamespace(cudaHostRegister=lambda *args: 0, cudaHostUnregister=lambda *args: 0)
+    runtime = _Runtime()
+    torch.UntypedStorage.is_pinned = lambda memory, device=None: runtime.is_pinned(memory.data_ptr())
     vars(torch.cuda).update(
         cuda_functions(),
         _initialized=True,
