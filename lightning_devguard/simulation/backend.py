@@ -2,6 +2,7 @@
 
 import contextlib
 import copyreg
+import ctypes
 import functools
 import types
 from typing import Any
@@ -50,6 +51,7 @@ def _install() -> list[torch.library.Library]:
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,  # or else activation checkpointing recomputes with other random numbers
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 1,
         current_device=lambda: 0,
@@ -64,11 +66,39 @@ def _install() -> list[torch.library.Library]:
         set_rng_state=lambda state, device=None: RNG.set_state(state),
     )
     _seed(torch.initial_seed())
-    getattr(backend_registration, _SET_UP_BACKEND)(NAME, module)
+    getattr(backend_registration, _SET_UP_BACKEND)(NAME, module, device_guard=_device_guard())
     storage_class: Any = torch.UntypedStorage
     storage_class.__new__ = staticmethod(new_storage)
     copyreg.pickle(torch.device, _reduce_device)
     return register_kernels()
+
+
+@functools.cache  # keeps it alive, which C++ does not
+def _device_guard() -> Any:
+    """The object that C++ asks for the device's type. It also carries an error out of a gradient hook.
+
+    C++ asks while such an error is still pending, and would abort the process on getting it in place of an answer. So
+    the error is set aside, and raised where the backward pass ends. Torch has no public names for either place.
+    """
+    set_aside: list[BaseException] = []
+    run_backward = torch.autograd._engine_run_backward
+
+    class Guard(torch._C._acc.DeviceGuard):
+        def type_(self) -> Any:
+            try:
+                ctypes.pythonapi.PyErr_Occurred()  # raises the pending error, if there is one
+            except BaseException as error:
+                set_aside.append(error)
+            return torch._C._autograd.DeviceType.PrivateUse1
+
+    def run_and_raise(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run_backward(*args, **kwargs)
+        except SystemError as error:  # about a failure that has no error
+            raise (set_aside.pop() if set_aside else error) from None
+
+    torch.autograd._engine_run_backward = run_and_raise
+    return Guard()
 
 
 def _reduce_device(device: torch.device) -> tuple[Any, ...]:

@@ -19,10 +19,8 @@ _PROPERTIES = types.SimpleNamespace(
     name="Simulated GPU", major=8, minor=0, total_memory=_MEMORY, multi_processor_count=1
 )
 _CONSTANT_ANSWERS = {
-    "is_available": True,
     "is_bf16_supported": True,
     "is_current_stream_capturing": False,
-    "device_count": 1,
     "current_device": 0,
     "get_device_name": _PROPERTIES.name,
     "get_device_capability": (_PROPERTIES.major, _PROPERTIES.minor),
@@ -42,7 +40,9 @@ _WITHOUT_EFFECT = (
     "empty_cache",
     "ipc_collect",
     "reset_peak_memory_stats",
+    "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",
+    "reset_max_memory_cached",
     "set_per_process_memory_fraction",
 )
 _TENSOR_TYPES = "Float Double Half BFloat16 Long Int Short Char Byte Bool"
@@ -130,7 +130,8 @@ class _TensorType(type):
     dtype: torch.dtype
 
     def __call__(cls, *args: Any, device: Any = None) -> Tensor:
-        return getattr(torch, cls.__name__)(*args).to(storage.NAME)
+        on_host = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
+        return getattr(torch, cls.__name__)(*on_host).cuda()
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, Tensor) and instance.is_cuda and instance.dtype == cls.dtype
@@ -149,10 +150,10 @@ def _always(answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer
 
 
-def cuda_functions() -> dict[str, Any]:
-    """The replacements, by their names in `torch.cuda`."""
+def driver_functions() -> dict[str, Any]:
+    """The replacements that only do without the driver, and so suit the CPU as well."""
     answers = _CONSTANT_ANSWERS | dict.fromkeys(_WITHOUT_EFFECT)
-    functions: dict[str, Any] = {name: _always(answer) for name, answer in answers.items()} | {
+    return {name: _always(answer) for name, answer in answers.items()} | {
         "memory_stats": lambda device=None: defaultdict(int),
         "Event": Event,
         "Stream": Stream,
@@ -161,6 +162,14 @@ def cuda_functions() -> dict[str, Any]:
         "stream": contextlib.nullcontext,
         "device": contextlib.nullcontext,
         "device_of": contextlib.nullcontext,
+    }
+
+
+def cuda_functions() -> dict[str, Any]:
+    """All the replacements, by their names in `torch.cuda`."""
+    functions = driver_functions() | {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
         "manual_seed": lambda seed: backend._seed(seed),
         "manual_seed_all": lambda seed: backend._seed(seed),
         "initial_seed": lambda: kernels.RNG.initial_seed() ^ backend.SEED_MASK,

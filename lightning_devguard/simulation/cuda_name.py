@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_devguard.compat.cuda_alias import CudaAlias, names_cuda
-from lightning_devguard.compat.patching import patched
+from lightning_devguard.compat.cuda_alias import CudaAlias, cuda_as, cuda_type_dtype
+from lightning_devguard.compat.patching import patched, wrap_method
 from lightning_devguard.findings import echo
 from lightning_devguard.simulation.accelerator import as_lightnings_cuda
 from lightning_devguard.simulation.cuda_functions import Generator, cuda_functions, tensor_types
 from lightning_devguard.simulation.storage import NAME
 from lightning_devguard.state.tree import map_plain
 
+_DEVICE = f"{NAME}:0"  # with the index, so that torch.device("cuda") equals a tensor's device
 _NOTICE = (
-    f'rehearsal(cuda=True): for the rest of this process, "cuda" names the simulated device, {NAME}:0.\n'
+    f'rehearsal(cuda=True): for the rest of this process, "cuda" names the simulated device, {_DEVICE}.\n'
     "  Not simulated: half precision under autocast (it computes in float32), TF32, cuDNN, CUDA extensions, "
-    "several GPUs, speed and memory.\n"
+    "torch.compile, several GPUs, speed and memory.\n"
     f'  A device\'s type is "{NAME}", so test tensor.is_cuda and not device.type == "cuda".'
 )
 _NEEDS_THE_NAME = (
@@ -28,7 +29,8 @@ _NEEDS_THE_NAME = (
 )
 _NOT_SIMULATED = (
     "This call needs a real GPU: rehearsal(cuda=True) does not simulate it.\n"
-    '  Fix: skip it while you rehearse. In a thread of your own, write tensor.cuda() in place of tensor.to("cuda").'
+    "  Fix: skip it while you rehearse. If you import it from torch.cuda, call rehearsal(cuda=True) before that. "
+    'If it is tensor.to("cuda") in a thread of your own, write tensor.cuda().'
 )
 _for_good = contextlib.ExitStack()
 
@@ -56,15 +58,18 @@ def answering_to_cuda() -> Iterator[None]:
             "is_cuda": property(lambda tensor: tensor.device.type == NAME),
             "record_stream": lambda tensor, stream: None,
         },
-        torch.serialization: {"default_restore_location": _restoring(torch.serialization.default_restore_location)},
-        nn.DataParallel: {"scatter": _scatter},
+        nn.DataParallel: {"forward": _forward_on_one_device},
     }
     with contextlib.ExitStack() as stack:
         for owner, attributes in replacements.items():
             for name, value in attributes.items():
                 stack.enter_context(patched(owner, name, value))
         stack.enter_context(as_lightnings_cuda())
-        stack.enter_context(_Alias(NAME))
+        stack.enter_context(wrap_method(torch, "set_default_tensor_type", _set_default_tensor_type))
+        # Every backward pass goes through this private function, and no public hook surrounds one.
+        stack.enter_context(wrap_method(torch.autograd, "_engine_run_backward", _run_backward))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Inductor would build kernels for CUDA
+        stack.enter_context(cuda_as(_DEVICE))
         yield
 
 
@@ -74,32 +79,25 @@ def _to_the_device(
     return tensor.to(NAME, memory_format=memory_format)
 
 
-def _restoring(restore: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """`torch.load` puts each storage on its device through `restore`."""
-    return lambda storage, location: restore(storage, f"{NAME}:0" if names_cuda(location) else location)
-
-
-def _scatter(wrapper: nn.DataParallel, inputs: Any, kwargs: Any, device_ids: Any) -> Any:
+def _forward_on_one_device(wrapper: nn.DataParallel, /, *inputs: Any, **kwargs: Any) -> Any:
     """`nn.DataParallel` on one device only moves its inputs there. Torch does that in C++ that needs CUDA."""
     inputs, kwargs = map_plain(lambda value: value.to(NAME) if isinstance(value, Tensor) else value, (inputs, kwargs))
-    return (inputs,), (kwargs or {},)
+    return wrapper.module(*inputs, **kwargs)
 
 
-class _Alias(CudaAlias):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.device and args and names_cuda(args[0]):
-            return torch.device(NAME, 0)  # with the index, so that it equals a tensor's device
-        if func is Tensor.type and len(args) > 1 and (wanted := _cuda_tensor_type(args[1])):
-            return args[0].to(NAME, wanted.dtype)
-        return super().__torch_function__(func, types, args, kwargs)
+def _set_default_tensor_type(set_type: Callable[[Any], None], kind: Any) -> None:
+    if dtype := cuda_type_dtype(kind):
+        torch.set_default_dtype(dtype)
+        torch.set_default_device(_DEVICE)
+    else:
+        set_type(kind)
+        torch.set_default_device(None)
 
 
-def _cuda_tensor_type(argument: Any) -> Any:
-    """The type that an argument such as `torch.cuda.FloatTensor` or "torch.cuda.FloatTensor" means, if it is one."""
-    known = tensor_types()
-    if isinstance(argument, str):
-        return known.get(argument.removeprefix("torch.cuda."))
-    return argument if argument in known.values() else None
+def _run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Torch leaves a function mode for the whole of `backward`, where hooks and recomputed layers name CUDA too."""
+    with CudaAlias(_DEVICE):
+        return run(*args, **kwargs)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from torchmetrics import Accuracy
 
 from lightning_devguard.simulation.backend import register
@@ -250,6 +251,21 @@ def test_save_and_load_keep_device_and_sharing(tmp_path, dev):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_recomputed_layer_draws_the_same_numbers(use_reentrant, dev):
+    x = torch.ones(64, device=dev, requires_grad=True)
+    kept = checkpoint(nn.functional.dropout, x, use_reentrant=use_reentrant)
+    kept.sum().backward()
+    assert torch.equal(x.grad, kept)
+
+
+def test_an_error_in_a_gradient_hook_is_raised_as_it_is(dev):
+    x = torch.ones(3, device=dev, requires_grad=True)
+    x.register_hook(lambda grad: grad * torch.ones(3))
+    with pytest.raises(RuntimeError, match=MIXED):
+        x.sum().backward()
+
+
 def test_distributed_checkpoints_save_and_load(dev):
     # Over a megabyte, at which the writer waits for its stream.
     saved = {"device": torch.randn(600, 600, device=dev), "host": torch.randn(3)}

@@ -23,6 +23,11 @@ class SaysCuda(pl.LightningModule):
         self.where = "cuda"
         self.layers = nn.Sequential(nn.Linear(2, 2).cuda(), nn.Linear(2, 2, device="cuda"), nn.Linear(2, 2).to(target))
         self.offset = torch.ones(2).to(0) + torch.ones(2, device=torch.device("cuda", 0)) + torch.cuda.FloatTensor([1])
+        self.pretrained = torch.load(Path(__file__).parents[1] / "data/gpu/state_dict.pt")
+        self.gpu = torch.cuda.get_device_name(0)
+        self.stream = torch.cuda.Stream()
+        with torch.cuda.device(0):
+            self.offset = self.offset.pin_memory().type("torch.cuda.FloatTensor")
         self.cuda()
         assert not fail
 

@@ -8,17 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_devguard.compat.cuda_alias import CudaAlias, names_cuda
+from lightning_devguard.compat.cuda_alias import cuda_as, names_cuda
+from lightning_devguard.simulation.cuda_functions import driver_functions, tensor_types
 
-_TENSOR_TYPES = ("Bool", "Byte", "Double", "Float", "Half", "Int", "Long")
-# What a constructor may call in `torch.cuda`, where no torch function mode sees it. `LightningModule.cuda` itself
-# asks for the current device.
-_STAND_INS: dict[str, Any] = {
-    "current_device": lambda: 0,
-    "set_device": lambda device: None,
-    "synchronize": lambda device=None: None,
-    **{f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES},
-}
+# What a constructor may call in `torch.cuda`, where no torch function mode sees it.
+_STAND_INS = driver_functions() | {name: getattr(torch, name) for name in tensor_types()}
 # Two threads must not take each other's stand-ins for torch's own.
 _LOCK = threading.RLock()
 
@@ -33,7 +27,7 @@ def cuda_as_cpu() -> Iterator[None]:
     if torch.cuda.is_available():
         yield
         return
-    with _LOCK, CudaAlias("cpu"):
+    with _LOCK, cuda_as("cpu"):
         originals = {name: getattr(torch.cuda, name) for name in _STAND_INS}
         vars(torch.cuda).update(_STAND_INS)
         try:
