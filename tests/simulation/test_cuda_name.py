@@ -9,6 +9,7 @@ import lightning as L
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.placement.faults import FAULTS
 from benchmarks.placement.harness import run
@@ -51,6 +52,21 @@ def on_a_stream():
     return moved
 
 
+def with_a_default_type():
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    try:
+        return torch.ones(2)
+    finally:
+        torch.set_default_tensor_type(torch.FloatTensor)
+
+
+def gradient_of_recomputed_code():
+    x = X.cuda().requires_grad_()
+    x.register_hook(lambda grad: grad * torch.ones(16).to("cuda"))
+    checkpoint(lambda x: x * torch.ones(16, device="cuda"), x, use_reentrant=False).sum().backward()
+    return x.grad
+
+
 SPELLINGS = {
     "cuda()": lambda: X.cuda(),
     "cuda(0)": lambda: X.cuda(0, non_blocking=True),
@@ -67,6 +83,13 @@ SPELLINGS = {
     "tensor type": lambda: torch.cuda.FloatTensor(2, 3).normal_(),
     "type()": lambda: X.type(torch.cuda.LongTensor),
     "type() by name": lambda: X.type("torch.cuda.FloatTensor"),
+    "type() by keyword": lambda: X.type(dtype=torch.cuda.FloatTensor),
+    "tensor type of a device tensor": lambda: torch.cuda.FloatTensor(X.cuda()),
+    "device by keyword": lambda: X.to(torch.device(type="cuda", index=0)),
+    "pinned factory": lambda: torch.empty(2, pin_memory=True).cuda(non_blocking=True),
+    "default tensor type": with_a_default_type,
+    "DataParallel on two GPUs": lambda: nn.DataParallel(nn.Linear(16, 2), device_ids=[0, 1]).cuda()(X),
+    "backward pass": gradient_of_recomputed_code,
     "map_location": lambda: loaded(map_location="cuda"),
     "a GPU's file": lambda: next(iter(torch.load(Path(__file__).parents[1] / "data/gpu/state_dict.pt").values())),
     "generator": lambda: torch.rand(2, generator=torch.Generator("cuda").manual_seed(1), device="cuda"),
@@ -74,7 +97,7 @@ SPELLINGS = {
     "thread": lambda: on_a_thread(X.cuda),
     "device block": in_a_device_block,
     "stream": on_a_stream,
-    "compiled": lambda: torch.compile(lambda x: x.cuda() + torch.ones(16, device="cuda"), backend="eager")(X),
+    "compiled": lambda: torch.compile(lambda x: x.cuda() + torch.ones(16, device="cuda"))(X),
 }
 
 
@@ -91,6 +114,7 @@ def test_questions_about_the_gpu_are_answered():
     rehearsal(cuda=True)
     assert (torch.cuda.is_available(), torch.cuda.device_count()) == (True, 1)
     assert torch.cuda.get_device_name(0) == "Simulated GPU"
+    assert (Classifier().cuda().on_gpu, Classifier().on_gpu) == (True, False)
     assert isinstance(X.cuda(), torch.cuda.FloatTensor)
     assert not isinstance(X, torch.cuda.FloatTensor)
     assert isinstance(torch.default_generator, torch.Generator)
@@ -219,6 +243,46 @@ class AsksInTheConstructor(Research):
         return self.head(x + self.shift)
 
 
+def moved_if_possible(x):
+    return x.cuda() if torch.cuda.is_available() else x
+
+
+class AsksAHelper(Classifier):
+    def forward(self, x):
+        return self.head(x + moved_if_possible(torch.ones(16)))
+
+
+TensorType = torch.cuda.FloatTensor if torch.cuda.is_available() else torch.FloatTensor
+
+
+class UsesATensorType(Classifier):
+    def forward(self, x):
+        return self.head(x + TensorType(16).zero_())
+
+
+class AsksLightning(Classifier):
+    def forward(self, x):
+        return self.head(x + torch.ones(16).to("cuda" if self.on_gpu else "cpu"))
+
+
+class AsksBeforeNumpy(Classifier):
+    def forward(self, x):
+        seen = x.cpu() if x.is_cuda else x
+        self.mean = seen.numpy().mean()
+        return self.head(x)
+
+
+class Insists(Classifier):
+    def forward(self, x):
+        assert x.is_cuda
+        return self.head(x)
+
+
+class CastsToACudaType(Classifier):
+    def forward(self, x):
+        return self.head(x.type(torch.cuda.FloatTensor))
+
+
 class Forgetful(Classifier):
     def forward(self, x):
         return self.head(x + torch.ones(16))
@@ -226,12 +290,18 @@ class Forgetful(Classifier):
 
 def explanation(model_class, **options):
     guard = DeviceGuard(every_n_epochs=0)
-    with pytest.raises((AssertionError, RuntimeError)) as caught:
+    with pytest.raises((AssertionError, RuntimeError, TypeError)) as caught:
         make_trainer(guard, **rehearsal(**options)).fit(model_class(), loader(), loader())
     return "\n".join([str(caught.value), *map(str, problems(guard.findings))])
 
 
-@pytest.mark.parametrize("model_class", [HardCoded, AsksTheTensor, UsesAGlobal, AsksInTheConstructor])
+RIGHT_ON_A_GPU = [
+    *(HardCoded, AsksTheTensor, UsesAGlobal, AsksInTheConstructor, AsksAHelper),
+    *(UsesATensorType, AsksLightning, AsksBeforeNumpy, Insists, CastsToACudaType),
+]
+
+
+@pytest.mark.parametrize("model_class", RIGHT_ON_A_GPU)
 def test_code_that_is_right_on_a_gpu_gets_no_other_fix(model_class):
     fixes = {line for line in explanation(model_class).splitlines() if line.startswith("  Fix: ")}
     assert len(fixes) == 1

@@ -1,16 +1,19 @@
 """Device errors that only a rehearsal has: the code asked whether there is CUDA, was told no, and stayed on the CPU."""
 
 import ast
+import inspect
 import linecache
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import executing
 import torch
 
+from lightning_devguard.findings import Finding
 from lightning_devguard.placement.explain.causes import Cause, Failure
-from lightning_devguard.placement.explain.frames import Frame, finished_frame, user_frame
+from lightning_devguard.placement.explain.frames import Frame, finished_frame, traceback_frames, user_frame
 from lightning_devguard.placement.explain.sites import Site
 from lightning_devguard.state.ownership import installed_package, is_framework_module
 
@@ -19,14 +22,44 @@ _SIMULATED = "simgpu"
 
 def rehearsal_fix(cause: Cause, failure: Failure) -> str | None:
     """The fix for the rehearsal, if the code around the culprit asks about CUDA and so may be right on a GPU."""
-    if cause.expected.type != _SIMULATED:
+    if not (_is_simulated(cause.expected) or _is_simulated(failure.placement.device)):
         return None
-    frames = _frames_around(cause, failure)
-    sites = [Site(frame, node) for frame in frames for node in frame.body.nodes if isinstance(node, ast.expr)]
-    switch = _switch_that_is_off(sites)
-    if not torch.cuda.is_available():
-        return _fix_without_the_name(switch or next((site for site in sites if _asks(site.node)), None))
-    return _fix_with_the_name(switch, sites)
+    sites = _sites_in(_frames_around(cause, failure))
+    if torch.cuda.is_available():
+        return _fix_with_the_name(_switch_that_is_off(sites), sites)
+    sites += _sites_in(_functions_called(sites))
+    questions = (site for site in sites if _asks(site.node))
+    return _fix_without_the_name(_switch_that_is_off(sites) or next(questions, None))
+
+
+def missing_cuda(error: BaseException, device: torch.device | None) -> Finding | None:
+    """The finding for an error in which torch, or an assertion, misses CUDA in a rehearsal without that name."""
+    if not _is_simulated(device) or torch.cuda.is_available() or "rehearsal(" in str(error):
+        return None
+    frame = user_frame(traceback_frames(error))
+    if frame is None:
+        return None
+    line = frame.quote(frame.line)
+    if not ("CUDA" in str(error) or (isinstance(error, AssertionError) and re.search(r"assert .*cuda", line))):
+        return None
+    message = f"This code needs CUDA, which rehearsal() does not offer.\n  at {line}"
+    fix = "call rehearsal(cuda=True) before any code that asks for CUDA."
+    return Finding("error", "wrong-device", frame.code.co_name, message, fix)
+
+
+def _is_simulated(device: Any) -> bool:
+    return isinstance(device, torch.device) and device.type == _SIMULATED
+
+
+def _sites_in(frames: Iterable[Frame]) -> list[Site]:
+    return [Site(frame, node) for frame in frames for node in frame.body.nodes if isinstance(node, ast.expr)]
+
+
+def _functions_called(sites: list[Site]) -> list[Frame]:
+    """The user's functions that are named there, such as a helper that moves a tensor if there is CUDA."""
+    functions = [site.value for site in sites if isinstance(site.node, (ast.Name, ast.Attribute))]
+    frames = [finished_frame(function, None, None) for function in functions if inspect.isroutine(function)]
+    return [frame for frame in frames if frame and not frame.is_installed and not frame.is_framework]
 
 
 def _fix_without_the_name(question: Site | None) -> str | None:
@@ -65,7 +98,7 @@ def _compares_with_cuda(node: ast.AST) -> bool:
 
 def _asks(node: ast.AST) -> bool:
     match node:
-        case ast.Attribute(attr="is_cuda") | ast.Call(func=ast.Name(id="is_available")):
+        case ast.Attribute(attr="is_cuda" | "on_gpu") | ast.Call(func=ast.Name(id="is_available")):
             return True
         case ast.Call(func=ast.Attribute(value=owner, attr="is_available" | "device_count")):
             return _last_name(owner) == "cuda"
@@ -84,7 +117,8 @@ def _switch_that_is_off(sites: list[Site]) -> Site | None:
 
 
 def _says_no(value: Any) -> bool:
-    return value is False or (isinstance(value, (str, torch.device)) and str(value) == "cpu")
+    is_cpu_tensor_type = isinstance(value, type(torch.FloatTensor)) and not getattr(value, "is_cuda", False)
+    return value is False or is_cpu_tensor_type or (isinstance(value, (str, torch.device)) and str(value) == "cpu")
 
 
 def _project_files() -> Iterator[str]:

@@ -8,6 +8,7 @@ from torch import nn
 from lightning_devguard.compat.lightning import batch_in_frames
 from lightning_devguard.findings import Finding, FindingError, FindingLog
 from lightning_devguard.placement.explain.causes import Failure
+from lightning_devguard.placement.explain.cuda_questions import missing_cuda
 from lightning_devguard.placement.explain.diagnose import find_cause, may_be_placement
 from lightning_devguard.placement.explain.fixes import Run, fix_for
 from lightning_devguard.placement.explain.frames import traceback_frames, user_frame
@@ -47,7 +48,13 @@ def explain_error(error: BaseException, model: nn.Module, log: FindingLog, run: 
         run: The Trainer's call, if there is one.
     """
     with log.warn_on_error("explaining an error"):
-        if isinstance(error, FindingError) or not may_be_placement(error):
+        if isinstance(error, FindingError):
+            return
+        if finding := missing_cuda(error, run.root_device if run else placement_of(model).device):
+            _attach(error, finding)
+            log.add(finding, quiet=True)
+            return
+        if not may_be_placement(error):
             return
         failure, dataloader_name = _read_failure(error, model, run)
         if (cause := find_cause(failure)) is not None:

@@ -136,6 +136,8 @@ class _Fixer:
         return f"use torch.as_tensor({name}, {dtype}device={self._device_at(self._use)}) here."
 
     def needs_cpu(self) -> str:
+        if fix := rehearsal_fix(self._cause, self._failure):
+            return fix
         if self._cause.argument is not None:
             return _for_numpy(self._cause.argument)
         name = self._use.code if self._use else self._culprit.alias or self._culprit.path
