@@ -83,3 +83,15 @@ def test_padding_that_only_the_cpus_fast_path_clears_is_named(precision, tmp_pat
 def test_another_function_is_not_taken_for_rounding(model, precision, tmp_path):
     report, said = report_of(model, precision, tmp_path)
     assert report.verdict == "fail", said
+
+
+class NeedsAutocast(Base):
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.body.requires_grad_(False).bfloat16()
+
+
+def test_dtypes_that_only_autocast_reconciles_are_not_blamed_on_a_device(tmp_path):
+    report, said = report_of(NeedsAutocast, "bf16-mixed", tmp_path)
+    assert report.verdict == "unverified"
+    assert "Cast the input of the half-precision part" in said

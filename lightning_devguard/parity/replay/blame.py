@@ -68,7 +68,7 @@ def excuse_errors(result: CheckResult, refused: Sequence[str]) -> CheckResult:
     """After a refusal the model may not be the one that its owner would load, so what differs proves nothing."""
     if not refused:
         return result
-    reason = f"the check may not {refused[0]}. That may be why it found this"
+    reason = f"the check is not allowed to {refused[0]}. That may be why it found this"
     return doubt_errors(result, reason, SKIP_IT)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -96,18 +97,19 @@ def replay_state(
 
 def not_replayed(why: StateAlone, reference: Reference) -> Finding:
     reason = f"{why.reason}, so only the weights and the unsaved state were compared"
-    fix = "pass parity_batches=1 to replay a batch however long it takes." if why.for_time else ""
-    return unverified(reference.step_name, reason, fix, expected=True)
+    return unverified(reference.step_name, reason, why.fix, expected=True)
 
 
 def _crash(replay: Replay, reference: Reference) -> Finding:
     assert replay.error is not None
     where = "forward" if replay.error_in_layer else reference.step_name
     if restriction := blame.restriction_behind(replay.error, dropped=()):
-        reason = f"the check may not {restriction}, and {where} raised {format_error(replay.error)}"
+        reason = f"the check is not allowed to {restriction}, and {where} raised {format_error(replay.error)}"
         return unverified(where, reason, blame.SKIP_IT, expected=True)
     fix = f"code that needs the live run can skip itself when the variable {REPLAY_VARIABLE} is set."
-    if reference.device != "cpu":
+    if reference.precision.is_half and re.search(r"\b(Half|BFloat16)\b", str(replay.error)):
+        fix = "autocast lets dtypes differ, and the CPU runs without it. Cast the input of the half-precision part."
+    elif reference.device != "cpu":
         fix = f"look for a hard-coded device, such as .cuda(); other {fix}"
     reason = f"{where} raised {format_error(replay.error)} on the CPU, even with the live model's attributes"
     return unverified(where, reason, fix, expected=not replay.error_in_layer)

@@ -58,7 +58,6 @@ class StateAlone:
 
     reason: str
     fix: str = ""
-    for_time: bool = False
 
 
 @dataclass(frozen=True)
@@ -232,7 +231,7 @@ def _too_much(rung: Rung, error: Exception, budget: Budget) -> StateAlone:
     subject = format_count(rung.scope.rows, "sample") if rung.scope.rows else "one batch"
     if isinstance(error, _OutOfTime):
         reason = f"replaying {subject} takes the CPU over {_PATIENCE * budget.seconds:.2g} s"
-        return StateAlone(reason, _REPLAY_ANYWAY, for_time=True)
+        return StateAlone(reason, _REPLAY_ANYWAY)
     return StateAlone(f"there is not enough memory to replay {subject}")
 
 
