@@ -87,7 +87,7 @@ class Sensitive(Classifier):
 def test_a_limit_that_would_excuse_another_function_earns_no_pass():
     report = check(Sensitive(), precision="bf16-mixed")
     assert (report.verdict, problems(report.findings)) == ("unverified", [])
-    assert "a fault of that size would be too" in str(report)
+    assert "cannot tell whether there is a fault" in str(report)
 
 
 def test_a_loss_that_half_precision_rounds_away_is_no_fault():
