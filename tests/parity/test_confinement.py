@@ -272,6 +272,14 @@ def test_a_step_that_needs_an_answer_is_unverified():
     assert "use the network in a step" in str(report)
 
 
+def test_a_port_that_training_holds_is_no_fault_of_the_file():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        report = check(constructor=lambda: socket.create_server(address))
+    assert (report.verdict, problems(report.findings)) == ("unverified", [])
+    assert "a port or a lock that training holds" in str(report)
+
+
 def test_only_a_launchers_own_variables_are_withheld(monkeypatch):
     for name in ("RANKER_PATH", "SLURM_TMPDIR", "MASTER_KEY", "MASTER_PORT"):
         monkeypatch.setenv(name, "1")

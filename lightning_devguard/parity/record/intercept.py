@@ -139,7 +139,7 @@ class CallWatcher:
         path = self._paths.get(id(module))
         if path is not None and id(module) not in self._uncounted:
             self._depth -= 1
-        if not self._depth and path in self._repeats and self._hold(self._repeats[path], module, rest[-1]):
+        if not self._depth and path is not None and self._hold(path, module, rest[-1]):
             return
         self._note_autocast()
         if path is None:
@@ -153,9 +153,10 @@ class CallWatcher:
         if self._on_inner and type(output) is Tensor and output.dim() > 1 and not under_function_transform():
             self._last_inner = path, output
 
-    def _hold(self, held: list[Tensor], module: nn.Module, output: Any) -> bool:
+    def _hold(self, path: str, module: nn.Module, output: Any) -> bool:
         """Put a looped layer's small output aside, if there is room."""
-        if len(held) >= _MOST_REPEATS or not is_small(output) or under_function_transform():
+        held = self._repeats.get(path)
+        if held is None or len(held) >= _MOST_REPEATS or not is_small(output) or under_function_transform():
             return False
         tensors = output if type(output) is tuple else (output,)
         held += tensors if type(module) in _SIMPLE_LAYERS else [tensor.clone() for tensor in tensors]

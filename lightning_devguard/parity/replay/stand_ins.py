@@ -49,7 +49,7 @@ def share_no_memory() -> None:
         loader.timeout = 0
         return iterate(loader)
 
-    DataLoader.__iter__ = without_workers  # type: ignore[assignment]
+    DataLoader.__iter__ = without_workers  # type: ignore[method-assign]
     synchronize: Any = multiprocessing.synchronize
     synchronize.Lock = lambda *, ctx: threading.Lock()
     synchronize.RLock = lambda *, ctx: threading.RLock()
