@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import multiprocessing
 
@@ -23,6 +24,11 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr(saver, "_SLOW_AFTER_S", 120)  # a busy test machine is not a slow disk
     torch.manual_seed(0)
+
+
+def pytest_collection_finish():
+    # Each full collection would otherwise go through all the objects of torch and Lightning, which takes 0.2 s.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

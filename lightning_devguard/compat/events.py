@@ -152,12 +152,13 @@ class Events:
         self, event: Event, wrapper: Wrapper, activity: str, *, may_raise: tuple[type[Exception], ...] = ()
     ) -> Subscription:
         """Send each call to `wrapper(method, *args, **kwargs)`. It raises the errors in `may_raise` on purpose."""
+        on_purpose: tuple[type[Exception], ...] = (FindingError, *may_raise)
 
         def guarded(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             call = _Call(method)
             try:
                 return wrapper(call, *args, **kwargs)
-            except (FindingError, *may_raise):
+            except on_purpose:
                 raise
             except Exception as error:
                 if call.raised:

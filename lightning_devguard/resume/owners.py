@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dis
 import functools
+import operator
 import types
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -34,7 +35,7 @@ from lightning_devguard.files.keys import COMPILED
 from lightning_devguard.state import modules
 from lightning_devguard.state.inventory import STATE_DICT, Inventory, Owner
 from lightning_devguard.state.objects import BOOKKEEPING, SCALARS, attributes_of, generators_under, objects_under
-from lightning_devguard.state.ownership import is_project_code, is_users
+from lightning_devguard.state.ownership import is_project_code, is_users, is_users_object
 from lightning_devguard.state.rng import Generators
 from lightning_devguard.state.tree import is_ignored
 
@@ -44,6 +45,8 @@ if TYPE_CHECKING:
 # A module has an attribute with this suffix for each of its parameters.
 REQUIRES_GRAD = ".requires_grad"
 _HOOKS = "<hooks>"
+_NUMBERS_AND_SHAPES = SCALARS | {tuple}
+_hook_tables = operator.itemgetter(*FORWARD_HOOKS, BACKWARD_HOOKS)
 # Hooks change these in the course of a run, as GradientAccumulationScheduler does with the first.
 _TRAINER_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "check_val_every_n_epoch", "limit_val_batches")
 _DATA = (Dataset, Sampler, DataLoader)
@@ -71,12 +74,20 @@ def named_callbacks(trainer: "Trainer") -> dict[str, Any]:
     return found
 
 
+def _may_hold_generators(module: nn.Module) -> bool:
+    """A quick test, since most layers are torch's own and hold only numbers and shapes."""
+    state = vars(module)
+    kinds = {type(state[name]) for name in state.keys() - BOOKKEEPING}
+    return is_users_object(module) or not kinds <= _NUMBERS_AND_SHAPES
+
+
 def held_generators(trainer: "Trainer") -> dict[str, Any]:
     """Those of the loaders, the DataModule, the callbacks and the model."""
     roots = named_loaders(trainer) | {"datamodule": getattr(trainer, "datamodule", None)} | named_callbacks(trainer)
     # A compiled module and its wrapper share a name, and the inner one comes later.
     for name, module in trainer.lightning_module.named_modules(prefix="model"):
-        roots[name.replace(f".{COMPILED}", "")] = module
+        if _may_hold_generators(module):
+            roots[name.replace(f".{COMPILED}", "")] = module
     return generators_under(roots, [trainer])
 
 
@@ -108,23 +119,26 @@ def _assigned_by_lightning(cls: type) -> frozenset[str]:
     return frozenset(op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "STORE_ATTR")
 
 
-def _users_hooks(module: nn.Module) -> tuple[Any, ...]:
+def _users_hooks(state: Mapping[str, Any]) -> tuple[Any, ...]:
     """No file can hold them, so that a flag which says that they are registered must not return either."""
-    state = vars(module)
-    tables = [state[name] for name in (*FORWARD_HOOKS, BACKWARD_HOOKS)]
-    tables += [getattr(parameter, BACKWARD_HOOKS, None) for parameter in state[PARAMETERS].values()]
+    tables = list(_hook_tables(state))
+    for parameter in state[PARAMETERS].values():
+        tables.append(getattr(parameter, BACKWARD_HOOKS, None))
+    if not any(tables):
+        return ()
     return tuple(hook for table in tables if table for hook in table.values() if is_users(hook))
 
 
 def _module_values(module: nn.Module) -> dict[str, Any]:
     state = vars(module)
-    values = {name: value for name, value in state.items() if name not in _NOT_STATE}
-    if not is_users(type(module)):  # torch's other attributes are caches, such as the weight that pruning computes
-        values = {name: value for name, value in values.items() if type(value) in SCALARS}
+    if is_users_object(module):
+        values = {name: value for name, value in state.items() if name not in _NOT_STATE}
+    else:  # torch's other attributes are caches, such as the weight that pruning computes
+        values = {name: state[name] for name in state.keys() - _NOT_STATE if type(state[name]) in SCALARS}
     for name, parameter in state[PARAMETERS].items():
         if parameter is not None:
             values[name + REQUIRES_GRAD] = parameter.requires_grad
-    if hooks := _users_hooks(module):
+    if hooks := _users_hooks(state):
         values[_HOOKS] = hooks
     for name in state[UNSAVED_BUFFERS]:
         values[name] = state[BUFFERS].get(name)
@@ -134,9 +148,7 @@ def _module_values(module: nn.Module) -> dict[str, Any]:
 
 
 def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
-    cls: type = type(node)
-    if issubclass(cls, nn.Module) and is_root:
-        return _module_values(node)
+    cls: Any = type(node)
     if _has_state_dict(cls) and not is_root and not issubclass(cls, _DATA):
         return {STATE_DICT: node.state_dict()}
     skipped = _NOT_STATE | _assigned_by_lightning(cls) if is_root and not issubclass(cls, _DATA) else _NOT_STATE
@@ -145,7 +157,7 @@ def _values(node: Any, *, is_root: bool) -> Mapping[str, Any]:
 
 def _may_hold_state(part: Any, home: type) -> bool:
     """Objects of other libraries stay closed unless they offer a state: a logger's run belongs to one process."""
-    cls: type = type(part)
+    cls: Any = type(part)
     if issubclass(cls, (torch.Tensor, type)) or modules.is_torchmetric(part):
         return False
     if issubclass(cls, _HOLDERS) or is_hyperparameter_dict(cls) or _has_state_dict(cls):
@@ -153,7 +165,7 @@ def _may_hold_state(part: Any, home: type) -> bool:
     return is_project_code(cls, home)
 
 
-def _owners(objects: Mapping[str, Any], roots: Mapping[str, Any], ignore: Iterable[str]) -> dict[str, Owner]:
+def _owners(objects: Mapping[str, Any], roots: Mapping[str, Any]) -> dict[str, Owner]:
     found = {}
     closed: list[str] = []
     for path, node in objects.items():
@@ -162,8 +174,6 @@ def _owners(objects: Mapping[str, Any], roots: Mapping[str, Any], ignore: Iterab
         values = _values(node, is_root=path in roots)
         if STATE_DICT in values:
             closed.append(f"{path}.")
-        if ignore:
-            values = {name: value for name, value in values.items() if not _is_ignored(f"{path}.{name}", ignore)}
         found[path] = Owner(node, values)
     return found
 
@@ -176,6 +186,15 @@ def _is_ignored(path: str, globs: Iterable[str]) -> bool:
     return is_ignored(path, globs) or is_ignored(path.removeprefix("model."), globs)
 
 
+def _without_ignored(owners: dict[str, Owner], globs: Iterable[str]) -> dict[str, Owner]:
+    if not globs:
+        return owners
+    return {
+        path: _without(owner, {name for name in owner.values if _is_ignored(f"{path}.{name}", globs)})
+        for path, owner in owners.items()
+    }
+
+
 def _lightnings_objects(trainer: "Trainer") -> list[Any]:
     """Lightning restores these itself, or they belong to one process."""
     schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -185,9 +204,10 @@ def _lightnings_objects(trainer: "Trainer") -> list[Any]:
 def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
     """The module tree, the user's callbacks and the DataModule, with the objects that they hold."""
     model = trainer.lightning_module
-    layers = modules.layers(model)
-    roots = {modules.join("model", path): layer for path, layer in layers.items() if not modules.is_torchmetric(layer)}
-    roots |= {name: callback for name, callback in named_callbacks(trainer).items() if is_users(type(callback))}
+    tree = modules.named_layers(model)
+    layers = {f"model.{path}".rstrip("."): layer for path, layer in tree if not modules.is_torchmetric(layer)}
+    # Torch's own layers hold no other objects, and a large model has thousands of them.
+    roots = {path: root for path, root in (layers | named_callbacks(trainer)).items() if is_users_object(root)}
     if (datamodule := getattr(trainer, "datamodule", None)) is not None:
         roots["datamodule"] = datamodule
     wrapper = lightning_package(trainer).core.optimizer.LightningOptimizer
@@ -196,16 +216,15 @@ def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Ow
         return not issubclass(type(part), (*_DATA, wrapper)) and _may_hold_state(part, type(model))
 
     # A module outside the tree, such as a callback's average of the weights, counts by its `state_dict`.
-    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values(), trainer.model, *model.modules()]
-    # Torch's own layers hold no such objects, and a large model has thousands of them.
-    searched = {path: root for path, root in roots.items() if is_users(type(root))}
-    objects = roots | objects_under(searched, skipped, enters)
-    settings = Owner(trainer, {name: getattr(trainer, name) for name in _TRAINER_SETTINGS})
-    owners = _owners(objects, roots, ignore) | {"trainer": settings}
+    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values(), trainer.model]
+    skipped += (layer for _, layer in tree)
+    objects = {path: node for path, node in objects_under(roots, skipped, enters).items() if path not in layers}
+    owners = {path: Owner(layer, _module_values(layer)) for path, layer in layers.items()} | _owners(objects, roots)
     if has_flat_shards(trainer):
         flattened = flattened_parameters(layers.values())
         owners = {path: _without(owner, flattened.get(id(owner.node), ())) for path, owner in owners.items()}
-    return owners
+    settings = Owner(trainer, {name: getattr(trainer, name) for name in _TRAINER_SETTINGS})
+    return _without_ignored(owners, ignore) | {"trainer": settings}
 
 
 def data_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
@@ -213,12 +232,18 @@ def data_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Own
     model = trainer.lightning_module
     roots = _train_loaders(trainer)
 
+    @functools.cache
+    def layer_ids() -> set[int]:
+        return set(map(id, model.modules()))
+
     def enters(part: Any) -> bool:
+        if issubclass(type(part), nn.Module) and id(part) in layer_ids():
+            return False
         is_transform = callable(part) and is_users(type(part))
         return issubclass(type(part), _DATA) or is_transform or _may_hold_state(part, type(model))
 
-    skipped = [*_lightnings_objects(trainer), getattr(trainer, "datamodule", None), *model.modules()]
-    return _owners(objects_under(roots, skipped, enters), roots, ignore)
+    skipped = [*_lightnings_objects(trainer), getattr(trainer, "datamodule", None)]
+    return _without_ignored(_owners(objects_under(roots, skipped, enters), roots), ignore)
 
 
 class Inventories:

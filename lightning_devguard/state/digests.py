@@ -108,7 +108,7 @@ def digest(value: Any, budget: int = _SAMPLED_ITEMS) -> str:
 
     `budget` is how many items of a container are read. Containers within it share a smaller one.
     """
-    cls: type = type(value)
+    cls: Any = type(value)
     if cls in SCALARS:
         return f"<str {_checksum(value)}>" if cls is str and len(value) > _SHORT_TEXT else repr(value)
     if issubclass(cls, torch.Tensor):

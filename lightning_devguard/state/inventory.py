@@ -240,6 +240,8 @@ class Inventory:
         yield watch
         for path, (owner, digests) in self.read().items():
             before = watch.before[path][1] if path in watch.before else digests
+            if digests == before:
+                continue
             for name, text in digests.items() - before.items():
                 watch.changed.add((path, name))
                 if is_validation:
@@ -257,12 +259,18 @@ class Inventory:
         reading = reading or self.read()
         weights = weights_of({path: owner for path, (owner, _) in reading.items()})
         for path, (owner, digests) in reading.items():
-            names = set(earlier.get(path, ()))
-            if path in self._start:
-                names.update(name for name, _ in digests.items() ^ self._start[path].items())
-                names.update(name for name, text in digests.items() if text == ITERATOR)
-            found += filter(None, (self._change(path, owner, name, encoder, weights) for name in sorted(names)))
+            for name in sorted(self._differing(path, digests).union(earlier.get(path, ()))):
+                if change := self._change(path, owner, name, encoder, weights):
+                    found.append(change)
         return found
+
+    def _differing(self, path: str, digests: dict[str, str]) -> set[str]:
+        """The names of an object's attributes that are not as at the start."""
+        start = self._start.get(path)
+        if start is None or (digests == start and ITERATOR not in digests.values()):
+            return set()
+        iterators = {name for name, text in digests.items() if text == ITERATOR}
+        return iterators | {name for name, _ in digests.items() ^ start.items()}
 
     def _given(self, path: str, owner: Owner, name: str) -> list[str]:
         key = path, name
@@ -315,4 +323,4 @@ class Inventory:
 
 
 def _digests(owner: Owner) -> dict[str, str]:
-    return {name: digest(value) for name, value in owner.values.items()}
+    return dict(zip(owner.values, map(digest, owner.values.values()), strict=True))

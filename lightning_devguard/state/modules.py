@@ -1,7 +1,5 @@
 """A model's layers and saved tensors, under names that do not depend on how it was wrapped for training."""
 
-import sysconfig
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,16 +15,10 @@ HALF = (torch.float16, torch.bfloat16)
 RUNNING_STATISTICS = ("running_mean", "running_var")
 _PLAIN = (Tensor, nn.Parameter)
 _COMPILED_STEPS = {"forward", "training_step", "validation_step", "test_step", "predict_step"}
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
 def is_torch_code(value: Any) -> bool:
     return str(getattr(value, "__module__", "")).startswith("torch.")
-
-
-def is_user_code(code: types.CodeType) -> bool:
-    """Whether the code lies outside the standard library and the installed packages."""
-    return not code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
 
 
 def is_freed(tensor: Tensor) -> bool:

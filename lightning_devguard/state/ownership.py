@@ -4,9 +4,11 @@ Code belongs to a framework or to the user. The user's code may lie anywhere, al
 that was installed with pip holds the same state and makes the same mistakes as one that runs from its folder.
 """
 
+import functools
 import sys
 import sysconfig
 from types import FrameType
+from typing import Any
 
 # These pass tensors on and keep their own books. They are never at fault, and restore their own state.
 _FRAMEWORKS = frozenset(
@@ -45,6 +47,15 @@ def is_framework_module(module: str) -> bool:
 def is_users(value: object) -> bool:
     """Whether a class or function, or a method's function, was defined outside the frameworks."""
     return not is_framework_module(str(getattr(value, "__module__", None) or "builtins"))
+
+
+_is_users_class = functools.lru_cache(maxsize=1024)(is_users)
+
+
+def is_users_object(value: object) -> bool:
+    """Whether the class of `value` is the user's. The answer is kept, since a model may have thousands of layers."""
+    cls: Any = type(value)
+    return _is_users_class(cls)
 
 
 def is_users_frame(frame: FrameType) -> bool:

@@ -289,10 +289,12 @@ def map_plain(change: Callable[[Any], Any], root: Any, *, unchanged: Collection[
         if id(node) in memo:
             return memo[id(node)]
         if cls is dict:
-            memo[id(node)] = clone = {}
+            clone: dict[Any, Any] = {}
+            memo[id(node)] = clone
             clone.update(zip(node, map(mapped, node.values()), strict=True))
         elif cls is list:
-            memo[id(node)] = items = []
+            items: list[Any] = []
+            memo[id(node)] = items
             items.extend(map(mapped, node))
         else:
             memo[id(node)] = tuple(map(mapped, node)) if cls is tuple else change(node)

@@ -30,7 +30,7 @@ class Weights:
 
     @functools.cached_property
     def _tensors(self) -> list[Tensor]:
-        found = []
+        found: list[Tensor] = []
         for state in (vars(layer) for layer in self._layers if issubclass(type(layer), nn.Module)):
             buffers = [buffer for name, buffer in state[BUFFERS].items() if name not in state[UNSAVED_BUFFERS]]
             found += filter(_is_dense, (*state[PARAMETERS].values(), *buffers))

@@ -52,7 +52,9 @@ def _labels(batch: Any, predicted: Predictions) -> Tensor | None:
 
     def fits(tensor: Tensor) -> bool:
         is_one_a_sample = tensor.dim() == 1 and tensor.shape == predicted.values.shape
-        return is_one_a_sample and tensor.dtype == torch.int64 and 0 <= tensor.min() <= tensor.max() < predicted.classes
+        if not is_one_a_sample or tensor.dtype != torch.int64:
+            return False
+        return bool(0 <= tensor.min() <= tensor.max() < predicted.classes)
 
     candidates = [tensor for _, tensor in tree.tensors(batch, "batch") if fits(tensor)]
     return candidates[0] if len(candidates) == 1 and predicted.classes > 1 else None

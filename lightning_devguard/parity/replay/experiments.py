@@ -150,7 +150,7 @@ def _curves(replayed: Replayed, replay: Replay) -> dict[str, float]:
     rows = replayed.plan.scope.rows
     live = on_rows(replayed.live, rows, replay.record)
     read_batch = functools.partial(replayed.target.batch, rows=rows)
-    curves = {}
+    curves: dict[str, float] = {}
     if rows or not replayed.validated:
         curves |= scalars.reloaded_scalars(live, replay.record, read_batch)
     if replayed.validated:
