@@ -38,11 +38,6 @@ def reset_workers(loader: Any, *, running: bool) -> None:
             iter(loader)
 
 
-def is_iterator_state(state: Any) -> bool:
-    """Whether a loader's state is torchdata's, which describes one pass. At its end, it would empty the next one."""
-    return "_iterator_finished" in state
-
-
 def batches_ahead(loader: Any) -> int:
     """How many batches the workers have been asked for beyond those that were fetched."""
     return loader.num_workers * (loader.prefetch_factor or 0)
