@@ -304,6 +304,16 @@ class GreedyDecoding(Base):
         return torch.stack(tokens, 1)
 
 
+class Attacked(Base):
+    """Validation takes the sign of a gradient, which rounding can flip."""
+
+    def validation_step(self, batch):
+        with torch.enable_grad():
+            x = batch[0].clone().requires_grad_()
+            (gradient,) = torch.autograd.grad(F.cross_entropy(self(x), batch[1]), x)
+        return super().validation_step([batch[0] + 0.3 * gradient.sign(), batch[1]])
+
+
 BODIES = {
     body.__name__: body
     for body in (BooleanMask, AdditiveMask, EmptyRows, Causal, ByHand, PaddedEncoder, Packed, ChannelsLast, Experts)
@@ -333,5 +343,6 @@ IDIOMS = {
     **{name: Case(WithBody, arguments={"body": name}) for name in BODIES},
     **{model.__name__: Case(model) for model in MODELS},
     "clipped and accumulated": Case(Base, trainer={"gradient_clip_val": 0.5, "accumulate_grad_batches": 3}),
+    "adversarial validation": Case(Attacked, trainer={"inference_mode": False}),
     "weight averaging": Case(Base, callbacks=lambda: [pl.callbacks.StochasticWeightAveraging(0.01, 1, 1)]),
 }

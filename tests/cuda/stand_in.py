@@ -150,8 +150,9 @@ def _kernels_for(key):
 
 
 def _softmax(op, x, dim, half_to_float):
-    """CUDA can take half precision and give float32 in one step. The CPU cannot."""
-    return kernels._kernel(op)(x.float() if half_to_float else x, dim, False)
+    """CUDA sums half precision in float32, and can return that. The CPU's kernel does neither."""
+    result = kernels._kernel(op)(x.to(torch.promote_types(x.dtype, torch.float32)), dim, False)
+    return result if half_to_float else result.to(x.dtype)
 
 
 def _softmax_backward(op, grad, output, dim, input_dtype):
