@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from lightning_devguard.compat.cuda_alias import CudaAlias, cuda_as, cuda_type_dtype
 from lightning_devguard.compat.patching import patched, wrap_method
@@ -31,6 +33,11 @@ _NOT_SIMULATED = (
     "This call needs a real GPU: rehearsal(cuda=True) does not simulate it.\n"
     "  Fix: skip it while you rehearse. If you import it from torch.cuda, call rehearsal(cuda=True) before that. "
     'If it is tensor.to("cuda") in a thread of your own, write tensor.cuda().'
+)
+# The functions that take half precision beside float32 under CUDA's autocast, and refuse that without it.
+_RECONCILED = re.compile(
+    r"linear|bilinear|conv(_transpose)?\dd|matmul|__r?matmul__|b?mm|addmm|baddbmm|einsum|prelu|(layer|group)_norm"
+    r"|scaled_dot_product_attention|multi_head_attention_forward|(lstm|gru)(_cell)?|grid_sample"
 )
 _for_good = contextlib.ExitStack()
 
@@ -70,7 +77,22 @@ def answering_to_cuda() -> Iterator[None]:
         stack.enter_context(wrap_method(torch.autograd, "_engine_run_backward", _run_backward))
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # Inductor would build kernels for CUDA
         stack.enter_context(cuda_as(_DEVICE))
+        stack.enter_context(_AutocastInFloat32())
         yield
+
+
+class _AutocastInFloat32(TorchFunctionMode):
+    """Accepts what CUDA's autocast would, such as the half-precision inputs that Fabric makes."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_autocast_enabled("cuda") and _RECONCILED.fullmatch(getattr(func, "__name__", "")):
+            args, kwargs = map_plain(_without_half, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+def _without_half(value: Any) -> Any:
+    is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    return value.float() if is_half else value
 
 
 def _to_the_device(

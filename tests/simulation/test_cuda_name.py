@@ -176,9 +176,21 @@ def test_research_code_trains_and_its_file_passes(chooses_itself, precision, dev
     assert ([report.verdict for report in guard.reports], problems(guard.findings)) == (["pass"], [])
 
 
-def test_fabric_takes_the_device(dev):
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed"])
+def test_fabric_takes_the_device(precision, dev):
     rehearsal(cuda=True)
-    assert L.Fabric(accelerator="cuda").setup(nn.Linear(16, 2))(X.cuda()).device == dev
+    assert L.Fabric(accelerator="cuda", precision=precision).setup(nn.Linear(16, 2))(X.cuda()).device == dev
+
+
+def test_half_precision_suits_float32_weights_only_under_autocast():
+    rehearsal(cuda=True)
+    layer = nn.Linear(16, 2).cuda()
+    half = X.cuda().half()
+    with torch.autocast("cuda"):
+        output = layer(half)
+    assert torch.equal(output, layer(half.float()))
+    with pytest.raises(RuntimeError, match="same dtype"):
+        layer(half)
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
