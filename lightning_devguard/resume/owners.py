@@ -201,28 +201,38 @@ def _lightnings_objects(trainer: "Trainer") -> list[Any]:
     return [trainer, *trainer.optimizers, *schedulers, *trainer.loggers, *trainer.callbacks]  # type: ignore[attr-defined]
 
 
-def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
-    """The module tree, the user's callbacks and the DataModule, with the objects that they hold."""
-    model = trainer.lightning_module
-    tree = modules.named_layers(model)
-    layers = {f"model.{path}".rstrip("."): layer for path, layer in tree if not modules.is_torchmetric(layer)}
-    # Torch's own layers hold no other objects, and a large model has thousands of them.
-    roots = {path: root for path, root in (layers | named_callbacks(trainer)).items() if is_users_object(root)}
+def _layer_owners(trainer: "Trainer", layers: Mapping[str, nn.Module]) -> dict[str, Owner]:
+    owners = {path: Owner(layer, _module_values(layer)) for path, layer in layers.items()}
+    if not has_flat_shards(trainer):
+        return owners
+    flattened = flattened_parameters(layers.values())
+    return {path: _without(owner, flattened.get(id(owner.node), ())) for path, owner in owners.items()}
+
+
+def _other_owners(trainer: "Trainer", layers: Mapping[str, nn.Module], tree: Iterable[nn.Module]) -> dict[str, Owner]:
+    """The user's callbacks and the DataModule, and the objects that they or the user's `layers` hold.
+
+    A module outside the `tree`, such as a callback's average of the weights, counts by its `state_dict`.
+    """
+    roots = {path: root for path, root in {**layers, **named_callbacks(trainer)}.items() if is_users_object(root)}
     if (datamodule := getattr(trainer, "datamodule", None)) is not None:
         roots["datamodule"] = datamodule
     wrapper = lightning_package(trainer).core.optimizer.LightningOptimizer
+    home = type(trainer.lightning_module)
 
     def enters(part: Any) -> bool:
-        return not issubclass(type(part), (*_DATA, wrapper)) and _may_hold_state(part, type(model))
+        return not issubclass(type(part), (*_DATA, wrapper)) and _may_hold_state(part, home)
 
-    # A module outside the tree, such as a callback's average of the weights, counts by its `state_dict`.
-    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values(), trainer.model]
-    skipped += (layer for _, layer in tree)
-    objects = {path: node for path, node in objects_under(roots, skipped, enters).items() if path not in layers}
-    owners = {path: Owner(layer, _module_values(layer)) for path, layer in layers.items()} | _owners(objects, roots)
-    if has_flat_shards(trainer):
-        flattened = flattened_parameters(layers.values())
-        owners = {path: _without(owner, flattened.get(id(owner.node), ())) for path, owner in owners.items()}
+    skipped = [*_lightnings_objects(trainer), *_train_loaders(trainer).values(), trainer.model, *tree]
+    objects = objects_under(roots, skipped, enters)
+    return _owners({path: node for path, node in objects.items() if path not in layers}, roots)
+
+
+def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
+    """The module tree, the user's callbacks and the DataModule, with the objects that they hold."""
+    tree = modules.named_layers(trainer.lightning_module)
+    layers = {f"model.{path}".rstrip("."): layer for path, layer in tree if not modules.is_torchmetric(layer)}
+    owners = _layer_owners(trainer, layers) | _other_owners(trainer, layers, (layer for _, layer in tree))
     settings = Owner(trainer, {name: getattr(trainer, name) for name in _TRAINER_SETTINGS})
     return _without_ignored(owners, ignore) | {"trainer": settings}
 
