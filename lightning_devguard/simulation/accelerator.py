@@ -76,7 +76,7 @@ def as_lightnings_cuda() -> Iterator[None]:
             accelerator = importlib.import_module(f"{package}.accelerators").CUDAAccelerator
             stack.enter_context(patched(accelerator, "setup_device", SimulatedAccelerator.setup_device))
             stack.enter_context(patched(accelerator, "teardown", SimulatedAccelerator.teardown))
-        for package in map(importlib.import_module, NAMESPACES):
-            on_gpu = property(lambda model: model.device.type == NAME)
-            stack.enter_context(patched(package.LightningModule, "on_gpu", on_gpu))
+        on_gpu = property(lambda model: model.device.type == NAME)
+        for package in NAMESPACES:
+            stack.enter_context(patched(importlib.import_module(package).LightningModule, "on_gpu", on_gpu))
         yield
