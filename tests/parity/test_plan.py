@@ -61,13 +61,13 @@ def planned(target, batches=1, budget=None, by_time=True):
     [
         (Priced(32, 1e-4), 100, Scope(100)),
         (Priced(32, 1e-4, warm_up=0.5), 100, Scope(100)),
-        (Priced(32, 4e-3), 100, Scope(32)),
+        (Priced(32, 2.4e-3), 100, Scope(32)),
         (Priced(100_000, 1e-6), 3, Scope(3)),
-        (Priced(256, 0.1), 4, Scope(rows=32)),
+        (Priced(256, 0.06), 4, Scope(rows=32)),
         (Priced(8, 4.0), 4, Scope(rows=1)),
         (Priced(16, 1e-3, 130 * MB), 4, Scope(rows=4)),
         (Priced(160, 1e-3, 130 * MB), 4, Scope(rows=4)),
-        (Priced(256, 0.1, least_rows=2), 4, Scope(rows=32)),
+        (Priced(256, 0.06, least_rows=2), 4, Scope(rows=32)),
         (Priced(32, 1e-4, least_rows=32), 4, Scope(4)),
     ],
 )
@@ -81,7 +81,7 @@ def test_the_plan_is_the_most_that_fits_and_its_trials_are_small(target, batches
 def test_the_users_number_of_batches_gives_way_to_memory_and_to_a_timeout_but_not_to_time():
     assert planned(Priced(32, 1.0), 9, by_time=False).scope == Scope(9)
     assert planned(Priced(32, 1.0, 300 * MB), 9, by_time=False).scope == Scope(rows=2)
-    assert planned(Priced(32, 1.0), 9, Budget(depth="rows"), by_time=False).scope == Scope(rows=4)
+    assert planned(Priced(32, 1.0), 9, Budget(depth="rows"), by_time=False).scope == Scope(rows=2)
 
 
 def test_nothing_runs_for_the_state_alone_and_no_whole_batch_after_a_timeout():
@@ -92,7 +92,7 @@ def test_nothing_runs_for_the_state_alone_and_no_whole_batch_after_a_timeout():
 
 
 def test_side_experiments_get_fewer_rows_the_more_they_cost():
-    targets = Priced(32, 1e-4), Priced(32, 0.5), Priced(8, 4.0), Priced(32, least_rows=32)
+    targets = Priced(32, 1e-4), Priced(32, 0.3), Priced(8, 4.0), Priced(32, least_rows=32)
     assert [planned(target).few_rows for target in targets] == [8, 2, 1, 0]
 
 

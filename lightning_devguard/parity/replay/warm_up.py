@@ -84,6 +84,7 @@ def _index_source_files() -> None:
 def warm_up(order: Order, scratch: str) -> None:
     """Import torch, Lightning and the order's libraries. What has been done before is not repeated."""
     imported = len(sys.modules)
+    gc.disable()  # collections would take a quarter of the imports' time
     adopt_settings(order, scratch)
     _import_the_check()
     _prepare_lightning("lightning.pytorch")
@@ -95,3 +96,4 @@ def warm_up(order: Order, scratch: str) -> None:
     if len(sys.modules) > imported:
         _index_source_files()
         gc.freeze()  # a collection in a fork would otherwise touch, and so copy, every object of the libraries
+    gc.enable()
