@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from lightning_devguard.state import modules, tree
 
 _MOST_VALUES = 200_000
+# Every generative model of transformers keeps this `hash()` of its settings, which differs from process to process.
+_PROCESS_HASH = "._original_object_hash"
 
 
 def _same_tensors(a: Tensor, b: Tensor, tolerance: float | None) -> bool:
@@ -80,6 +82,7 @@ def same(a: Any, b: Any, tolerance: float | None = None) -> bool:
         right = tree.walk(b, "", budget=_MOST_VALUES)
         if left.skipped or right.skipped or [path for path, _ in left.leaves] != [path for path, _ in right.leaves]:
             return False
-        return all(_same_leaves(x, y, tolerance) for (_, x), (_, y) in zip(left.leaves, right.leaves, strict=True))
+        pairs = zip(left.leaves, right.leaves, strict=True)
+        return all(path.endswith(_PROCESS_HASH) or _same_leaves(x, y, tolerance) for (path, x), (_, y) in pairs)
     except Exception:
         return False

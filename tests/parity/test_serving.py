@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from lightning_devguard import DeviceGuard
-from lightning_devguard.parity.replay.rows import NotStackedError, take_rows
+from lightning_devguard.parity.replay.rows import NotStackedError, has_long_sequences, take_first_tokens, take_rows
+from lightning_devguard.state.equality import same
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 
@@ -206,3 +208,23 @@ def test_rows_are_taken_from_every_kind_of_batch():
     assert len(batch["a"].x) == 3
     with pytest.raises(NotStackedError):
         take_rows({"x": torch.ones(3, 4), "edges": torch.ones(2, 5)}, 3, [0])
+
+
+def test_long_sequences_are_cut_with_their_masks_and_nothing_else_is():
+    ids = torch.arange(600).view(2, 300)
+    batch = {"ids": ids, "mask": ids > 9, "weights": torch.ones(2, 300, 3), "image": torch.ones(2, 200), "y": ids[:, 0]}
+    assert has_long_sequences(batch)
+    short = take_first_tokens(batch)
+    shapes = {"ids": (2, 64), "mask": (2, 64), "weights": (2, 64, 3), "image": (2, 200), "y": (2,)}
+    assert {name: tensor.shape for name, tensor in short.items()} == shapes
+    assert torch.equal(short["ids"], ids[:, :64])
+    assert batch["ids"] is ids
+    assert not has_long_sequences([ids[:, :100], ids.float()])
+
+
+def test_the_hash_that_a_generation_config_keeps_is_no_difference():
+    def config(hashed, beams):
+        return SimpleNamespace(_original_object_hash=hashed, beams=beams)
+
+    assert same(config(1, beams=4), config(2, beams=4))
+    assert not same(config(1, beams=4), config(1, beams=5))

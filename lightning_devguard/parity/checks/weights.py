@@ -125,7 +125,10 @@ def expected_weights(live: LiveWeights, in_file: Tensors) -> Expected:
 def _has_diverged(key: str, tensor: Tensor) -> bool:
     """Other tensors may hold an infinity on purpose, as masks and observers do; if that hurts, the output shows it."""
     learned = tensor.requires_grad or key.endswith(modules.RUNNING_STATISTICS)
-    return learned and tensor.layout is torch.strided and not bool(tensor.isfinite().all())
+    if not learned or tensor.layout is not torch.strided:
+        return False
+    # The sum is several times faster, but it can also overflow.
+    return not (tensor.detach().sum().isfinite() or tensor.isfinite().all())
 
 
 def _fault(key: str, live: LiveWeights, expected: Checksums, reloaded: Tensors, in_file: Tensors) -> str | None:

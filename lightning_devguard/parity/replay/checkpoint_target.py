@@ -25,7 +25,7 @@ from lightning_devguard.parity.record.reference import Reference, read_entry
 from lightning_devguard.parity.record.rows import row_count
 from lightning_devguard.parity.replay.cost import CostMeter
 from lightning_devguard.parity.replay.loading import ModelLoader
-from lightning_devguard.parity.replay.rows import take_rows
+from lightning_devguard.parity.replay.rows import take_first_tokens, take_rows
 from lightning_devguard.parity.replay.stand_in_trainer import noting_questions, stand_in_trainer
 from lightning_devguard.parity.replay.target import FIRST_BATCH, Override, ReadBatch, Replay, Scope, Target, overridden
 from lightning_devguard.state import modules
@@ -223,6 +223,10 @@ class CheckpointTarget(Target):
             return batch
         return take_rows(batch, row_count(batch), list(range(rows)))
 
+    def _batch_in(self, scope: Scope, dataloader_idx: int, index: int) -> Any:
+        batch = self.batch(dataloader_idx, index, scope.rows)
+        return take_first_tokens(batch) if scope.first_tokens else batch
+
     def trainer(self) -> Any:
         assert self._reference.run is not None
         return stand_in_trainer(self._lightning, self._reference.run, modules.float_dtype(self.module))
@@ -249,7 +253,7 @@ class CheckpointTarget(Target):
         dataloaders: int | None = None,
     ) -> Replay:
         """As `Target.run`. With `dataloaders`, only that many are replayed."""
-        options = _Options(scope, read or functools.partial(self.batch, rows=scope.rows), resample, hook)
+        options = _Options(scope, read or functools.partial(self._batch_in, scope), resample, hook)
         return self._sandbox.replay(lambda: self._evaluate(overrides, options, seed, dataloaders))
 
     def _evaluate(self, overrides: Sequence[Override], options: _Options, seed: int, dataloaders: int | None) -> Replay:

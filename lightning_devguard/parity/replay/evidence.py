@@ -19,6 +19,7 @@ from lightning_devguard.parity.record.eval_record import INPUTS
 from lightning_devguard.parity.record.precision import strict_precision
 from lightning_devguard.parity.record.reference import Reference
 from lightning_devguard.parity.replay.checkpoint_target import CheckpointTarget
+from lightning_devguard.parity.replay.rows import has_long_sequences
 from lightning_devguard.parity.replay.target import Scope
 from lightning_devguard.parity.report import ParityReport, unverified
 from lightning_devguard.state import modules, tree
@@ -29,8 +30,9 @@ from lightning_devguard.vector.hold import hold
 from lightning_devguard.vector.layers import count_parameters
 from lightning_devguard.vector.make import make_test_vector, without_probes
 
-# A model is probed with several rows if its parameters times the values in a row are at most this, and else with one.
+# A model is probed with one row. It gets several up to this much work for each, and a shortened one beyond the second.
 _CHEAP = 2e8
+_DEAR = 3e10
 _ROWS_IF_CHEAP = 16
 _MOST_LIVE_OUTPUTS = 16
 
@@ -136,7 +138,10 @@ def _watch_a_step(target: CheckpointTarget, depth: Depth) -> CallCollector | Non
     """Replay the first few rows, or the whole first batch if the step needs that and the check could afford it."""
     leaves = [leaf for _, leaf in tree.walk(target.batch(0, 0), "").leaves]
     keep_text = not any(isinstance(leaf, str) for leaf in leaves)
-    scopes = [Scope(rows=_rows(target.module, leaves)), Scope()] if depth == "batches" else [Scope(rows=1)]
+    work = _work_per_row(target.module, leaves)
+    scopes = [Scope(rows=_ROWS_IF_CHEAP if work <= _CHEAP else 1), Scope()] if depth == "batches" else [Scope(rows=1)]
+    if work > _DEAR and has_long_sequences(leaves):
+        scopes.insert(0, Scope(rows=1, first_tokens=True))
     for scope in scopes:
         collector = CallCollector(target.module, keep_text=keep_text)
         with collector.watching():
@@ -146,8 +151,8 @@ def _watch_a_step(target: CheckpointTarget, depth: Depth) -> CallCollector | Non
     return None
 
 
-def _rows(model: nn.Module, leaves: list[Any]) -> int:
-    """How many rows of a batch with these leaves to probe the model with."""
+def _work_per_row(model: nn.Module, leaves: list[Any]) -> int:
+    """A rough measure: the model's parameters times the values in one row of a batch with these leaves."""
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()]
     values_per_row = sum(math.prod(tensor.shape[1:]) for tensor in tensors)
-    return _ROWS_IF_CHEAP if count_parameters(model) * values_per_row <= _CHEAP else 1
+    return count_parameters(model) * values_per_row

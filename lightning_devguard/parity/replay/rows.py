@@ -1,4 +1,4 @@
-"""Take some of the samples out of a batch that a DataLoader has stacked."""
+"""Take a part out of a batch that a DataLoader has stacked: some of its samples, or the start of each."""
 
 import copy
 import dataclasses
@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightning_devguard.state.tree import stored_attributes
+from lightning_devguard.state import tree
 
 _PLAIN = (str, int, float)
+_FIRST_TOKENS = 64
 
 
 class NotStackedError(Exception):
@@ -31,7 +32,7 @@ def _take_from_record(batch: Any, size: int, rows: list[int]) -> Any:
     if isinstance(batch, MutableMapping):
         part.update({key: take_rows(value, size, rows) for key, value in batch.items()})
     else:
-        for name, value in stored_attributes(batch).items():
+        for name, value in tree.stored_attributes(batch).items():
             object.__setattr__(part, name, take_rows(value, size, rows))  # it may be frozen
     return part
 
@@ -47,3 +48,20 @@ def take_rows(batch: Any, size: int, rows: list[int]) -> Any:
     if isinstance(batch, MutableMapping) or dataclasses.is_dataclass(batch):
         return _take_from_record(batch, size, rows)
     raise NotStackedError("a part of the batch does not have one row for each sample")
+
+
+def has_long_sequences(batch: Any) -> bool:
+    return _sequence_length(batch) > 2 * _FIRST_TOKENS
+
+
+def _sequence_length(batch: Any) -> int:
+    """The length of the longest rows of integers, which are taken for token ids."""
+    tensors = (tensor for _, tensor in tree.tensors(batch, ""))
+    return max((one.shape[1] for one in tensors if one.dim() == 2 and not one.is_floating_point()), default=0)
+
+
+def take_first_tokens(batch: Any) -> Any:
+    """`batch` with its token ids cut short, and with them each mask or label that is as long."""
+    length = _sequence_length(batch)
+    as_long = [tensor for _, tensor in tree.tensors(batch, "") if tensor.dim() > 1 and tensor.shape[1] == length]
+    return tree.replace(batch, [(tensor, tensor[:, :_FIRST_TOKENS].contiguous()) for tensor in as_long])

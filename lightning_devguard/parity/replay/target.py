@@ -30,10 +30,14 @@ ReadBatch = Callable[[int, int], Any]
 
 @dataclass(frozen=True)
 class Scope:
-    """What a run replays: the leading `batches` of each dataloader, or the leading `rows` of each one's first batch."""
+    """What a run replays: the leading `batches` of each dataloader, or the leading `rows` of each one's first batch.
+
+    With `first_tokens`, long sequences are cut short. Such a run cannot be compared with the live steps.
+    """
 
     batches: int = 1
     rows: int | None = None
+    first_tokens: bool = False
 
     def at_most(self, batches: int) -> "Scope":
         return dataclasses.replace(self, batches=min(self.batches, batches))
