@@ -1,7 +1,8 @@
 """What the guard adds to the smallest training step: one Linear(4, 4) and a dict of three tensors.
 
 Two Trainers, one with the guard and one with an empty callback, take turns in short blocks, so that both meet the same
-noise. The figure is the median, over neighbouring blocks, of the ratio of their median step times.
+noise. "Raw" is the median, over neighbouring blocks, of the ratio of their median step times. The guard's Trainer needs
+the main thread, where any callback measures about 1% slower. "Ratio" is the raw one over an empty callback's there.
 """
 
 import argparse
@@ -92,15 +93,18 @@ def main():
     batch = {"x": torch.randn(4, 4), "y": torch.randn(4, 4), "weight": torch.ones(4)}
     folder = tempfile.TemporaryDirectory()
     rows = [
-        ("another empty callback (noise)", pl.Callback(), from_loader),
+        ("an empty callback (the baseline)", pl.Callback(), from_loader),
         ("DeviceGuard, DataLoader", DeviceGuard(folder.name), from_loader),
         ("DeviceGuard, generator", DeviceGuard(folder.name), from_generator),
         ("every_n_epochs=0, generator", DeviceGuard(every_n_epochs=0), from_generator),
+        ("another empty callback (noise)", pl.Callback(), from_generator),
     ]
-    print(f"{'callback':34}{'device':>8}{'empty step, us':>16}{'ratio':>7}")
+    print(f"{'callback':34}{'device':>8}{'empty step, us':>16}{'raw':>7}{'ratio':>7}")
+    baseline = None
     for name, callback, source in rows:
-        empty, ratio, device = measure(callback, source, batch, steps)
-        print(f"{name:34}{device!s:>8}{empty:16.0f}{ratio:7.3f}")
+        empty, raw, device = measure(callback, source, batch, steps)
+        baseline = baseline or raw
+        print(f"{name:34}{device!s:>8}{empty:16.0f}{raw:7.3f}{raw / baseline:7.3f}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 
 ContextFactory = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -43,16 +44,23 @@ class WrappedMethod:
         return functools.partial, (self.method,)
 
 
+def _comes_from_the_class(owner: Any, name: str, method: Any) -> bool:
+    """`vars` is the last resort. Asking for it slows every later method call on `owner`, which shows in a tiny step."""
+    is_bound = isinstance(method, MethodType) and method.__self__ is owner
+    return (is_bound and method.__func__ is getattr(type(owner), name, None)) or name not in vars(owner)
+
+
 @contextlib.contextmanager
 def wrap_method(owner: Any, name: str, through: Callable[..., Any]) -> Iterator[WrappedMethod]:
     """Send the calls of a method to `through(method, *args, **kwargs)`. Several wrappers may end in any order."""
-    wrapper = WrappedMethod(through, getattr(owner, name), name, name in vars(owner))
+    method = getattr(owner, name)
+    wrapper = WrappedMethod(through, method, name, hides_own=not _comes_from_the_class(owner, name, method))
     setattr(owner, name, wrapper)
     try:
         yield wrapper
     finally:
         wrapper.through = None
-        while isinstance(outer := vars(owner).get(name), WrappedMethod) and outer.through is None:
+        while isinstance(outer := getattr(owner, name, None), WrappedMethod) and outer.through is None:
             if outer.hides_own:
                 setattr(owner, name, outer.method)
             else:

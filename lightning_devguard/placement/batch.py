@@ -49,7 +49,7 @@ class BatchRules:
             return False
         placement = self.placement
         for value in batch:
-            if type(value) is not Tensor or value.device not in placement.devices:
+            if type(value) is not Tensor or value.device != placement.device:
                 return False
             if (dtype := value.dtype) is not placement.dtype and dtype.is_floating_point:
                 return False

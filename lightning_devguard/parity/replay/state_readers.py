@@ -1,6 +1,5 @@
 """Lost state that changes no replay, but that other code of the model reads."""
 
-import contextlib
 import dataclasses
 import numbers
 from collections.abc import Callable, Collection, Sequence
@@ -14,7 +13,6 @@ from lightning_devguard.parity.replay.target import Override, Target
 from lightning_devguard.parity.report import unverified
 from lightning_devguard.state import tree
 from lightning_devguard.state.attribute_usage import attribute_uses, own_methods
-from lightning_devguard.state.ownership import installed_package
 from lightning_devguard.state.unsaved import StateKey, unsaved_state
 
 _SERVING = ("forward", "predict_step", "test_step")
@@ -71,18 +69,10 @@ def _is_plain_data(override: Override) -> bool:
     return all(isinstance(leaf, _PLAIN_DATA) for _, leaf in tree.walk(override.value(), "").leaves)
 
 
-def _calls_itself_equal(override: Override, own: object) -> bool:
-    """A library's object may hold a value that differs by process, like the hash in a GenerationConfig."""
-    with contextlib.suppress(Exception):
-        return bool(override.exact and installed_package(type(own).__module__) and (own == override.value()) is True)
-    return False
-
-
 def certainly_lost(lost: Sequence[Override], model: nn.Module) -> list[Override]:
     """The attributes and buffers among `lost` that surely differ. A tokenizer or a handle never equals its own copy."""
     own = unsaved_state(model)
     values = [one for one in lost if one.key.place in ("attribute", "buffer")]
-    values = [one for one in values if not _calls_itself_equal(one, own.get(one.key))]
     return [one for one in values if own.get(one.key) is None or _is_plain_data(one)]
 
 
