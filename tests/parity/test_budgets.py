@@ -200,4 +200,4 @@ def test_a_cut_that_does_not_run_on_the_cpu_never_reaches_the_device(accelerator
     whole = loader(batch_size=128)
     report, _ = check(Graph(), whole, whole, **accelerator)
     assert report.verdict == "unverified"
-    assert "the inputs or outputs of forward did not fit" in str(report)
+    assert "the inputs or outputs of forward were too large" in str(report)

@@ -68,7 +68,7 @@ class ChangedByEndHook(Classifier):
         (Shared, [("warning", "metric-not-reset", "hits")], "shared with training_step. So val_acc"),
         (NeverReset, [("warning", "metric-not-reset", "hits")], "call self.hits.reset() in on_validation_epoch_start"),
         (ByEndHook, [("note", "metric-not-compared", "norm")], "on_validation_epoch_end computes it"),
-        (ChangedByEndHook, [("note", "logged-differs", "size")], "a hook has changed the metric"),
+        (ChangedByEndHook, [("note", "logged-differs", "size")], "A hook then changed the metric"),
     ],
 )
 def test_one_finding_says_why(model, found, words):

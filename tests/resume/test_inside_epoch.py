@@ -458,7 +458,7 @@ def test_model_checkpoints_file_borrows_its_place_in_the_epoch():
 
     (whole, _), (resumed, findings) = job(0), job(1, "own0/step=3.ckpt")
     assert resumed.seen == whole.seen[3:]
-    assert "validation, which schedulers and EarlyStopping now miss" in findings["random-state-borrowed"].message
+    assert "validation, which schedulers and EarlyStopping miss" in findings["random-state-borrowed"].message
 
 
 def resumed_with(before, after, stop=3, **options):

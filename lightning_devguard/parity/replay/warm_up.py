@@ -14,10 +14,11 @@ from typing import Any, NoReturn
 from lightning_devguard.parity.environment import scratch_variables
 from lightning_devguard.parity.protocol import Order
 
-# What the libraries import only on first use.
+# What the libraries import only on first use. A fork that meets a new file also makes `inspect` search all modules.
 _IMPORTED_LATE = (
     "fsspec.implementations.chained",
     "lightning.pytorch.plugins.environments",
+    "multiprocessing.popen_fork",
     "numpy.ma",
     "torch.utils.serialization",
 )
