@@ -96,10 +96,11 @@ def test_fine_tune(run):
     "arguments",
     [
         ["--config", CONFIGS / "default.yaml"],
+        ["--config", CONFIGS / "best_file.yaml"],
         ["--config", CONFIGS / "strict.yaml"],
         ["--trainer.max_epochs=2", "--trainer.callbacks+=lightning_devguard.DeviceGuard"],
     ],
-    ids=["default", "strict", "flag"],
+    ids=["default", "best file", "strict", "flag"],
 )
 def test_lightning_cli(run, arguments):
     _, err = run("train.py", "fit", "--trainer.devices=1", *arguments)

@@ -287,3 +287,28 @@ def test_wrong_arguments_get_a_clear_error():
         verify("model.ckpt", Net())
     with pytest.raises(ValueError, match="does not exist"):
         verify(Net(), "absent.ckpt")
+
+
+class LongTexts(Classifier):
+    """Its parameters times the tokens of a sample make it count as slow, although it only looks them up."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(125_000, 16)
+        self.activation = nn.ReLU()
+
+    def forward(self, tokens):
+        CALLS.append(tokens.shape[1])
+        return self.head(self.activation(self.embed(tokens)).mean(1))
+
+
+def test_a_slow_language_model_is_probed_with_its_first_tokens():
+    texts = loader(torch.randint(125_000, (2, 16_384)), Y[:2])
+    model, guard = LongTexts(), DeviceGuard()
+    make_trainer(guard).fit(model, texts, texts)
+    path = guard.reports[-1].checkpoint
+    CALLS.clear()
+    assert verify(model.eval(), path).verdict == "pass"
+    assert set(CALLS) == {64}
+    model.activation = nn.GELU()
+    assert [finding.path for finding in problems(verify(model, path).findings)] == ["activation"]
