@@ -298,7 +298,6 @@ class LongTexts(Classifier):
         self.activation = nn.ReLU()
 
     def forward(self, tokens):
-        CALLS.append(tokens.shape[1])
         return self.head(self.activation(self.embed(tokens)).mean(1))
 
 
@@ -307,8 +306,9 @@ def test_a_slow_language_model_is_probed_with_its_first_tokens():
     model, guard = LongTexts(), DeviceGuard()
     make_trainer(guard).fit(model, texts, texts)
     path = guard.reports[-1].checkpoint
-    CALLS.clear()
+    stored = "".join(next(Path(path).parent.glob("*.json")).read_text().split())
+    assert '"shape":[1,64]' in stored
+    assert "[1,16384]" not in stored
     assert verify(model.eval(), path).verdict == "pass"
-    assert set(CALLS) == {64}
     model.activation = nn.GELU()
     assert [finding.path for finding in problems(verify(model, path).findings)] == ["activation"]
