@@ -231,7 +231,7 @@ def _other_owners(trainer: "Trainer", layers: Mapping[str, nn.Module], tree: Ite
 def model_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Owner]:
     """The module tree, the user's callbacks and the DataModule, with the objects that they hold."""
     tree = modules.named_layers(trainer.lightning_module)
-    layers = {f"model.{path}".rstrip("."): layer for path, layer in tree if not modules.is_torchmetric(layer)}
+    layers = {modules.join("model", path): layer for path, layer in tree if not modules.is_torchmetric(layer)}
     owners = _layer_owners(trainer, layers) | _other_owners(trainer, layers, (layer for _, layer in tree))
     settings = Owner(trainer, {name: getattr(trainer, name) for name in _TRAINER_SETTINGS})
     return _without_ignored(owners, ignore) | {"trainer": settings}
@@ -249,7 +249,7 @@ def data_owners(trainer: "Trainer", ignore: Iterable[str] = ()) -> dict[str, Own
     def enters(part: Any) -> bool:
         if issubclass(type(part), nn.Module) and id(part) in layer_ids():
             return False
-        is_transform = callable(part) and is_users(type(part))
+        is_transform = callable(part) and is_users_object(part)
         return issubclass(type(part), _DATA) or is_transform or _may_hold_state(part, type(model))
 
     skipped = [*_lightnings_objects(trainer), getattr(trainer, "datamodule", None)]

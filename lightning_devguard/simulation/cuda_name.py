@@ -16,6 +16,7 @@ from lightning_devguard.findings import echo
 from lightning_devguard.simulation.accelerator import as_lightnings_cuda
 from lightning_devguard.simulation.cuda_functions import Generator, cuda_functions, tensor_types
 from lightning_devguard.simulation.storage import NAME
+from lightning_devguard.state.modules import HALF
 from lightning_devguard.state.tree import map_plain
 
 _DEVICE = f"{NAME}:0"  # with the index, so that torch.device("cuda") equals a tensor's device
@@ -91,7 +92,7 @@ class _AutocastInFloat32(TorchFunctionMode):
 
 
 def _without_half(value: Any) -> Any:
-    is_half = isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+    is_half = isinstance(value, Tensor) and value.dtype in HALF
     return value.float() if is_half else value
 
 

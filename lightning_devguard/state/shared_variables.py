@@ -43,8 +43,9 @@ def _is_user_function(value: Any, home: type) -> bool:
 
 
 @functools.cache
-def _names(code: types.CodeType) -> tuple[str, ...]:
-    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in _names(const))
+def names_used(code: types.CodeType) -> tuple[str, ...]:
+    """The globals and attributes that `code` uses, also in its comprehensions and inner functions."""
+    inner = (name for const in code.co_consts if isinstance(const, types.CodeType) for name in names_used(const))
     return (*code.co_names, *inner)
 
 
@@ -82,7 +83,7 @@ def _variables_of_functions(functions: list[Any], home: type) -> list[Variable]:
     for function in functions:  # the list grows on the way
         space = function.__globals__
         found += _closure_variables(function)
-        for name in _names(function.__code__):
+        for name in names_used(function.__code__):
             if name not in space:
                 continue
             if _is_user_function(space[name], home) and space[name] not in functions:

@@ -21,7 +21,7 @@ _HELD_BY_TRAINING = re.compile(
     r"address already in use|resource temporarily unavailable|(unable to|could not) (set )?lock|database is locked",
     re.IGNORECASE,
 )
-_USE_THE_NETWORK = "use the network in a step"  # as the check words its own refusal
+USE_THE_NETWORK = "use the network in a step"
 WRITE_FILES = "change files outside its scratch folder"
 SKIP_IT = (
     f"skip that code when the environment variable {REPLAY_VARIABLE} is set, "
@@ -42,8 +42,8 @@ def restriction_behind(error: BaseException, dropped: Sequence[str]) -> str | No
     text = " ".join(map(str, _chain(error)))
     if withheld := [word for word in re.findall(r"\w+", text) if is_withheld(word)]:
         return f"see the launcher's environment variable {withheld[0]}"
-    if _USE_THE_NETWORK in text:
-        return _USE_THE_NETWORK
+    if USE_THE_NETWORK in text:
+        return USE_THE_NETWORK
     if _HELD_BY_TRAINING.search(text):
         return "take a port or a lock that training holds"
     if "CUDA" in text:  # the driver's device files are refused too, but a model must load without them

@@ -304,8 +304,10 @@ def _close_on_a_few_rows(comparison: Comparison) -> set[ResultKey]:
 def _limit_too_wide(judge: Judge, comparison: Comparison, reference: Reference, layers_agree: bool) -> Finding | None:
     """A limit that would excuse another function earns no pass. Sampling may hide some outputs, but not all."""
     steady = judge.typical_errors(sampled=False)
-    for key, error in steady.items():
-        if error > WIDEST_FOR_ROUNDING and key not in _close_on_a_few_rows(comparison):
+    too_far = {key: error for key, error in steady.items() if error > WIDEST_FOR_ROUNDING}
+    close = _close_on_a_few_rows(comparison) if too_far else set()
+    for key, error in too_far.items():
+        if key not in close:
             return _within_noise(key, error, judge.rounding, SENSITIVE_FIX, reference)
     sampled = judge.typical_errors(sampled=True)
     if steady or layers_agree or min(sampled.values(), default=0.0) <= WIDEST_FOR_SAMPLING:

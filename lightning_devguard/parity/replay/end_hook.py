@@ -3,10 +3,9 @@
 Any other end hook stays silent, since such hooks often write files or publish results.
 """
 
-import types
-from collections.abc import Iterator
-
 from torch import nn
+
+from lightning_devguard.state.shared_variables import names_used
 
 _AVERAGES = frozenset({"mean", "nanmean", "average", "sum"})
 _HARMLESS = _AVERAGES | {
@@ -15,18 +14,10 @@ _HARMLESS = _AVERAGES | {
 }
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that `code` uses, also in its comprehensions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
-
-
 def _names_in_hook(model: nn.Module, hook: str) -> set[str]:
     """None for a closure, such as a decorator's, since that can call anything."""
     code = getattr(getattr(type(model), hook), "__code__", None)
-    return set() if code is None or code.co_freevars else set(_names(code))
+    return set() if code is None or code.co_freevars else set(names_used(code))
 
 
 def only_averages(model: nn.Module, stage: str) -> bool:

@@ -4,6 +4,7 @@ The choices form a ladder: 1, 2, 4... rows of each dataloader's first batch, the
 recorded. The live run kept its results for just these. A check stands on the highest rung that fits its budget.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -167,10 +168,11 @@ class _Planner:
             if time.process_time() > deadline:
                 raise _OutOfTime
 
-        most_bytes = math.inf
+        memory_limit: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if rung.scope.rows is None and rung.rows > 1:  # the check is then repeated without whole batches
             most_bytes = copy_bytes(self._target.module) + _MEMORY_PATIENCE * self._budget.memory_bytes
-        with every_output(stop_if_late), exiting_above(most_bytes):
+            memory_limit = exiting_above(most_bytes)
+        with every_output(stop_if_late), memory_limit:
             return self._target.plain(overrides, rung.scope)
 
     def _try(self, rung: Rung) -> Replay:

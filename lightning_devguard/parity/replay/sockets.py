@@ -7,6 +7,8 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
+from lightning_devguard.parity.replay.blame import USE_THE_NETWORK
+
 
 def _is_private(sock: socket.socket) -> bool:
     """Whether this is one end of a `socketpair`, with which an event loop wakes itself."""
@@ -45,13 +47,13 @@ def drop_sends(is_muted: Callable[[], bool], refuse: Callable[[str], Exception])
             if not is_muted() or _is_private(sock):
                 return real(sock, *args)
             if sock.type != socket.SOCK_DGRAM:
-                raise refuse("use the network in a step")
+                raise refuse(USE_THE_NETWORK)
             return pretend(*args)
 
         setattr(socket.socket, name, method)
 
     def no_answer(*args: Any) -> None:
-        raise refuse("use the network in a step")
+        raise refuse(USE_THE_NETWORK)
 
     patch("connect", lambda address: None)
     patch("connect_ex", lambda address: 0)

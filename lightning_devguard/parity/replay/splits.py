@@ -117,7 +117,7 @@ def in_batches_of(size: int, rows: Sequence[Row]) -> list[list[Row]]:
 
 
 def _seconds(cost: Cost) -> float:
-    """Waiting counts for half, as it does in the check's plan."""
+    """Waiting counts for half, since it slows no training."""
     return max(cost.cpu_s, cost.wall_s / 2)
 
 
