@@ -82,11 +82,13 @@ def _device_guard() -> Any:
     """
     set_aside: list[BaseException] = []
     run_backward = torch.autograd._engine_run_backward
+    # It is looked up here, because Python may drop a pending error when it looks up an attribute.
+    raise_pending_error = ctypes.pythonapi.PyErr_Occurred
 
     class Guard(torch._C._acc.DeviceGuard):
         def type_(self) -> Any:
             try:
-                ctypes.pythonapi.PyErr_Occurred()  # raises the pending error, if there is one
+                raise_pending_error()
             except BaseException as error:
                 set_aside.append(error)
             return torch._C._autograd.DeviceType.PrivateUse1

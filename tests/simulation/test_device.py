@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -260,8 +261,14 @@ def test_a_recomputed_layer_draws_the_same_numbers(use_reentrant, dev):
 
 
 def test_an_error_in_a_gradient_hook_is_raised_as_it_is(dev):
+    def hook(grad):
+        try:
+            return grad * torch.ones(3)
+        finally:
+            sys._clear_type_cache()  # Python drops a pending error if it must then search a class for an attribute
+
     x = torch.ones(3, device=dev, requires_grad=True)
-    x.register_hook(lambda grad: grad * torch.ones(3))
+    x.register_hook(hook)
     with pytest.raises(RuntimeError, match=MIXED):
         x.sum().backward()
 
