@@ -1,16 +1,13 @@
 """Unsaved state that differs after a reload is a candidate. It is a cause if its live value changes a result."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_devguard.parity.checks.gaps import Gap, Place, ResultKey
-from lightning_devguard.parity.replay.rows import has_long_sequences
 from lightning_devguard.parity.replay.target import Override, Replay, Scope, Target, changes
 
 _MOST_RUNS = 80
-_SLOW_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,8 @@ class Experiment:
 
 
 def _halves(group: list[Override]) -> tuple[list[Override], list[Override]]:
-    return group[: len(group) // 2], group[len(group) // 2 :]
+    middle = (len(group) + 1) // 2
+    return group[:middle], group[middle:]
 
 
 def _harmless(target: Target, kept: list[Override], group: list[Override], scope: Scope) -> list[Override]:
@@ -60,21 +58,24 @@ def _batches_that_show(base: Replay, with_all: Replay) -> int:
     return max(failed_in, *first.values(), 0)
 
 
-def _unsteady(target: Target, overrides: Sequence[Override], scope: Scope) -> set[ResultKey]:
-    """The results that differ between two equal runs. The first tokens show that as well as a slow whole run does."""
-    first = target.plain(overrides, scope)
-    if first.cost.cpu_s > _SLOW_S and has_long_sequences(target.batch(0, 0)):
-        shorter = dataclasses.replace(scope, first_tokens=True)
-        if (replay := target.run(overrides, shorter)).error is None:
-            first = replay
-            scope = shorter
-    return {place.key for place in changes(first, target.run(overrides, scope))}
+def _unsteady(target: Target, fixed: Sequence[Override], candidates: list[Override], scope: Scope) -> set[ResultKey]:
+    """The results that differ between two equal runs.
+
+    The search needs a run without the first half of the candidates anyway. If that changes nothing, all are steady.
+    """
+    with_all = target.plain([*fixed, *candidates], scope)
+    if second_half := _halves(candidates)[1]:
+        with_half = target.plain([*fixed, *second_half], scope)
+        if with_half.error is None and not changes(with_all, with_half):
+            return set()
+    again = target.run([*fixed, *candidates], scope)
+    return {place.key for place in changes(with_all, again)}
 
 
 def _find_causes(target: Target, fixed: Sequence[Override], candidates: list[Override], scope: Scope) -> list[Cause]:
     """Take the candidates away in halves. All runs have one length, since steps may carry state to later ones."""
     with_all = target.plain([*fixed, *candidates], scope)
-    unsteady = _unsteady(target, [*fixed, *candidates], scope)
+    unsteady = _unsteady(target, fixed, candidates, scope)
     kept = candidates
     groups = [candidates]
     causes: list[Cause] = []

@@ -140,8 +140,16 @@ class _StateCheck:
         found = [one for one in self._differing if not self._is_ignored(one.key)]
         if not self._validated:  # the values of an earlier validation are stale, but for those that each starts from
             found = [one for one in found if self._is_working(one.key)]
-        # What the hooks compute from another candidate is taken away first, which leaves that other one as the cause.
-        return sorted(found, key=lambda one: one.key.place != "layer" and not self._is_working(one.key))
+        return sorted(found, key=self._place_in_search)
+
+    def _place_in_search(self, candidate: Override) -> int:
+        """What the hooks compute from another candidate is taken away first, which leaves that other one as the cause.
+
+        Private values come next. They seldom matter, so one run often clears them all.
+        """
+        if candidate.key.place == "layer" or self._is_working(candidate.key):
+            return 0
+        return 1 if candidate.key.name.startswith("_") else 2
 
     def _is_contradicted(self, cause: Cause) -> bool:
         """Whether the live results are met better without the live value. Newer code may read it in another way."""

@@ -20,7 +20,7 @@ from lightning_devguard.parity.replay.cost import Cost, exiting_above
 from lightning_devguard.parity.replay.target import Override, Replay, Scope, Target
 
 # The shares of the budget for one pass. The rest is for the trials, and for runs that follow a difference.
-# Naming a lost value takes about four passes.
+# Naming a lost value takes three passes or more.
 _CPU_SHARE = 0.3
 _MEMORY_SHARE = 0.7
 # Memory that a step reuses from the heap is not measured, so a trial vouches only for this many times its rows.
