@@ -47,10 +47,11 @@ def _check(
         check, reference, budget=budget, follow_up=follow_up, ignore=ignore, how_to_load=how_to_load
     )
     result = run(target)
-    has_hook = overrides(type(modules.unwrap_module(target.module)), f"on_{reference.stage}_batch_end")
+    hook = f"on_{reference.stage}_batch_end"
+    has_hook = overrides(type(modules.unwrap_module(target.module)), hook)
     has_second_step = result.batches and len(target.live.by_position()) > 1
     if has_hook and has_second_step and _has_kind(result, "unexplained", UNVERIFIED):
-        again = run(target.with_batch_end_hook())
+        again = run(target.with_hooks(hook))
         result = result if _has_kind(again, UNVERIFIED) else again
     if _has_kind(result, "dropout-in-eval"):  # it says more
         result = dataclasses.replace(result, findings=[one for one in result.findings if one.kind != "sampling"])

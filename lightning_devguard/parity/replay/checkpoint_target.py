@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 import types
@@ -202,11 +203,11 @@ class CheckpointTarget(Target):
         for step in self.live.by_position().values():
             step.metrics = computed_values(step.torchmetrics or (), self.resolve) | step.metrics
 
-    def with_batch_end_hook(self) -> "CheckpointTarget":
-        """The same target, whose replays also run the module's hook at a batch's end. This one runs no end hook."""
+    def with_hooks(self, *names: str) -> "CheckpointTarget":
+        """The same target, whose replays also run these end hooks of the module. This one runs none."""
         other = copy.copy(self)
         Target.__init__(other)
-        other._silenced_hooks = _MODEL_HOOKS
+        other._silenced_hooks = tuple(name for name in self._silenced_hooks if name not in names)
         return other
 
     def _to_own_dtype(self, tensor: Tensor) -> Tensor:
@@ -274,7 +275,9 @@ class CheckpointTarget(Target):
                 pass
             except Exception as error:
                 return steps.replay(error.with_traceback(None))  # its frames would keep the step's tensors alive
-            return steps.replay(None)
+            if f"on_{self._reference.stage}_epoch_end" in self._silenced_hooks:
+                return steps.replay(None)
+            return dataclasses.replace(steps.replay(None), logged_at_end=trainer.callback_metrics)
 
     def asked_of_the_run(self, overrides: Sequence[Override], scope: Scope) -> list[str]:
         with noting_questions(self._lightning.Trainer) as names:

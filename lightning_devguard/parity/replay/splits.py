@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_devguard.compat.patching import patched
 from lightning_devguard.parity.checks.score_gaps import batch_values
 from lightning_devguard.parity.checks.score_names import is_diagnostic
 from lightning_devguard.parity.protocol import Budget
@@ -149,7 +148,7 @@ class Splitter:
         stage = replayed.reference.stage
         has_one_loader = len(replayed.reference.lengths) == 1  # a replay runs one, and the hook may expect all
         runs_end_hook = has_one_loader and only_averages(self.target.module, stage)
-        self._end_hook = f"on_{stage}_epoch_end" if runs_end_hook else None
+        self._end_hooks = [f"on_{stage}_epoch_end"] if runs_end_hook else []
         done = replayed.state.as_loaded
         steps = done.record.steps[dataloader_idx]
         size = max(steps[0].size, 1)
@@ -186,7 +185,7 @@ class Splitter:
 
     def as_recorded(self) -> Scores:
         """What is logged for the `recorded` batches. The check's own pass has that, unless an end hook has to run."""
-        return self.run(self.recorded) if self._end_hook else self._scores(self._pass, {})
+        return self.run(self.recorded) if self._end_hooks else self._scores(self._pass, {})
 
     def batch(self, rows: Sequence[Row]) -> Any:
         """A new batch of these samples. Raises NotStackedError."""
@@ -205,9 +204,8 @@ class Splitter:
         plain = StepRecord({}, {}, [], None, None)
         steps: list[list[StepRecord]] = [[] for _ in self.target.live.steps]
         steps[self.dataloader_idx] = [*[plain] * (count - 1), dataclasses.replace(plain, torchmetrics=[])]
-        target = copy.copy(self.target)
+        target = self.target.with_hooks(*self._end_hooks)
         target.live = EvalRecord(steps)
-        target._silenced_hooks = tuple(hook for hook in target._silenced_hooks if hook != self._end_hook)
         return target
 
     def run(
@@ -218,16 +216,15 @@ class Splitter:
         if _seconds(self._meter.cost) + seconds > _TOTAL_SHARE * self._budget.seconds:
             raise NoScoresError
         target = self._with_steps(len(split))
-        trainer = target.trainer()  # what the end hook logs is found only there
-        with self._meter.timing(), patched(target, "trainer", lambda: trainer):
+        with self._meter.timing():
             replay = target.run(
                 overrides, Scope(len(split)), seed=seed, hook=hook, read=lambda _, index: self.batch(split[index])
             )
         if replay.record.batches != len(split):
             raise NoScoresError
         # The hook gives every batch the same weight, so unequal batches would move even a true mean.
-        end_counts = self._end_hook and replay.error is None and len(set(map(len, split))) == 1
-        return self._scores(replay.record.steps[self.dataloader_idx], trainer.callback_metrics if end_counts else {})
+        are_equal = len(set(map(len, split))) == 1
+        return self._scores(replay.record.steps[self.dataloader_idx], replay.logged_at_end if are_equal else {})
 
 
 def splitters(replayed: Replayed, budget: Budget, ignore: Sequence[str]) -> list[Splitter]:

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,6 +77,7 @@ class Replay:
         weights: For a run of the start hooks alone, the weights that they left.
         asks_for_eps: The rounding error of the coarsest autocast region that the code asked for.
         error_in_layer: Whether the error came from the model's own call, and not from the rest of the step.
+        logged_at_end: The Trainer's `callback_metrics`, if the epoch's end hook ran.
     """
 
     record: EvalRecord = field(default_factory=EvalRecord)
@@ -86,6 +87,7 @@ class Replay:
     cost: Cost = field(default_factory=Cost)
     error: Exception | None = None
     error_in_layer: bool = False
+    logged_at_end: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class Target(abc.ABC):
