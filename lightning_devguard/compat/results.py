@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
 
 _OPTIONS = ("fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "metric_attribute")
 _VALUES = ("value", "cumulated_batch_size", "_forward_cache")
+
+
+def _result_module(lightning: ModuleType) -> Any:
+    return importlib.import_module(f"{lightning.__name__}.trainer.connectors.logger_connector.result")
+
+
+def never_move_logged_values(lightning: ModuleType) -> None:
+    """For a process that has only the CPU. The search for tensors to move is most of what a `self.log` costs."""
+    _result_module(lightning)._ResultMetric.to = lambda result, *args, **kwargs: result
 
 
 def metric_state(metric: Metric) -> dict[str, Any]:
@@ -49,9 +59,7 @@ def restore_logged(trainer: "Trainer", events: Events, logged: Mapping[str, Mapp
     Lightning raises if a name is logged with other options than before, and the user's code may have changed. So each
     entry is made anew by its first `self.log`, and then gets the saved values.
     """
-    module = importlib.import_module(
-        f"{lightning_package(trainer).__name__}.trainer.connectors.logger_connector.result"
-    )
+    module = _result_module(lightning_package(trainer))
     results: Any = trainer.fit_loop.epoch_loop._results
     metrics = dict(trainer.lightning_module.named_modules())
     waiting = {}

@@ -19,6 +19,7 @@ import psutil
 from lightning_devguard.parity.crashes import describe_crash
 from lightning_devguard.parity.environment import check_environment, import_path, scratch_variables
 from lightning_devguard.parity.protocol import CALLERS_FOLDER, Answer, Order, decode_answer, encode
+from lightning_devguard.state.ownership import is_framework_module
 
 
 class _Running:
@@ -69,8 +70,11 @@ class _Running:
 
 
 def _changed_since(moment: float, libraries: Iterable[str]) -> bool:
-    """Whether a file of these libraries, among those that this process has imported, was edited or installed later."""
-    packages = {name.partition(".")[0] for name in libraries}
+    """Whether a file of these libraries, among those that this process has imported, was edited or installed later.
+
+    Torch, Lightning and the like are left out. A process cannot reload them, so it still trains with the old files.
+    """
+    packages = {name.partition(".")[0] for name in libraries if not is_framework_module(name)}
     for name, module in sys.modules.copy().items():
         if name.partition(".")[0] in packages:
             with contextlib.suppress(OSError, KeyError, TypeError):  # not every module has a file

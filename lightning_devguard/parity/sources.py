@@ -6,26 +6,19 @@ Each check imports the user's modules anew, and people go on editing them while 
 import contextlib
 import importlib.machinery
 import importlib.util
-import sys
 from collections.abc import Mapping
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 
-from lightning_devguard.state.ownership import installed_package, is_framework_module
+from lightning_devguard.state.ownership import project_files
 
 
 def read_sources() -> dict[str, bytes]:
     """The files of the user's modules that this process has imported, by their path."""
     sources = {}
-    for name, module in sys.modules.copy().items():
-        path = vars(module).get("__file__") if type(module) is ModuleType else None  # a lazy module would load
-        if (
-            isinstance(path, str)
-            and path.endswith(".py")
-            and not (installed_package(name) or is_framework_module(name))
-        ):
-            with contextlib.suppress(OSError):
-                sources[path] = Path(path).read_bytes()
+    for path in project_files():
+        with contextlib.suppress(OSError):
+            sources[path] = Path(path).read_bytes()
     return sources
 
 

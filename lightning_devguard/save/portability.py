@@ -60,7 +60,10 @@ def _contents(value: Any) -> Iterator[tuple[str, Any]] | None:
     """What a plain container holds, with its keys. An object counts as one value, as it does to the user."""
     if type(value) not in _CONTAINERS:
         return None
-    keys = ((".keys()", key) for key in value if type(key) is not str) if isinstance(value, dict) else ()
+    is_dict = isinstance(value, dict)
+    keys = ((".keys()", key) for key in value if type(key) is not str) if is_dict else ()
+    if _ALWAYS_ACCEPTED.issuperset(map(type, value.values() if is_dict else value)):
+        return iter(keys)  # this spares making a path for each weight
     return itertools.chain(tree.children(value) or (), keys)
 
 

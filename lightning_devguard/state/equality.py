@@ -21,13 +21,15 @@ def _same_tensors(a: Tensor, b: Tensor, tolerance: float | None) -> bool:
     b = b.detach().to_dense()
     if not a.is_floating_point():
         return torch.equal(a, b)
+    if a.dtype == b.dtype and torch.equal(a, b):
+        return True
     epsilon = 0.0 if tolerance is None else max(1e-5, tolerance, torch.finfo(a.dtype).eps, torch.finfo(b.dtype).eps)
     a = a.double()
     b = b.double()
     finite = a.isfinite()
     if not torch.equal(finite, b.isfinite()):
         return False
-    return bool((a[finite] - b[finite]).norm() <= epsilon * a[finite].norm())
+    return bool((a - b).where(finite, 0).norm() <= epsilon * a.where(finite, 0).norm())
 
 
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:

@@ -153,7 +153,7 @@ class InputStatistics:
     def summary(self) -> dict[str, Any]:
         """Plain data for `Manifest.inputs`; empty if no tensor was seen."""
         fields = [
-            dataclasses.asdict(accumulator.field(dataloader_idx, layer, path))
+            vars(accumulator.field(dataloader_idx, layer, path))
             for (dataloader_idx, layer), accumulators in self._accumulators.items()
             for (path, _, _), accumulator in accumulators.items()
         ]

@@ -9,6 +9,8 @@ import psutil
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 _STATUS = Path("/proc/self/status")
+# Version 1 of cgroups gives a group without a limit a number near 2**63.
+_NO_LIMIT = 2**62
 
 
 class _Layout(NamedTuple):
@@ -52,8 +54,10 @@ def _room_in_cgroups() -> Iterator[int]:
 def _room_in(group: Path, layout: _Layout) -> int | None:
     """None if the group has no limit."""
     allowed = _read(group / layout.limit)
+    if not allowed.isdigit() or int(allowed) > _NO_LIMIT:
+        return None
     used = _read(group / layout.usage)
-    if not (allowed.isdigit() and used.isdigit()):
+    if not used.isdigit():
         return None
     # Usage counts the file cache, all of which the kernel gives back before it kills anything.
     statistics = dict(row.split() for row in _read(group / "memory.stat").splitlines())

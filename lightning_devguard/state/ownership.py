@@ -7,7 +7,7 @@ that was installed with pip holds the same state and makes the same mistakes as 
 import functools
 import sys
 import sysconfig
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 # These pass tensors on and keep their own books. They are never at fault, and restore their own state.
@@ -68,6 +68,18 @@ def installed_package(module: str) -> str | None:
     This is only for the wording of a fix, since the user may be unable to edit such code.
     """
     return module.partition(".")[0] if _is_in_site_packages(_file_of(module)) else None
+
+
+def project_files() -> list[str]:
+    """The source files of the user's modules that this process has imported, without those of installed packages."""
+    files = []
+    for name, module in sys.modules.copy().items():
+        file = vars(module).get("__file__") if type(module) is ModuleType else None  # a lazy module would load
+        if not isinstance(file, str) or _is_in_site_packages(file):
+            continue
+        if file.endswith(".py") and not is_framework_module(name):
+            files.append(file)
+    return files
 
 
 def is_project_code(value: object, home: object) -> bool:

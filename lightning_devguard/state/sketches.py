@@ -132,7 +132,8 @@ class _Sum:
 
     def flush(self) -> None:
         if self.pending:
-            self.fold(flatten_together(self.pending))
+            # One copy to the host costs less than a dozen small operators on a device, and two waits for it.
+            self.fold(flatten_together(self.pending).cpu())
             self.pending.clear()
 
 

@@ -306,10 +306,12 @@ def map_plain(change: Callable[[Any], Any], root: Any, *, unchanged: Collection[
         memo.clear()  # `mapped` refers to itself, and that cycle would keep every result alive
 
 
+@functools.cache
+def _glob_pattern(glob: str) -> re.Pattern[str]:
+    pattern = re.escape(glob.replace("'", '"')).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.compile(rf"{pattern}([.\[].*)?")
+
+
 def is_ignored(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob matches `path` or one of its parents. Only `*` and `?` are special: brackets are literal."""
-    for glob in globs:
-        pattern = re.escape(glob.replace("'", '"')).replace(r"\*", ".*").replace(r"\?", ".")
-        if re.fullmatch(rf"{pattern}([.\[].*)?", path):
-            return True
-    return False
+    return any(_glob_pattern(glob).fullmatch(path) for glob in globs)

@@ -29,6 +29,7 @@ _CHANGES = {
     "os.symlink": (1,),
 }
 _NEW_PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", "os.startfile"}
+_AUDITED = frozenset({"open", "sqlite3.connect", *_CHANGES, *_NEW_PROGRAMS})
 
 
 class RefusedError(PermissionError):
@@ -75,7 +76,8 @@ class Sandbox:
         stand_ins.share_no_memory()
         sockets.drop_sends(self._is_muted, self._refusal)
         self._note_failed_programs()
-        sys.addaudithook(self._audit)
+        # Python reports every call of `id()` too, so the hook must return quickly from what does not concern it.
+        sys.addaudithook(lambda event, args: self._audit(event, args) if event in _AUDITED else None)
 
     def new_folder(self) -> str:
         return tempfile.mkdtemp(dir=self._scratch)

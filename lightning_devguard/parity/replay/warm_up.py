@@ -70,10 +70,14 @@ def _import_the_check() -> None:
 
 @functools.cache
 def _prepare_lightning(name: str) -> None:
-    trainer_class = importlib.import_module(name).Trainer
-    trainer_class.fit = _refuse_fit
-    with contextlib.suppress(Exception):  # the first Trainer of a process looks for packages, which takes a while
-        trainer_class(accelerator="cpu", logger=False, enable_checkpointing=False)
+    from lightning_devguard.compat.results import never_move_logged_values
+
+    lightning = importlib.import_module(name)
+    lightning.Trainer.fit = _refuse_fit
+    with contextlib.suppress(Exception):  # these only save time
+        # The first Trainer of a process looks for packages, which takes a while.
+        lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
+        never_move_logged_values(lightning)
 
 
 def _index_source_files() -> None:

@@ -4,8 +4,7 @@ import ast
 import inspect
 import linecache
 import re
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import executing
@@ -15,7 +14,7 @@ from lightning_devguard.findings import Finding
 from lightning_devguard.placement.explain.causes import Cause, Failure
 from lightning_devguard.placement.explain.frames import Frame, finished_frame, traceback_frames, user_frame
 from lightning_devguard.placement.explain.sites import Site
-from lightning_devguard.state.ownership import installed_package, is_framework_module
+from lightning_devguard.state.ownership import project_files
 
 _SIMULATED = "simgpu"
 
@@ -112,20 +111,17 @@ def _last_name(node: ast.AST) -> str:
 
 def _switch_that_is_off(sites: list[Site]) -> Site | None:
     """A variable such as `DEVICE` or `args.use_cuda`, that was set from a question about CUDA and says no."""
-    names = _switch_names({site.frame.code.co_filename for site in sites} | set(_project_files()))
-    return next((site for site in sites if _last_name(site.node) in names and _says_no(site.value)), None)
+    candidates = [site for site in sites if _last_name(site.node) and _says_no(site.value)]
+    if not candidates:
+        return None
+    # A switch is often imported from a module with the settings.
+    names = _switch_names({site.frame.code.co_filename for site in sites} | set(project_files()))
+    return next((site for site in candidates if _last_name(site.node) in names), None)
 
 
 def _says_no(value: Any) -> bool:
     is_cpu_tensor_type = isinstance(value, type(torch.FloatTensor)) and not getattr(value, "is_cuda", False)
     return value is False or is_cpu_tensor_type or (isinstance(value, (str, torch.device)) and str(value) == "cpu")
-
-
-def _project_files() -> Iterator[str]:
-    """The files of the user's imported modules. A switch is often imported from one with the settings."""
-    for name, module in list(sys.modules.items()):
-        if not (is_framework_module(name) or installed_package(name)):
-            yield str(getattr(module, "__file__", ""))
 
 
 def _switch_names(files: set[str]) -> set[str]:
