@@ -35,6 +35,7 @@ def operations_by_step(*callbacks, **options):
     return steps
 
 
+@pytest.mark.usefixtures("only_the_stand_in")
 @pytest.mark.parametrize("on_mismatch", ["warn", "repair"])
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed", "bf16-true"])
 def test_a_training_step_gains_no_wait_and_no_operator(precision, on_mismatch):
@@ -75,6 +76,7 @@ class WithUnsavedState(Classifier):
         self.outputs.append(self(batch[0]))
 
 
+@pytest.mark.usefixtures("only_the_stand_in")
 @pytest.mark.parametrize(
     "make_model", [WithUnsavedState, lambda: WithBackbone(nn.Linear(16, 16))], ids=["own", "given"]
 )

@@ -8,6 +8,8 @@ from torch import nn
 
 from tests.cuda import meters
 
+pytestmark = pytest.mark.usefixtures("only_the_stand_in")
+
 
 def test_tensors_are_on_cuda_and_refuse_cpu_tensors():
     x = torch.ones(2).cuda()
