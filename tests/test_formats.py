@@ -1,8 +1,5 @@
 """A file of each format version opens whole. Never rewrite a sample: add one for a new version."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +9,7 @@ from torch.testing import assert_close
 from lightning_devguard import DeviceGuard, check_inputs, latest_checkpoint, load_model
 from lightning_devguard.files.manifest import FORMAT_VERSION, Manifest
 from tests.data.formats import jobs
+from tests.end_to_end.processes import run_python
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 SAMPLES = Path(__file__).parent / "data" / "formats"
@@ -46,7 +44,7 @@ def draws_dropout_as_the_samples_did():
 @pytest.mark.parametrize("name", jobs.JOBS)
 def test_a_released_file_from_inside_an_epoch_resumes_to_the_unbroken_weights(name):
     if name == "two-processes":  # torch cannot fork ranks from a process that has run a backward pass on a device
-        run_in_new_process(f"from tests.data.formats import jobs; jobs.resume_sample({name!r})")
+        run_python("-c", f"from tests.data.formats import jobs; jobs.resume_sample({name!r})")
     else:
         jobs.resume_sample(name)
     if not draws_dropout_as_the_samples_did():
@@ -59,8 +57,3 @@ def test_a_released_report_opens_whole():
     report = DeviceGuard().report_for(path)
     assert (report.verdict, report.epoch, report.step, report.findings) == ("pass", 0, 4, [])
     assert report.metrics["parity/val_acc/live"] == report.metrics["parity/val_acc/cpu_reload"] == 0.1484375
-
-
-def run_in_new_process(code):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=300)

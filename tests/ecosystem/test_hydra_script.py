@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.processes import run_python
+from tests.end_to_end.processes import run_new_python
 
 pytestmark = pytest.mark.ecosystem
 SCRIPT = Path(__file__).parent / "projects" / "configured.py"
@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).parent / "projects" / "configured.py"
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3's own argument parser raises on Python 3.14")
 def test_the_fit_and_the_test_of_the_best_file_pass_in_a_few_lines():
     pytest.importorskip("hydra")
-    _, err = run_python(SCRIPT, "width=24")
+    _, err = run_new_python(SCRIPT, "width=24")
     fit, test = (part[part.find("DeviceGuard") :].splitlines() for part in err.split("The fit has ended."))
     # A slow machine adds a line while it waits, and Lightning has lines of its own.
     fit, test = (

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_devguard import DeviceGuard, latest_checkpoint
 from lightning_devguard.files.integrity import require_intact
-from tests.end_to_end.processes import SCRIPTS, is_gone, start_python, wait_until
+from tests.end_to_end.processes import SCRIPTS, is_gone, run_python, wait_until
 from tests.toys import Classifier, loader, make_trainer
 
 
@@ -31,32 +32,31 @@ def test_a_crash_and_a_hang_are_unverified_and_the_next_check_works():
 
     make_trainer(DeviceGuard("first")).fit(Classifier(), loader(), loader())  # the server outlives a fit
     before = set(psutil.Process().children(recursive=True))
-    guard = DeviceGuard(load_fn=load, timeout_s=8)
+    guard = DeviceGuard(load_fn=load, timeout_s=4)
     trainer = make_trainer(guard, LambdaCallback(on_train_epoch_start=wait_for_the_last_check), max_epochs=3)
     trainer.fit(Classifier(), loader(), loader())
     assert [report.verdict for report in guard.reports] == ["unverified", "unverified", "pass"]
     assert "killed by signal 9" in str(guard.reports[0])
-    assert "timed out after 8 s" in str(guard.reports[1])
+    assert "timed out after 4 s" in str(guard.reports[1])
     assert trainer.global_step == 12
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_a_stopped_run_leaves_whole_files_and_no_process(stop):
-    def worker_hangs():
-        assert process.poll() is None, process.stderr.read()
-        return any("hanging in the check" in log.read_text() for log in Path("tmp").glob("devguard-*/*/worker.log"))
+    def may_be_stopped():
+        assert not run.done(), run.result()
+        return Path("may be stopped").exists()
 
-    with start_python(SCRIPTS / "stopped.py") as process:
-        try:
-            wait_until(worker_hangs)
-            children = psutil.Process(process.pid).children(recursive=True)
-            process.send_signal(stop)
-            process.communicate(timeout=120)
-        finally:
-            process.kill()
-    assert children
-    wait_until(lambda: all(is_gone(child) for child in children), 60)
+    with ThreadPoolExecutor() as thread:
+        run = thread.submit(run_python, SCRIPTS / "stopped.py", may_fail=True)
+        wait_until(may_be_stopped)
+        process = psutil.Process(int(Path("pid").read_text()))
+        children = process.children(recursive=True)
+        process.send_signal(stop)
+        wait_until(lambda: is_gone(process), 120)
+        assert children
+        wait_until(lambda: all(is_gone(child) for child in children), 60)
     assert not list(Path("tmp").glob("devguard*"))
     for path in Path("portable").glob("*.ckpt"):
         require_intact(str(path))

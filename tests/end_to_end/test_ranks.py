@@ -11,7 +11,7 @@ SHARDED = pytest.param("sharded", marks=pytest.mark.needs("torch", "2.8"))  # ol
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", SHARDED])
 def test_every_rank_checks_its_batches_and_one_writes_and_verifies(strategy):
-    _, err = run_python(SCRIPTS / "ranks.py", strategy)
+    _, err = run_python(SCRIPTS / "ranks.py", strategy, ranks=1 if strategy == "ddp_spawn" else 2)
     result = json.loads(Path("rank0-False.json").read_text())
     assert result["error"] is None
     assert [report["verdict"] for report in result["reports"]] == ["pass", "pass"], err

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from lightning_devguard.tools.cli import main
-from tests.end_to_end.processes import SCRIPTS, run_python
+from tests.end_to_end.processes import SCRIPTS, run_new_python, run_python
 
 PLUGIN = """
 from lightning.pytorch import Callback
@@ -28,7 +28,7 @@ def install_a_package_that_adds_a_callback_to_every_trainer():
 
 def test_a_script_without_a_main_guard_runs_once_and_its_files_verify_elsewhere(tmp_path, capsys):
     install_a_package_that_adds_a_callback_to_every_trainer()
-    out, err = run_python(SCRIPTS / "unguarded.py")
+    out, err = run_new_python(SCRIPTS / "unguarded.py")
     reports = json.loads(out.splitlines()[-1])
     assert [verdict for verdict, _ in reports] == ["pass", "pass"], err
     assert Path("side-effects.txt").read_text().splitlines() == ["script", "end hook", "end hook"]

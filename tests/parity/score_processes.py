@@ -1,6 +1,7 @@
-"""Runs of two processes, as a script that leaves each one's score and warnings in runs.json."""
+"""Runs of two processes. Their scores and warnings are left in forked.json and launched.json."""
 
 import json
+import os
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -49,17 +50,27 @@ def run(targets, *, sync_dist=True, fits=True, **options):
     return {"logged": float(trainer.callback_metrics["val_mae"]), "warnings": warnings}
 
 
+ALTERNATING = torch.tensor([1.0, 5.0]).repeat(16)
+FIRST_IS_HARD = torch.tensor([12.0] + [1.0] * 10)
+
+
+def fit_in_each_rank():
+    """The ranks last through both fits, so one server checks them."""
+    runs = {
+        "repeated": run(FIRST_IS_HARD, strategy="ddp"),
+        "not dealt": run(FIRST_IS_HARD, use_distributed_sampler=False, strategy="ddp"),
+    }
+    if os.environ["LOCAL_RANK"] == "0":
+        Path("launched.json").write_text(json.dumps(runs))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    alternating = torch.tensor([1.0, 5.0]).repeat(16)
-    first_is_hard = torch.tensor([12.0] + [1.0] * 10)
     runs = {
-        "one process": run(alternating, fits=False, devices=1, strategy="auto"),
-        "unsynced": run(alternating, sync_dist=False),
-        "unsynced, in validate": run(alternating, sync_dist=False, fits=False),
-        "synced": run(alternating, fits=False),
-        "repeated": run(first_is_hard),
-        "not dealt": run(first_is_hard, use_distributed_sampler=False),
+        "one process": run(ALTERNATING, fits=False, devices=1, strategy="auto"),
+        "unsynced": run(ALTERNATING, sync_dist=False),
+        "unsynced, in validate": run(ALTERNATING, sync_dist=False, fits=False),
+        "synced": run(ALTERNATING, fits=False),
         "ordinary": run(torch.randn(51), sync_dist=False, fits=False),
     }
-    Path("runs.json").write_text(json.dumps(runs))
+    Path("forked.json").write_text(json.dumps(runs))

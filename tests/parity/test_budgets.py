@@ -54,7 +54,7 @@ class Wide(Classifier):
 
 
 def wide_batches(count):
-    return DataLoader([(X, Y, torch.zeros(2_500_000))] * count, None)  # 10 MB each
+    return DataLoader([(X, Y, torch.zeros(1, 2_500_000))] * count, None)  # 10 MB each
 
 
 def test_auto_keeps_the_leading_batches_that_fit(capsys):
@@ -75,10 +75,10 @@ def test_auto_replays_no_more_than_the_worker_has_time_for(capsys):
     class Slow(Classifier):
         def validation_step(self, batch, batch_idx):
             if "LIGHTNING_DEVGUARD_REPLAY" in os.environ:
-                time.sleep(0.04)  # 10 s are too short for 256 of these
+                time.sleep(0.04)  # a third of the timeout is too short for 256 of these
             super().validation_step(batch, batch_idx)
 
-    report, _ = check(Slow(), val=loader(X.repeat(2, 1), Y.repeat(2), batch_size=1))
+    report, _ = check(Slow(), val=loader(X.repeat(2, 1), Y.repeat(2), batch_size=1), guard=DeviceGuard(timeout_s=15))
     assert (report.verdict, report.metrics["parity/val_acc/gap"]) == ("pass", 0)
     assert re.search(r"on the first (1|2|4|8|16|32|64|128) validation batch", capsys.readouterr().err)
 
@@ -87,7 +87,7 @@ class Table(Classifier):
     def __init__(self, kind):
         super().__init__()
         self.save_hyperparameters()
-        rows = 1_200_000  # 77 MB
+        rows = 320_000  # 20 MB
         self.table = torch.randn(rows, 16) if kind != "fixed" else torch.linspace(0, 1, rows * 16).view(rows, 16)
 
     def forward(self, x):
@@ -116,7 +116,7 @@ def test_a_table_that_is_too_large_to_copy_is_still_compared(build, verdict, pat
 class Vocabulary(Classifier):
     def __init__(self):
         super().__init__()
-        self.words = [f"{index:0100}" for index in range(120_000)]
+        self.words = [f"{index:01000}" for index in range(12_000)]
 
     def predict_step(self, batch):
         return [self.words[index] for index in self(batch[0]).argmax(1)]

@@ -2,10 +2,7 @@
 
 import functools
 import json
-import subprocess
-import sys
 import types
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -24,6 +21,7 @@ from lightning_devguard.state.checksums import WeightSnapshot
 from lightning_devguard.state.rng import Generators
 from lightning_devguard.state.sketches import PIECE, Sketcher, distance
 from lightning_devguard.tools import demo
+from tests.end_to_end.processes import run_python
 from tests.toys import Classifier, loader, make_trainer, problems
 
 CPU, SECOND_GPU, MPS = torch.device("cpu"), torch.device("cuda", 1), torch.device("mps")
@@ -225,8 +223,8 @@ def test_float32_on_a_device_counts_as_tf32_and_cuda_has_nothing_coarser(device_
 
 
 def test_the_tf32_switches_come_back_as_they_were_and_follow_later_settings():
-    command = [sys.executable, "-m", "tests.parity.tf32_switches"]
-    cases = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    out, _ = run_python("-m", "tests.parity.tf32_switches")
+    cases = json.loads(out)
     assert len(cases) >= 6
     for name, (compared, untouched) in cases.items():
         assert not {"tf32", "bf16", True, "high", "medium"} & set(compared.pop("inside").values()), name

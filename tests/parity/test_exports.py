@@ -3,6 +3,7 @@
 import os
 from collections import OrderedDict
 
+import onnx  # noqa: F401  # the worker's server then imports it once, and not each check that exports
 import onnxruntime
 import peft
 import pytest

@@ -6,8 +6,6 @@ HABIT_SEEDS=0:400 tries more mixtures, and HABIT_SEEDS=17 repeats one.
 import json
 import os
 import random
-import subprocess
-import sys
 import traceback
 import warnings
 from dataclasses import dataclass
@@ -20,12 +18,12 @@ import torch
 from torch import nn
 
 from lightning_devguard import DeviceGuard
+from tests.end_to_end.processes import run_python
 from tests.parity.habits import HABITS, Bank, Recipe, reset_shared_counters, shared_counters
 from tests.parity.plain_reload import float32_scores, seed_globally
 from tests.toys import make_trainer, problems
 
 DEFAULT_SEEDS = range(40)
-ROOT = Path(__file__).parents[2]
 
 
 def chosen_seeds():
@@ -129,16 +127,7 @@ def reload_elsewhere(trials, folder):
     """By seed, the reloaded model's scores, or the text of the error that it raised."""
     request, answer = folder / "request.json", folder / "answer.pt"
     request.write_text(json.dumps([(trial.recipe.seed, trial.report.checkpoint) for trial in trials]))
-    hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
-    process = subprocess.run(
-        [sys.executable, "-m", "tests.parity.plain_reload", request, answer],
-        cwd=folder,
-        env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONHASHSEED": hash_seed, "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-        timeout=300 + len(trials),
-    )
-    assert process.returncode == 0, process.stderr
+    run_python("-m", "tests.parity.plain_reload", request, answer)
     return torch.load(answer)
 
 

@@ -27,7 +27,8 @@ from lightning_devguard.parity.replay.check_batch_norm import Gain, gains, may_o
 from lightning_devguard.parity.replay.end_hook import only_averages
 from lightning_devguard.parity.replay.rows import NotStackedError
 from lightning_devguard.parity.replay.splits import affordable_batches, join_batches
-from tests.end_to_end.processes import run_python
+from tests.end_to_end.processes import run_python, run_two_ranks
+from tests.parity.score_processes import fit_in_each_rank
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
 
 MACRO = {"task": "multiclass", "num_classes": 8, "average": "macro"}
@@ -282,7 +283,8 @@ def test_when_a_share_stands_apart(shares, expected):
 
 def test_shares_and_repeats_of_two_processes_and_their_fixes():
     run_python("-m", "tests.parity.score_processes")
-    runs = json.loads(Path("runs.json").read_text())
+    run_two_ranks(fit_in_each_rank)
+    runs = json.loads(Path("forked.json").read_text()) | json.loads(Path("launched.json").read_text())
     alone = runs["one process"]["logged"]
 
     ((kind, path, message),) = runs["unsynced"]["warnings"]

@@ -1,13 +1,11 @@
 """Signals to jobs of several processes. `scenarios.py` has the jobs."""
 
 import json
-import os
-import subprocess
 import sys
 
 import pytest
 
-from tests.end_to_end.processes import ROOT
+from tests.end_to_end.processes import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks its jobs, and signals them")
 
@@ -15,8 +13,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks its jobs,
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenarios")
-    env = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([sys.executable, "-m", "tests.preemption.scenarios"], cwd=folder, env=env, check=True, timeout=900)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        run_python("-m", "tests.preemption.scenarios")
 
     def read(name):
         print((folder / name / "output.txt").read_text())  # shown if the test fails

@@ -1,23 +1,19 @@
 import itertools
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.end_to_end.processes import run_python
 from tests.resume.inside_processes import OTHER, SAME
 
 
 @pytest.fixture(scope="module")
 def script(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
-    env = {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.resume.processes"]
-    done = subprocess.run(command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return folder, done.stderr
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        _, err = run_python("-m", "tests.resume.processes")
+    return folder, err
 
 
 @pytest.fixture

@@ -1,12 +1,8 @@
 """FSDP with `use_orig_params=False`, on two CPU processes, and other tensors whose memory has been freed."""
 
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
-from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch.plugins.precision import FSDPPrecision
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
@@ -14,6 +10,7 @@ from torch import nn
 from lightning_devguard import DeviceGuard, latest_checkpoint
 from lightning_devguard.parity.record.state_copies import StateCopier, Uncopied
 from lightning_devguard.state.unsaved import StateKey
+from tests.end_to_end.processes import run_two_ranks
 from tests.save.savers import listing, of_kind
 from tests.toys import Classifier, loader, make_trainer, problems
 
@@ -53,15 +50,7 @@ def train_and_resume():
 
 
 def test_flat_parameters_are_never_read_and_are_saved_in_shards():
-    shared = {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    command = [sys.executable, "-c", f"from {__name__} import train_and_resume; train_and_resume()"]
-    ranks = [subprocess.Popen(command, env=os.environ | shared | {"LOCAL_RANK": str(rank)}) for rank in range(2)]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(train_and_resume)
     assert [name for name in listing() if name.endswith(".ckpt")] == ["epoch=0-step=2.ckpt", "epoch=1-step=4.ckpt"]
 
 

@@ -1,7 +1,5 @@
 import os
 import random
-import subprocess
-import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -17,6 +15,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, ModelParallelStrateg
 from lightning_devguard import DeviceGuard
 from lightning_devguard.files.manifest import MANIFEST_KEY, Manifest
 from lightning_devguard.save.capture import capture, unsupported_strategy
+from tests.end_to_end.processes import run_python, run_two_ranks
 from tests.save.savers import fit, listing
 from tests.toys import Classifier, loader, make_trainer, problems
 
@@ -50,10 +49,9 @@ print(trainer.global_step)
 def test_stock_lightning_takes_the_file_without_the_device_or_this_package(accelerator):
     model, guard = BoringModel(), DeviceGuard("out", parity_batches=0)
     make_trainer(guard, limit_train_batches=2, limit_val_batches=0, **accelerator).fit(model)
-    command = [sys.executable, "-c", STOCK_ONLY, "out/epoch=0-step=2.ckpt"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    assert done.stdout.splitlines() == [str(model.layer.bias.tolist()), "5"], done.stderr
-    assert "callbacks" not in done.stderr
+    out, err = run_python("-c", STOCK_ONLY, "out/epoch=0-step=2.ckpt")
+    assert out.splitlines() == [str(model.layer.bias.tolist()), "5"], err
+    assert "callbacks" not in err
 
 
 def test_capturing_consumes_no_random_numbers_even_if_a_hook_does(accelerator, device):
@@ -107,17 +105,7 @@ def train_sharded():
 
 @pytest.mark.needs("torch", "2.8")
 def test_a_sharded_model_gives_one_file_that_resumes_in_one_process():
-    from lightning.fabric.plugins.environments.lightning import find_free_network_port
-
-    shared = {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
-    command = [sys.executable, "-c", f"from {__name__} import train_sharded; train_sharded()"]
-    ranks = [subprocess.Popen(command, env=os.environ | shared | {"LOCAL_RANK": str(rank)}) for rank in range(2)]
-    try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(train_sharded)
     assert listing() == ["epoch=0-step=2.ckpt", "epoch=1-step=4.ckpt"]
     assert Path("refusal-0").read_text() == Path("refusal-1").read_text()
     checkpoint = torch.load("out/epoch=1-step=4.ckpt")

@@ -1,3 +1,4 @@
+import functools
 import random
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from lightning_devguard import DeviceGuard, check_inputs, latest_checkpoint
 from lightning_devguard.files.manifest import MANIFEST_KEY, CheckpointError, Manifest
+from lightning_devguard.files.read import read_metadata
 from lightning_devguard.state import tree
 from lightning_devguard.state.input_statistics import CHANNELS, UNIT_RANGE, InputStatistics, measure
 from tests.toys import Classifier, X, Y, loader, make_trainer, problems
@@ -73,7 +75,8 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_every_validation_sample_and_nearly_every_fresh_one_passes(source):
+def test_every_validation_sample_and_nearly_every_fresh_one_passes(source, monkeypatch):
+    monkeypatch.setattr("lightning_devguard.tools.inputs.check.read_metadata", functools.cache(read_metadata))
     seen, fresh = SOURCES[source](0), SOURCES[source](1)
     seen = seen[seen.float().flatten(1).mean(1).argsort()]
     path = validated_on(batches(seen, LABELS), contents={"state_dict": {"embed.weight": torch.zeros(5000, 2)}})
