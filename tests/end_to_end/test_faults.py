@@ -54,7 +54,11 @@ def test_a_stopped_run_leaves_whole_files_and_no_process(stop):
         process = psutil.Process(int(Path("pid").read_text()))
         children = process.children(recursive=True)
         process.send_signal(stop)
-        wait_until(lambda: is_gone(process), 120)
+        try:
+            wait_until(lambda: is_gone(process), 120)
+        except AssertionError:
+            process.kill()  # the thread would go on waiting for it
+            raise
         assert children
         wait_until(lambda: all(is_gone(child) for child in children), 60)
     assert not list(Path("tmp").glob("devguard*"))
