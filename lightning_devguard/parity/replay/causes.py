@@ -153,11 +153,13 @@ def _built_otherwise(key: StateKey, live: Any, reloaded: Any, target: Target) ->
 
 
 def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target) -> _Reason:
-    if reason := _built_otherwise(key, live, reloaded, target):
+    untrained = None if key.place in SHARED_PLACES else target.untrained()
+    # If both processes have built the same value, a second load has nothing to show.
+    was_built_alike = untrained is not None and same(_value_in(untrained, key), reloaded)
+    if not was_built_alike and (reason := _built_otherwise(key, live, reloaded, target)):
         return reason
     if key.place in SHARED_PLACES:
         return _Reason("global-state", f"it is a {key.place} variable of {key.owner}, which is not saved")
-    untrained = target.untrained()
     if untrained is None or not _unchanged(key, _value_in(untrained, key), live):
         return _Reason("changed-by-training", "it was set or changed after the model was built, and is not saved")
     why = (
