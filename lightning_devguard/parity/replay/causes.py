@@ -1,7 +1,7 @@
 """Say why a value was lost in the reload, and how to keep it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_devguard.findings import Finding, format_error, format_names
 from lightning_devguard.parity.checks.gaps import step_at
 from lightning_devguard.parity.record.eval_record import OutputKey
+from lightning_devguard.parity.record.state_copies import OrderedSet
 from lightning_devguard.parity.replay.bisection import Cause
 from lightning_devguard.parity.replay.state_fixes import how_to_register, how_to_save
 from lightning_devguard.parity.replay.target import Override, Target
@@ -36,6 +37,12 @@ def _show_array(array: Tensor | np.ndarray) -> str:
     return f"{'a tensor' if isinstance(array, Tensor) else 'an array'} of shape {tuple(array.shape)}"
 
 
+def _show_set(members: OrderedSet) -> str:
+    """As the user's own set was printed in the live process."""
+    text = "{" + ", ".join(map(show, members)) + "}" if members else "set()"
+    return text if len(text) <= 50 else "a set"
+
+
 def show(value: Any) -> str:
     """A value in a few words."""
     if value is MISSING:
@@ -46,6 +53,8 @@ def show(value: Any) -> str:
         return f"{value:.6g}"
     if isinstance(value, nn.Module):
         return type(value).__name__
+    if isinstance(value, OrderedSet):
+        return _show_set(value)
     text = getattr(value, "__name__", None) or repr(value)
     is_readable = len(text) <= 50 and "\n" not in text and " at 0x" not in text
     return text if is_readable else f"a {type(value).__name__}"
@@ -141,6 +150,11 @@ def _blame_an_argument(key: StateKey, target: Target, untrained: nn.Module) -> _
     return None
 
 
+def _was_built_alike(key: StateKey, untrained: nn.Module | None, reloaded: Any) -> bool:
+    """Whether the constructor gave the same value in both processes. A copied set has lost the order that it had."""
+    return untrained is not None and not isinstance(reloaded, Set) and same(_value_in(untrained, key), reloaded)
+
+
 def _built_otherwise(key: StateKey, live: Any, reloaded: Any, target: Target) -> _Reason | None:
     """Why the constructor gives another value in each process, if it does."""
     again = None if key.place == "layer" else target.reloaded_again()
@@ -154,9 +168,7 @@ def _built_otherwise(key: StateKey, live: Any, reloaded: Any, target: Target) ->
 
 def _why_lost(key: StateKey, live: Any, reloaded: Any, target: Target) -> _Reason:
     untrained = None if key.place in SHARED_PLACES else target.untrained()
-    # If both processes have built the same value, a second load has nothing to show.
-    was_built_alike = untrained is not None and same(_value_in(untrained, key), reloaded)
-    if not was_built_alike and (reason := _built_otherwise(key, live, reloaded, target)):
+    if not _was_built_alike(key, untrained, reloaded) and (reason := _built_otherwise(key, live, reloaded, target)):
         return reason
     if key.place in SHARED_PLACES:
         return _Reason("global-state", f"it is a {key.place} variable of {key.owner}, which is not saved")
