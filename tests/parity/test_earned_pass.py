@@ -537,3 +537,47 @@ def test_weights_that_no_validation_saw_do_not_pass_after_an_unexplained_gap():
 
     guard = fit(Outside(), max_epochs=4, check_val_every_n_epoch=2)
     assert [report.verdict for report in guard.reports[1:]] == ["fail", "unverified", "fail"]
+
+
+class QuickerLive(Classifier):
+    def validation_step(self, batch, batch_idx):
+        began = time.perf_counter()
+        super().validation_step(batch, batch_idx)
+        self.log("seconds", (time.perf_counter() - began) * (1000 if in_worker() else 1))
+
+
+def test_a_logged_time_is_left_out_and_is_not_called_sampling():
+    report = fit(QuickerLive()).reports[-1]
+    assert report.verdict == "pass"
+    assert [(finding.kind, finding.path) for finding in report.findings] == [("metric-not-compared", "seconds")]
+
+
+NAMES = [f"column {index}" for index in range(16)]
+
+
+class SetOfColumns(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.columns = set(NAMES)
+
+    def forward(self, x):
+        return self.head(x[:, [NAMES.index(name) for name in self.columns]])
+
+
+class ReversesItsColumns(SetOfColumns):
+    def __init__(self):
+        super().__init__()
+        self.columns = list(NAMES)
+
+    def on_train_start(self):
+        self.columns.reverse()
+
+
+@pytest.mark.parametrize(
+    ("model_class", "kind", "shown"),
+    [(SetOfColumns, "set-order", "(a set)"), (ReversesItsColumns, "changed-by-training", "(a list)")],
+)
+def test_another_order_is_blamed_on_a_set_only_if_there_is_one(model_class, kind, shown):
+    (finding,) = problems(fit(model_class()).reports[-1].findings)
+    assert (finding.kind, finding.path) == (kind, "columns")
+    assert shown in finding.message

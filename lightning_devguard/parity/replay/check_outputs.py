@@ -261,6 +261,16 @@ def _left_out(comparison: Comparison) -> list[Finding]:
     return findings
 
 
+def _unsteady_note(judge: Judge) -> list[Finding]:
+    if not (names := sorted(judge.unsteady)):
+        return []
+    message = (
+        f"{format_names(names)} was not compared: it has another value each time that the step runs on the same batch, "
+        "as a clock or an unseeded random number has."
+    )
+    return [Finding("note", "metric-not-compared", names[0], message)]
+
+
 def _nothing_compared(judge: Judge, comparison: Comparison, step: str) -> Finding | None:
     """Why the agreement that was found proves too little, if it does."""
     fix = "call the model as self(x), or log a metric."
@@ -349,7 +359,7 @@ def check_outputs(
     judge = Judge(comparison)
     if (place := judge.first_unexplained()) is not None:
         return [*findings, _Unexplained(place, judge, comparison, reference, state).finding()]
-    findings += _left_out(comparison)
+    findings += _left_out(comparison) + _unsteady_note(judge)
     doubt = _nothing_compared(judge, comparison, reference.step_name)
     if doubt := doubt or _limit_too_wide(judge, comparison, reference, layers_agree):
         return [*findings, doubt]

@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from lightning_devguard.parity.checks.gaps import Gap, Place, ResultKey, gaps, is_layer_output, sketch_at
@@ -19,7 +19,13 @@ from lightning_devguard.parity.checks.limits import (
 from lightning_devguard.parity.record.eval_record import EvalRecord, OutputKey
 from lightning_devguard.parity.record.noise import ROUNDING_NOISE, OtherDraws
 from lightning_devguard.parity.record.precision import Precision
-from lightning_devguard.parity.replay.noise import results_of_the_model, run_rounded, run_unfused, run_with_noise
+from lightning_devguard.parity.replay.noise import (
+    results_of_the_model,
+    run_rounded,
+    run_unfused,
+    run_with_noise,
+    unsteady_results,
+)
 from lightning_devguard.parity.replay.target import Override, Replay, Scope, Target
 
 # Multiples of the precision's rounding error, and seeds. Each noise is followed by its mirror image, and the later ones
@@ -65,6 +71,7 @@ class Judge:
         gaps: The gap of each result that the model has a part in.
         open: Those that are beyond their limit, in the order of the live run.
         sampled: The results that change with the random numbers.
+        unsteady: The metrics that are not compared, because they differ even between two equal replays.
     """
 
     def __init__(self, comparison: Comparison) -> None:
@@ -77,6 +84,7 @@ class Judge:
         self.gaps = gaps(comparison.live, comparison.replay.record, same_calls=False)
         self.open = {place: gap for place, gap in self.gaps.items() if not self._is_below_floor(place)}
         self.sampled: set[ResultKey] = set()
+        self.unsteady: set[str] = set()
         self._for_sampling: _Allowances = defaultdict(float)
         self._for_rounding: _Allowances = defaultdict(float)
 
@@ -151,19 +159,34 @@ class Judge:
             if not self._open_within(scope):
                 return
 
+    def _drop(self, keys: Collection[ResultKey]) -> None:
+        self.open = {place: gap for place, gap in self.open.items() if place.key not in keys}
+        self.gaps = {place: gap for place, gap in self.gaps.items() if place.key not in keys}
+
+    def _drop_unsteady_metrics(self, scope: Scope) -> None:
+        """A logged time never agrees. One run shows that, and spares all the runs that would try to explain it."""
+        if any(isinstance(place.key, str) for place in self._open_within(scope)):
+            found = unsteady_results(self._target, self._overrides, scope)
+            self.unsteady |= {key for key in found if isinstance(key, str)}
+            self._drop(self.unsteady)
+
     def _drop_what_the_model_has_no_part_in(self, scope: Scope) -> None:
         doubtful = {place.key for place in self._open_within(scope)}
         if any(map(is_layer_output, doubtful)):
             return
-        doubtful -= results_of_the_model(self._target, self._overrides, scope)
-        self.open = {place: gap for place, gap in self.open.items() if place.key not in doubtful}
-        self.gaps = {place: gap for place, gap in self.gaps.items() if place.key not in doubtful}
+        self._drop(doubtful - results_of_the_model(self._target, self._overrides, scope))
 
     def first_unexplained(self) -> Place | None:
         """Steps may carry state to later ones, so each experiment is held against a plain run of its own length."""
+        explanations = (
+            self._drop_unsteady_metrics,
+            self._allow_sampling,
+            self._allow_rounding,
+            self._drop_what_the_model_has_no_part_in,
+        )
         while self.open:
             scope = self.scope_up_to(min(self.open, key=lambda place: place.batch))
-            for explain in (self._allow_sampling, self._allow_rounding, self._drop_what_the_model_has_no_part_in):
+            for explain in explanations:
                 if self._open_within(scope):
                     explain(scope)
             if left := self._open_within(scope):

@@ -55,6 +55,13 @@ def run_rounded(target: Target, overrides: Sequence[Override], scope: Scope, eps
         return target.run(overrides, scope)
 
 
+def unsteady_results(target: Target, overrides: Sequence[Override], scope: Scope) -> set[ResultKey]:
+    """The results that differ between two equal runs, as a clock does. Empty if the model's own outputs differ too."""
+    plain = target.plain(overrides, scope)
+    unsteady = {place.key for place in changes(plain, target.run(overrides, scope), tolerance=0)}
+    return set() if any(map(is_layer_output, unsteady)) else unsteady
+
+
 def results_of_the_model(target: Target, overrides: Sequence[Override], scope: Scope) -> set[ResultKey]:
     """The outputs and metrics that depend on what the model computes, unlike a counter, a clock or a learning rate."""
     plain = target.plain(overrides, scope)
@@ -64,5 +71,4 @@ def results_of_the_model(target: Target, overrides: Sequence[Override], scope: S
         # A step that checks its numbers and raises can tell nothing more, so then every result counts.
         moved = changes(plain, ruined) if ruined.error is None else gaps(plain.record, plain.record)
         found |= {place.key for place in moved}
-    unsteady = {place.key for place in changes(plain, target.run(overrides, scope), tolerance=0)}
-    return found if any(map(is_layer_output, unsteady)) else found - unsteady
+    return found - unsteady_results(target, overrides, scope)
