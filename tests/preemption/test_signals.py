@@ -32,7 +32,9 @@ LOOP = {"max_epochs": 2, "val_check_interval": 0.5, "num_sanity_val_steps": 0}
 
 @pytest.fixture(autouse=True)
 def _handlers_are_put_back():
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    # Lightning installs no requeue handler for a signal that is ignored, as one may be by the program that runs pytest.
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGUSR1, signal.SIGUSR2)}
+    before[signal.SIGTERM] = signal.getsignal(signal.SIGTERM)
     yield
     for number, handler in before.items():
         signal.signal(number, handler)
