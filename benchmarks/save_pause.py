@@ -10,6 +10,9 @@ process of its own on one thread, and a model's rows take turns epoch by epoch, 
 slows them alike. "Bare" is the row without saving, and extra memory is the trainer's peak less that
 row's, without the guard's worker. Every callback has its default arguments, but for its folder and where the row says
 "monitor". The monitored value improves in every epoch, so each epoch saves. Linux only.
+
+Some virtual machines hand free memory back to their host, and are slow to get it again. A save that allocates memory
+then takes up to twice as long, depending on which row ran just before it. `--warm-memory` takes that effect away.
 """
 
 import argparse
@@ -17,6 +20,8 @@ import contextlib
 import multiprocessing
 import resource
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -42,6 +47,7 @@ STOCK_BEST = "ModelCheckpoint, monitor"
 GUARD_BEST = "DeviceGuard, monitor"
 QUIET_S = 0.25
 LONGEST_WAIT_S = 600
+WARM_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,11 @@ def wait_for_background(folder, expected):
         if written and not running and after - before < 0.005:
             return
     raise TimeoutError(f"the work in the background did not end within {LONGEST_WAIT_S} s")
+
+
+def warm_memory(*_):
+    """Fill some memory and free it. Another process does so, since this one's peak memory is measured."""
+    subprocess.run([sys.executable, "-c", f"b'x' * {WARM_BYTES}"], check=True)
 
 
 class Stopwatch(Callback):
@@ -175,6 +186,8 @@ def measure(name, way, options, turn, on_pause=lambda pauses, extra_device_bytes
         saving = savers(way, folder, options)
         watch = Stopwatch(folder, saves=way not in (BARE, COPY), turn=turn, on_pause=on_pause)
         callbacks = [watch, *saving, LambdaCallback(on_train_batch_start=watch.stop)]
+        if options.warm_memory:
+            callbacks.insert(0, LambdaCallback(on_train_batch_end=warm_memory))
         plugins = [AsyncCheckpointIO()] if way == ASYNC else []
         with open(f"{folder}/output", "w") as output, contextlib.redirect_stderr(output), turn:
             fit(model, callbacks, options.epochs + 2, options.accelerator, plugins=plugins, num_sanity_val_steps=0)
@@ -217,6 +230,7 @@ def main():
     parser.add_argument("--millions", type=float, default=26, help="of parameters in the large model")
     parser.add_argument("--epochs", type=int, default=9, help="timed, after the first")
     parser.add_argument("--parity-batches", type=int, help="for the guard, in place of its default")
+    parser.add_argument("--warm-memory", action="store_true", help="fill and free 2 GB just before each pause")
     options = parser.parse_args()
     on_gpu = options.accelerator == "cuda"
     if on_gpu and not torch.cuda.is_available():

@@ -17,7 +17,9 @@ def main():
     job = Job()
     job.prepare()
     millions, epochs = (2, 1) if job.simulated else (MILLIONS, TIMED_SAVES)
-    options = argparse.Namespace(millions=millions, epochs=epochs, accelerator=job.accelerator, parity_batches=None)
+    options = argparse.Namespace(
+        millions=millions, epochs=epochs, accelerator=job.accelerator, parity_batches=None, warm_memory=False
+    )
     copy = measure("large", COPY, options, threading.Lock())
     gc.collect()  # the first model and its Trainer hold each other
 
